@@ -1,0 +1,1 @@
+"""Timing oddfleet beside PyTorch's own strategies."""

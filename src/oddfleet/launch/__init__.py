@@ -1,0 +1,1 @@
+"""Starting ranks, and ending them together."""

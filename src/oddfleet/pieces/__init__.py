@@ -1,0 +1,1 @@
+"""Pieces of parameters, and what is done to them whatever the layout."""

@@ -1,0 +1,1 @@
+"""Measuring devices, links and the user's model."""

@@ -1,0 +1,1 @@
+"""Batches and losses: splitting rows, and putting their results together again."""

@@ -1,0 +1,9 @@
+"""The errors that oddfleet raises. Each says what happened, where, and what to do."""
+
+
+class Error(Exception):
+    """The base of all of oddfleet's errors. Raised as itself, it means a mistake that the user can mend."""
+
+
+class PeerError(Error):
+    """Another rank failed, died or froze. The cause is in the message, and the mistake is not this rank's."""

@@ -1,0 +1,1 @@
+"""Syncs make the replicas of a piece agree."""

@@ -1,0 +1,1 @@
+"""Built-in models and tasks, and the job that trains them."""
