@@ -1,0 +1,41 @@
+"""The built-in models by name."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from torch import nn
+
+from oddfleet.zoo.models.gpt import GPT
+from oddfleet.zoo.models.lstm import LSTM
+from oddfleet.zoo.models.mlp import MLP
+from oddfleet.zoo.models.resnet import ResNet
+from oddfleet.zoo.models.vgg import VGG
+from oddfleet.zoo.models.vit import ViT
+
+LANGUAGE_MODELS: Mapping[str, Callable[[int, int], nn.Module]] = {
+    "gpt": partial(GPT, layers=3, heads=4, width=128),
+    "gpt-mini": partial(GPT, layers=4, heads=4, width=256),
+    "gpt-small": partial(GPT, layers=12, heads=12, width=768),
+    "gpt-medium": partial(GPT, layers=24, heads=16, width=1024),
+    "gpt-large": partial(GPT, layers=24, heads=16, width=1536),
+    "gpt-xl": partial(GPT, layers=24, heads=24, width=2064),
+    "gpt-xxl": partial(GPT, layers=32, heads=32, width=2560),
+    "gpt-xxxl": partial(GPT, layers=32, heads=32, width=4096),
+    "gpt-13b": partial(GPT, layers=48, heads=48, width=5184),
+    "gpt-175b": partial(GPT, layers=96, heads=96, width=12288),
+    "gpt-1t": partial(GPT, layers=128, heads=128, width=25600),
+    "lstm": lambda vocabulary, length: LSTM(vocabulary, layers=2, width=200, dropout=0.2),
+}
+"""Each is called with the size of the vocabulary and the length of a row."""
+
+IMAGE_MODELS: Mapping[str, Callable[[int, int, int], nn.Module]] = {
+    "mlp": partial(MLP, widths=(512, 512, 512)),
+    "vgg": partial(VGG, depths=(1, 1, 2, 2, 2)),
+    "vgg16": partial(VGG, depths=(2, 2, 3, 3, 3)),
+    "resnet18": partial(ResNet, width=64, depths=(2, 2, 2, 2)),
+    "resnet20": partial(ResNet, width=16, depths=(3, 3, 3)),
+    "resnet50": partial(ResNet, width=64, depths=(3, 4, 6, 3), bottleneck=True),
+    "vit": partial(ViT, layers=6, heads=3, width=192),
+    "vit-base": partial(ViT, layers=12, heads=12, width=768),
+}
+"""Each is called with the images' channels, their side in pixels, and the number of classes."""

@@ -1,0 +1,33 @@
+"""The layers that GPT and ViT share: a pre-norm transformer block, and embeddings that start small."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Embedding(nn.Embedding):
+    """PyTorch's N(0, 1) would drown out what the blocks add to the residual stream."""
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+
+class Block(nn.Module):
+    """Self-attention and a feed-forward layer, with 12 width² + 13 width parameters."""
+
+    def __init__(self, width: int, heads: int, *, causal: bool) -> None:
+        super().__init__()
+        self.heads, self.causal = heads, causal
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.feed_forward_norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.qkv(self.attention_norm(x)).chunk(3, dim=-1)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)  # rows, heads, length, -
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        x = x + self.down(F.gelu(self.up(self.feed_forward_norm(x))))
+        return x
