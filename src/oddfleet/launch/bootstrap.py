@@ -1,0 +1,83 @@
+"""Runs a script or module as `python` would, but hands an uncaught exception to the launcher in place of printing it.
+
+Without this, one failure would print a traceback on every rank, and the first cause would drown among them.
+"""
+
+import atexit
+import builtins
+import contextlib
+import io
+import os
+import runpy
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType, TracebackType
+
+import psutil
+
+from oddfleet.launch.failure import follows_interrupt, from_exception, hand_over
+
+
+def python_command(program: Sequence[str]) -> list[str]:
+    """The command that runs `program` through this module: `[SCRIPT, ARG…]` or `["-m", MODULE, ARG…]`."""
+    # -P keeps the user's files from shadowing what this module imports.
+    return [sys.executable, "-P", "-m", "oddfleet.launch.bootstrap", *program]
+
+
+def _run_script(script: str, arguments: Sequence[str]) -> None:
+    # Not runpy.run_path, which takes `__main__` away again before threads and exit handlers are done with it.
+    path = Path(script).absolute()
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, str(path.resolve().parent))
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    vars(module).update(__file__=str(path), __loader__=SourceFileLoader("__main__", str(path)), __builtins__=builtins)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+
+
+def _run_module(name: str, arguments: Sequence[str]) -> None:
+    sys.argv = [name, *arguments]
+    sys.path.insert(0, str(Path.cwd()))
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames and (frames.tb_frame.f_globals is globals() or frames.tb_frame.f_globals is vars(runpy)):
+        frames = frames.tb_next
+    return frames
+
+
+def _end_detached_children() -> None:
+    """The warden can't tell that a child outside the ranks' process group is ours once its parent is gone."""
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getpgid(child.pid) != os.getpgrp():
+                child.terminate()
+
+
+def main(program: Sequence[str]) -> None:
+    atexit.register(_end_detached_children)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Whole lines: ranks don't write into each other's, and one that is killed has lost none.
+            stream.reconfigure(line_buffering=True, write_through=False)
+    try:
+        if program[0] == "-m":
+            _run_module(program[1], program[2:])
+        else:
+            _run_script(program[0], program[1:])
+    except BaseException as error:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            raise
+        if follows_interrupt(error):
+            sys.exit(128 + signal.SIGINT)
+        failure = from_exception(error.with_traceback(_without_own_frames(error.__traceback__)))
+        if not hand_over(failure):
+            print(failure.describe(), file=sys.stderr)
+        sys.exit(failure.status)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

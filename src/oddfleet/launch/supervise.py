@@ -1,0 +1,164 @@
+"""Starts one process a rank, and watches them until all have ended, one has failed, or the user has had enough."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf
+
+from oddfleet.launch.failure import MAILBOX_VARIABLE, Failure, collect, first_cause, from_exit, mailbox_address
+from oddfleet.launch.store import LoopbackStore
+from oddfleet.launch.warden import Warden
+
+_POLL_SECONDS = 0.05
+_SETTLE_SECONDS = 5.0  # For a failed rank to flush its files, and for the cause of a secondary failure to show.
+_SAVE_SECONDS = 900.0  # For interrupted ranks to save a checkpoint.
+_ECHO_SECONDS = 0.2  # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
+
+
+@dataclass(frozen=True)
+class Rank:
+    """How to start one rank. `env` comes on top of the launcher's environment and torchrun's numbering."""
+
+    command: Sequence[str]
+    env: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a launch ended: the exit status for the whole of it, and the first cause if it failed."""
+
+    status: int
+    failure: Failure | None = None
+
+
+@dataclass
+class _Interruption:
+    number: signal.Signals | None = None
+    time: float = inf
+    repeated: bool = False
+
+    def record(self, number: int, _frame: object) -> None:
+        if self.number is None:
+            self.number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+            self.time = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > self.time + _ECHO_SECONDS:
+            self.repeated = True
+
+
+@dataclass
+class _Launch:
+    warden: Warden
+    processes: list[subprocess.Popen[bytes]]
+    failures: dict[int, Failure] = field(default_factory=dict)
+
+    def running(self) -> list[int]:
+        return [rank for rank, process in enumerate(self.processes) if process.poll() is None]
+
+    def cause(self) -> Failure | None:
+        for rank, process in enumerate(self.processes):
+            if rank in self.failures:
+                continue
+            returncode = process.poll()  # First, since a rank hands over before it exits.
+            if told := collect(self.warden.folder, process.pid):
+                self.failures[rank] = replace(told, rank=rank)
+            elif returncode:
+                self.failures[rank] = from_exit(rank, returncode)
+        return first_cause(self.failures.values())
+
+
+def supervise(ranks: Sequence[Rank], warden: Warden, store: LoopbackStore | None = None) -> Outcome:
+    """Runs `ranks`. Some may still be running when this returns: the warden ends them."""
+    with _catching_signals(warden) as interruption:
+        shared = {**os.environ, **(store.variables() if store else {})}
+        shared[MAILBOX_VARIABLE] = mailbox_address(warden.folder)
+        processes = [
+            warden.start(rank.command, {**shared, **_numbering(index, len(ranks)), **rank.env})
+            for index, rank in enumerate(ranks)
+        ]
+        if store:
+            store.serve()
+        launch = _Launch(warden, processes)
+        while interruption.number is None:
+            ended = not launch.running()
+            if launch.cause():
+                return _settle(launch)
+            if ended:
+                return Outcome(0)
+            time.sleep(_POLL_SECONDS)
+        return _wind_down(launch, interruption, store)
+
+
+def _numbering(rank: int, size: int) -> dict[str, str]:
+    variables = {"GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1}
+    for prefix in ("", "LOCAL_", "ROLE_"):
+        variables |= {f"{prefix}RANK": rank, f"{prefix}WORLD_SIZE": size}
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _settle(launch: _Launch) -> Outcome:
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while True:
+        running, cause = launch.running(), launch.cause()
+        assert cause is not None
+        if not running or time.monotonic() > deadline or not (cause.secondary or cause.rank in running):
+            break
+        time.sleep(_POLL_SECONDS)
+    finished = [rank for rank, process in enumerate(launch.processes) if process.returncode == 0]
+    if cause.secondary and finished:
+        hint = f"Rank {finished[0]} had finished by then. Make every call on every rank."
+        cause = replace(cause, message=f"{cause.message}\n{hint}", traceback=f"{cause.traceback}{hint}\n")
+    return Outcome(cause.status, cause)
+
+
+def _wind_down(launch: _Launch, interruption: _Interruption, store: LoopbackStore | None) -> Outcome:
+    """Passes the signal on and waits, for the ranks may be saving. Only a failure of their own is worth showing."""
+    assert interruption.number is not None
+    status = 128 + interruption.number
+    for process in launch.processes:
+        process.send_signal(interruption.number)
+    deadline = interruption.time + _SAVE_SECONDS
+    notice_time, first_exit_time = time.monotonic() + 1, inf
+    while True:
+        running, now = launch.running(), time.monotonic()
+        launch.cause()
+        own = (failure for failure in launch.failures.values() if not failure.secondary and failure.status != status)
+        if cause := first_cause(own):
+            return Outcome(cause.status, cause)
+        if not running or interruption.repeated or now > deadline:
+            break
+        if now > notice_time:
+            notice_time = inf
+            with contextlib.suppress(OSError):  # The terminal is gone after a hang-up.
+                print("Waiting for the ranks to stop. Ctrl-C kills them.", file=sys.stderr)
+        if len(running) < len(launch.processes):
+            first_exit_time = min(first_exit_time, now)
+        if store and now > first_exit_time + _SETTLE_SECONDS:
+            store.close()  # A rank that waits there for one that has left sees no signal until the wait fails.
+        time.sleep(_POLL_SECONDS)
+    for process in launch.processes:
+        process.kill()
+    return Outcome(status)
+
+
+@contextlib.contextmanager
+def _catching_signals(warden: Warden) -> Iterator[_Interruption]:
+    def suspend(_number: int, _frame: object) -> None:
+        warden.signal_all(signal.SIGTSTP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        warden.signal_all(signal.SIGCONT)
+
+    interruption = _Interruption()
+    handlers = {signal.SIGINT: interruption.record, signal.SIGTERM: interruption.record, signal.SIGTSTP: suspend}
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        handlers[signal.SIGHUP] = interruption.record
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield interruption
