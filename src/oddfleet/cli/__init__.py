@@ -11,6 +11,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from oddfleet.cli.emulate import emulate
 from oddfleet.cli.invocation import Invocation
 from oddfleet.cli.run import run
 from oddfleet.launch.failure import follows_interrupt, from_exception, hand_over
@@ -24,6 +25,7 @@ def _build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
     app.command(context_settings=_PASSES_ON_ARGUMENTS)(run)
+    app.command(context_settings=_PASSES_ON_ARGUMENTS)(emulate)
     return app
 
 

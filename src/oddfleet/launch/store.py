@@ -28,10 +28,10 @@ class LoopbackStore:
         }
 
     def serve(self) -> None:
-        from torch.distributed import TCPStore
+        import torch.distributed as dist
 
         descriptor = self._listener.detach()  # The server closes it.
-        self._server = TCPStore(
+        self._server = dist.TCPStore(  # type: ignore[attr-defined]
             _ADDRESS, self._port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
         )
 

@@ -27,6 +27,7 @@ class Rank:
 
     command: Sequence[str]
     env: Mapping[str, str]
+    stdout: int | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def supervise(ranks: Sequence[Rank], warden: Warden, store: LoopbackStore | None
         shared = {**os.environ, **(store.variables() if store else {})}
         shared[MAILBOX_VARIABLE] = mailbox_address(warden.folder)
         processes = [
-            warden.start(rank.command, {**shared, **_numbering(index, len(ranks)), **rank.env})
+            warden.start(rank.command, {**shared, **_numbering(index, len(ranks)), **rank.env}, rank.stdout)
             for index, rank in enumerate(ranks)
         ]
         if store:

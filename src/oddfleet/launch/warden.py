@@ -31,11 +31,15 @@ class Warden:
         self._process = process
         self._children: list[subprocess.Popen[bytes]] = []
 
-    def start(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+    def start(
+        self, command: Sequence[str], env: Mapping[str, str] | None = None, stdout: int | None = None
+    ) -> subprocess.Popen[bytes]:
         """Starts a process that won't outlive the launch."""
         # The same session, since Linux compares nice values only inside one. No input, since reading the terminal
         # would stop the whole group.
-        child = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, process_group=self._process.pid)
+        child = subprocess.Popen(
+            command, env=env, stdin=subprocess.DEVNULL, stdout=stdout, process_group=self._process.pid
+        )
         self._children.append(child)
         return child
 
@@ -71,7 +75,8 @@ def _wards() -> set[psutil.Process]:
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
             if pid != os.getpid() and os.getpgid(pid) == os.getpid():
-                found |= {process := psutil.Process(pid), *process.children(recursive=True)}
+                process = psutil.Process(pid)
+                found |= {process, *process.children(recursive=True)}
     return found
 
 
