@@ -29,5 +29,5 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)  # rows, heads, length, -
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        x = x + self.down(F.gelu(self.up(self.feed_forward_norm(x))))
-        return x
+        update: Tensor = self.down(F.gelu(self.up(self.feed_forward_norm(x))))
+        return x + update

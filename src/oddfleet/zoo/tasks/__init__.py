@@ -1,0 +1,1 @@
+"""What `oddfleet train` can train: a model, its data and its loss, as one `Task`."""

@@ -1,0 +1,33 @@
+"""Chooses the task that goes with a model."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from oddfleet.zoo.models.presets import IMAGE_MODELS, LANGUAGE_MODELS
+from oddfleet.zoo.tasks import images, language, pretrained
+from oddfleet.zoo.tasks.options import TaskOptions
+from oddfleet.zoo.tasks.task import Task
+
+
+def load_task(options: TaskOptions) -> Task:
+    """Reads the data and builds the model, whose new weights come from torch's global generator.
+
+    Every rank may call it at once, also on one disk.
+    """
+    if preset := find_preset(options.model):
+        options.refuse("lora", "gradient_checkpointing", because="which is a preset and not a Hugging Face model")
+        return (images if preset in IMAGE_MODELS else language).preset_task(options, preset)
+    if options.model.startswith("~/"):
+        options = replace(options, model=str(Path(options.model).expanduser()))
+    config = pretrained.load_config(options.model)
+    kind = pretrained.kind_of(options.model, config)
+    if kind == "image":
+        return images.pretrained_task(options, config)
+    return language.pretrained_task(options, config, kind)
+
+
+def find_preset(name: str) -> str | None:
+    """The preset of this name, in any case and with or without hyphens: `ResNet-20` is `resnet20`."""
+    presets = {preset.replace("-", ""): preset for preset in (*LANGUAGE_MODELS, *IMAGE_MODELS)}
+    return presets.get(re.sub("[-_]", "", name.lower()))

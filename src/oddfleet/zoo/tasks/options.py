@@ -1,0 +1,50 @@
+"""The choices that make a task. Nothing here imports torch."""
+
+from dataclasses import dataclass
+
+from oddfleet.spec.errors import Error
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """None leaves a choice to the model and the data."""
+
+    model: str = "gpt"
+    """A preset, or the hub name or folder of a Hugging Face model."""
+    data: str | None = None
+    """A file, a folder or `hf:NAME[:CONFIG]`. Default: the help topics that ship with Python."""
+    eval_data: str | None = None
+    """Held-out data. Default: the data's own validation or test split, or else a part of the training data."""
+    batch_size: int | None = None
+    """Rows in a global batch."""
+    tokens: str | None = None
+    """`bytes`, `words`, or the hub name or folder of a tokenizer. Default: the model's own, or bytes for a preset."""
+    length: int | None = None
+    """Tokens in a row."""
+    text_field: str = "text"
+    """The field or column that holds a record's text."""
+    image_size: int | None = None
+    """The side, in pixels, of the square images that the model sees."""
+    augment: bool = True
+    """Whether training images are cropped and flipped at random."""
+    lora: int | None = None
+    """The rank of LoRA adapters, which then train in place of the weights."""
+    gradient_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least in {"batch_size": 1, "length": 2, "image_size": 1, "lora": 1}.items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise Error(f"{flag(name)} must be at least {least}, but is {value}.")
+        for name in ("model", "data", "eval_data", "tokens", "text_field"):
+            if getattr(self, name) == "":
+                raise Error(f"{flag(name)} is empty. Give it a value, or leave it out.")
+
+    def refuse(self, *names: str, because: str) -> None:
+        """Raises if one of these options is set, since ignoring it would mislead."""
+        for name in names:
+            if getattr(self, name) != getattr(TaskOptions, name):
+                raise Error(f"{flag(name)} does not apply to {self.model}, {because}. Leave it out.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

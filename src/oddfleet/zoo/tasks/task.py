@@ -1,0 +1,57 @@
+"""`Task`: all that a training loop needs to know, so that it has no branch on what it trains."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import nn
+
+from oddfleet.rows.loss import LossFunction
+
+Predict = Callable[[Any, Callable[[Any, Any], Any]], Any]
+"""`Trainer.predict`; or, for a whole model in eval mode, `lambda batch, call: call(model, batch)`."""
+
+
+class Rows(Protocol):
+    """A map-style dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+def no_figures(loss: float) -> Mapping[str, float]:
+    return {}
+
+
+def no_sample(predict: Predict) -> str | None:
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    model: nn.Module
+    loss: LossFunction | None
+    """None is the trainer's default, for Hugging Face language models."""
+    train: Rows
+    held_out: Rows
+    collate: Callable[[list[Any]], Any]
+    """For rows of either dataset. It and they can be pickled."""
+    batch_size: int
+    """The one asked for, or else a default that is at most `len(train)`."""
+    optimizer: str = "adamw"
+    learning_rate: float
+    """It and `optimizer` are defaults that train this model."""
+    unit: str
+    """What throughput counts: bytes, words, tokens or images."""
+    units_per_row: float
+    carries_state: bool = False
+    """If so, read `train` in order, in whole batches of `batch_size`, and step on `(batch, carry)`, where `carry` is
+    the last step's, or None at the start of an epoch. Held-out batches go in as they are."""
+    figures: Callable[[float], Mapping[str, float]] = no_figures
+    """What follows from a mean loss, such as perplexity."""
+    sample: Callable[[Predict], str | None] = no_sample
+    """Text that the model writes, if it writes any. Call it on every rank."""
+    save_assets: Callable[[Path], None]
+    """Writes the tokenizer, word list or class names into the existing folder of exported weights."""
