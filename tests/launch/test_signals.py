@@ -34,8 +34,8 @@ def wait_for_both(folder, name):
 
 @pytest.fixture
 def launch(start, tmp_path):
-    def launch(body, **options):
-        launcher = start("run", "--devices", "cpu,cpu", write_script(tmp_path, body), **options)
+    def launch(body, store=False, **options):
+        launcher = start("run", "--devices", "cpu,cpu", write_script(tmp_path, body), store=store, **options)
         wait_for_both(tmp_path, "ready")
         return launcher, family(launcher.pid)
 
@@ -64,6 +64,23 @@ def test_a_second_ctrl_c_kills(launch, tmp_path):
     os.killpg(launcher.pid, signal.SIGINT)
     assert launcher.wait() == 130
     assert not any(map(is_alive, pids))
+
+
+def test_ctrl_c_reaches_a_rank_that_waits_for_the_others_to_join(launch):
+    launcher, _ = launch(
+        """
+        from torch.distributed import rendezvous
+
+        store, _, _ = next(rendezvous("env://"))
+        note(f"ready{rank}")
+        time.sleep(600) if rank else store.wait(["rank 1"])
+        """,
+        store=True,
+    )
+    time.sleep(0.2)
+    os.killpg(launcher.pid, signal.SIGINT)
+    assert launcher.communicate()[1] in {"", "Waiting for the ranks to stop. Ctrl-C kills them.\n"}
+    assert launcher.returncode == 130
 
 
 def test_a_failure_while_saving_is_shown(launch):

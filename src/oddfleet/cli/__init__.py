@@ -4,17 +4,19 @@ A subcommand is a function in a module of its own, registered in `_build_app`. I
 function, so that `--help` answers at once.
 """
 
-import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, NoReturn
 
 import typer
 
+from oddfleet.cli.bench import bench
 from oddfleet.cli.emulate import emulate
 from oddfleet.cli.invocation import Invocation
+from oddfleet.cli.probe import probe
 from oddfleet.cli.run import run
-from oddfleet.launch.failure import follows_interrupt, from_exception, hand_over
+from oddfleet.launch.failure import from_exception, hand_over
+from oddfleet.launch.interrupt import exit_on_ctrl_c
 from oddfleet.spec.errors import Error
 from oddfleet.spec.version import __version__
 
@@ -25,6 +27,8 @@ def _build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
     app.command(context_settings=_PASSES_ON_ARGUMENTS)(run)
+    app.command()(probe)
+    app.command()(bench)
     app.command(context_settings=_PASSES_ON_ARGUMENTS)(emulate)
     return app
 
@@ -32,10 +36,8 @@ def _build_app() -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     invocation = Invocation(list(sys.argv[1:] if arguments is None else arguments))
     try:
-        status = _dispatch(invocation)
-    except (Exception, KeyboardInterrupt) as error:
-        if follows_interrupt(error):
-            sys.exit(128 + signal.SIGINT)
+        status = exit_on_ctrl_c(lambda: _dispatch(invocation))
+    except Exception as error:
         failure = from_exception(error)
         if not hand_over(failure):
             print(failure.describe(invocation.debug), file=sys.stderr)

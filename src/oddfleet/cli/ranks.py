@@ -8,6 +8,7 @@ import typer
 from oddfleet.cli.invocation import exit_with
 from oddfleet.launch.devices import check_backend, choose_devices, rank_variables
 from oddfleet.launch.local import run_local
+from oddfleet.launch.store import LOOPBACK_ONLY
 from oddfleet.spec.errors import Error
 
 Ranks = Annotated[
@@ -28,7 +29,7 @@ def become_rank(context: typer.Context, ranks: int | None, devices: str | None, 
     chosen = choose_devices(ranks, devices, backend)
     if len(chosen) > 1:
         exit_with(context, run_local(["-m", "oddfleet", *context.obj.arguments], chosen, backend=backend))
-    os.environ.update(rank_variables(chosen[0], backend))
+    os.environ.update(rank_variables(chosen[0], backend) | LOOPBACK_ONLY)
 
 
 def join_ranks(ranks: int | None, devices: str | None, backend: str | None) -> bool:

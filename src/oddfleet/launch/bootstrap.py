@@ -9,7 +9,6 @@ import contextlib
 import io
 import os
 import runpy
-import signal
 import sys
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
@@ -18,7 +17,8 @@ from types import ModuleType, TracebackType
 
 import psutil
 
-from oddfleet.launch.failure import follows_interrupt, from_exception, hand_over
+from oddfleet.launch.failure import from_exception, hand_over
+from oddfleet.launch.interrupt import exit_on_ctrl_c
 
 
 def python_command(program: Sequence[str]) -> list[str]:
@@ -44,7 +44,8 @@ def _run_module(name: str, arguments: Sequence[str]) -> None:
 
 
 def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames and (frames.tb_frame.f_globals is globals() or frames.tb_frame.f_globals is vars(runpy)):
+    own_files = {__file__, exit_on_ctrl_c.__code__.co_filename, runpy.run_module.__code__.co_filename}
+    while frames and frames.tb_frame.f_code.co_filename in own_files:
         frames = frames.tb_next
     return frames
 
@@ -65,14 +66,12 @@ def main(program: Sequence[str]) -> None:
             stream.reconfigure(line_buffering=True, write_through=False)
     try:
         if program[0] == "-m":
-            _run_module(program[1], program[2:])
+            exit_on_ctrl_c(lambda: _run_module(program[1], program[2:]))
         else:
-            _run_script(program[0], program[1:])
+            exit_on_ctrl_c(lambda: _run_script(program[0], program[1:]))
     except BaseException as error:
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
             raise
-        if follows_interrupt(error):
-            sys.exit(128 + signal.SIGINT)
         failure = from_exception(error.with_traceback(_without_own_frames(error.__traceback__)))
         if not hand_over(failure):
             print(failure.describe(), file=sys.stderr)

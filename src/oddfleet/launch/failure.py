@@ -71,13 +71,6 @@ def first_cause(failures: Iterable[Failure]) -> Failure | None:
     return min(failures, key=lambda failure: (failure.secondary, failure.time), default=None)
 
 
-def follows_interrupt(error: BaseException | None) -> bool:
-    """Whether Ctrl-C is behind `error`. Libraries that are being imported often turn it into something else."""
-    while error is not None and not isinstance(error, KeyboardInterrupt):
-        error = error.__cause__
-    return error is not None
-
-
 def mailbox_address(folder: Path) -> str:
     """What a launcher puts in `MAILBOX_VARIABLE` to be told of its own children's failures."""
     return f"{os.getpid()}:{folder}"

@@ -32,8 +32,6 @@ class Network:
             "MASTER_PORT": "29500",
             "TORCHELASTIC_USE_AGENT_STORE": "False",
             "GLOO_SOCKET_IFNAME": _INTERFACE,
-            # The hosts have no names, and torch would warn of that for every connection.
-            "TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR"),
         }
 
     def wire_bytes(self) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Self
 
 _ADDRESS = "127.0.0.1"
 _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE}
 
 
 class LoopbackStore:
@@ -23,8 +24,7 @@ class LoopbackStore:
             "MASTER_ADDR": _ADDRESS,
             "MASTER_PORT": str(self._port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
-            "GLOO_SOCKET_IFNAME": _INTERFACE,
-            "NCCL_SOCKET_IFNAME": _INTERFACE,
+            **LOOPBACK_ONLY,
         }
 
     def serve(self) -> None:

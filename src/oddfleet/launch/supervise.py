@@ -18,6 +18,7 @@ from oddfleet.launch.warden import Warden
 _POLL_SECONDS = 0.05
 _SETTLE_SECONDS = 5.0  # For a failed rank to flush its files, and for the cause of a secondary failure to show.
 _SAVE_SECONDS = 900.0  # For interrupted ranks to save a checkpoint.
+_STORE_SECONDS = 2.0  # How long the store stays after the first interrupted rank has left.
 _ECHO_SECONDS = 0.2  # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
 
 
@@ -43,13 +44,19 @@ class _Interruption:
     number: signal.Signals | None = None
     time: float = inf
     repeated: bool = False
+    untold: list[subprocess.Popen[bytes]] = field(default_factory=list)
 
     def record(self, number: int, _frame: object) -> None:
         if self.number is None:
             self.number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
             self.time = time.monotonic()
+            self.pass_on()  # At once, since the launcher may be seconds deep in importing torch.
         elif number == signal.SIGINT and time.monotonic() > self.time + _ECHO_SECONDS:
             self.repeated = True
+
+    def pass_on(self) -> None:
+        while self.number is not None and self.untold:
+            self.untold.pop().send_signal(self.number)
 
 
 @dataclass
@@ -76,12 +83,15 @@ class _Launch:
 def supervise(ranks: Sequence[Rank], warden: Warden, store: LoopbackStore | None = None) -> Outcome:
     """Runs `ranks`. Some may still be running when this returns: the warden ends them."""
     with _catching_signals(warden) as interruption:
-        shared = {**os.environ, **(store.variables() if store else {})}
+        # Unless told otherwise, torch prints a C++ stack on each rank that loses its store.
+        shared = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **(store.variables() if store else {})}
         shared[MAILBOX_VARIABLE] = mailbox_address(warden.folder)
         processes = [
             warden.start(rank.command, {**shared, **_numbering(index, len(ranks)), **rank.env}, rank.stdout)
             for index, rank in enumerate(ranks)
         ]
+        interruption.untold = list(processes)
+        interruption.pass_on()
         if store:
             store.serve()
         launch = _Launch(warden, processes)
@@ -118,11 +128,9 @@ def _settle(launch: _Launch) -> Outcome:
 
 
 def _wind_down(launch: _Launch, interruption: _Interruption, store: LoopbackStore | None) -> Outcome:
-    """Passes the signal on and waits, for the ranks may be saving. Only a failure of their own is worth showing."""
+    """Waits, for the ranks may be saving. Only a failure of their own is worth showing."""
     assert interruption.number is not None
     status = 128 + interruption.number
-    for process in launch.processes:
-        process.send_signal(interruption.number)
     deadline = interruption.time + _SAVE_SECONDS
     notice_time, first_exit_time = time.monotonic() + 1, inf
     while True:
@@ -139,7 +147,7 @@ def _wind_down(launch: _Launch, interruption: _Interruption, store: LoopbackStor
                 print("Waiting for the ranks to stop. Ctrl-C kills them.", file=sys.stderr)
         if len(running) < len(launch.processes):
             first_exit_time = min(first_exit_time, now)
-        if store and now > first_exit_time + _SETTLE_SECONDS:
+        if store and now > first_exit_time + _STORE_SECONDS:
             store.close()  # A rank that waits there for one that has left sees no signal until the wait fails.
         time.sleep(_POLL_SECONDS)
     for process in launch.processes:
