@@ -13,7 +13,7 @@ from oddfleet.zoo.models.vgg import VGG
 from oddfleet.zoo.models.vit import ViT
 
 LANGUAGE_MODELS: Mapping[str, Callable[[int, int], nn.Module]] = {
-    "gpt": partial(GPT, layers=3, heads=4, width=128),
+    "gpt": partial(GPT, layers=2, heads=4, width=128),
     "gpt-mini": partial(GPT, layers=4, heads=4, width=256),
     "gpt-small": partial(GPT, layers=12, heads=12, width=768),
     "gpt-medium": partial(GPT, layers=24, heads=16, width=1024),

@@ -1,14 +1,14 @@
-"""The layers that GPT and ViT share: a pre-norm transformer block, and embeddings that start small."""
+"""The layers that GPT and ViT share: a pre-norm transformer block, and embeddings to match."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
 class Embedding(nn.Embedding):
-    """PyTorch's N(0, 1) would drown out what the blocks add to the residual stream."""
+    """Starts about as large as what a fresh block adds to it, so that neither drowns out the other."""
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=0.02)
+        nn.init.normal_(self.weight, std=0.2)
 
 
 class Block(nn.Module):
@@ -29,5 +29,5 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)  # rows, heads, length, -
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        update: Tensor = self.down(F.gelu(self.up(self.feed_forward_norm(x))))
-        return x + update
+        output: Tensor = x + self.down(F.gelu(self.up(self.feed_forward_norm(x))))
+        return output

@@ -34,6 +34,8 @@ def detect_encoding(path: Path) -> str | None:
     if b"\0" not in start:
         is_text = len(_CONTROL.findall(start.decode("latin-1"))) <= len(start) / 20
         return "utf-8" if is_text and not start.startswith(b"%PDF-") else None
+    if _is_utf8_with_stray_nuls(start):
+        return "utf-8"
     blanks = {}
     for encoding in _MARKS.values():
         try:
@@ -44,6 +46,16 @@ def detect_encoding(path: Path) -> str | None:
             blanks[encoding] = text.count(" ") + text.count("\n")
     # In the wrong byte order UTF-16 still decodes, but to no spaces or line ends.
     return max(blanks, key=blanks.__getitem__) if any(blanks.values()) else None
+
+
+def _is_utf8_with_stray_nuls(start: bytes) -> bool:
+    """Such a file would decode as UTF-16 too, into nonsense. As UTF-8 it is refused, with the line."""
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+    blanks = text.count(" ") + text.count("\n")  # In UTF-16, each would come with a NUL.
+    return text.count("\0") < blanks / 2 and not _CONTROL.search(text.replace("\0", ""))
 
 
 def read_chunks(path: Path) -> Iterator[str]:

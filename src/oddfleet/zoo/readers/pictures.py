@@ -14,7 +14,6 @@ from oddfleet.spec.errors import Error
 from oddfleet.zoo.readers.cache import Mapped
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def decode(file: Path | IO[bytes], where: str) -> Image.Image:
         with warnings.catch_warnings():
             # Pillow checks the header's size before it allocates, but by default only warns.
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(file, formats=[name for name in _FORMATS if name in _known_formats()]) as opened:
+            with Image.open(file, formats=_formats()) as opened:
                 image = ImageOps.exif_transpose(opened)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise Error(f"{where} is not a readable image ({error}). Replace or remove it.") from error
@@ -51,8 +50,9 @@ def decode(file: Path | IO[bytes], where: str) -> Image.Image:
     return image.convert(mode)
 
 
-def _known_formats() -> set[str]:
-    return set(Image.registered_extensions().values())
+def _formats() -> list[str]:
+    """Pillow goes by content, not by name, and for some other formats would start another program."""
+    return sorted({name for suffix, name in Image.registered_extensions().items() if suffix in SUFFIXES})
 
 
 def survey(load: Callable[[int], Image.Image], count: int) -> tuple[int, int]:

@@ -48,7 +48,8 @@ class Tokenizer(Protocol):
 
 def encode_plain_chat(tokenizer: Tokenizer, chat: Chat) -> Dialogue:
     """Each message as its role and a colon on one line, then its content. A reply ends as a document does."""
-    parts, replies = [], []
+    parts: list[Passage] = []
+    replies: list[bool] = []
     for message in chat.messages:
         is_reply = message["role"] == REPLIER
         parts.append(Passage(f"{message['role']}:\n", is_first=not parts, is_last=False))

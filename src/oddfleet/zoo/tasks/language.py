@@ -44,7 +44,7 @@ class Text:
 
 
 def preset_task(options: TaskOptions, preset: str) -> Task:
-    length = options.length or (64 if preset == "lstm" else 128)
+    length = options.length or (64 if preset in ("gpt", "lstm") else 128)
     text = _load_text(options, options.tokens or "bytes", span=length + 1, overlap=1)
     model = LANGUAGE_MODELS[preset](text.tokenizer.size, length)
     recurrent = isinstance(model, LSTM)
@@ -56,8 +56,8 @@ def preset_task(options: TaskOptions, preset: str) -> Task:
         train=streams or text.train,
         held_out=text.held_out,
         collate=collate_shifted,
-        batch_size=streams.batch_size if streams else options.batch_size or min(16, len(text.train)),
-        learning_rate=3e-3 if recurrent else 4e-3 * 128 / width,  # Adam's best rate falls about as 1 / width.
+        batch_size=streams.batch_size if streams else options.batch_size or min(32, len(text.train)),
+        learning_rate=3e-3 if recurrent else 3e-3 * 128 / width,  # Adam's best rate falls about as 1 / width.
         unit=text.tokenizer.unit,
         units_per_row=text.train.mean_span - 1,
         carries_state=streams is not None,

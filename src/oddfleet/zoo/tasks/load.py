@@ -17,7 +17,8 @@ def load_task(options: TaskOptions) -> Task:
     """
     if preset := find_preset(options.model):
         options.refuse("lora", "gradient_checkpointing", because="which is a preset and not a Hugging Face model")
-        return (images if preset in IMAGE_MODELS else language).preset_task(options, preset)
+        preset_task = images.preset_task if preset in IMAGE_MODELS else language.preset_task
+        return preset_task(options, preset)
     if options.model.startswith("~/"):
         options = replace(options, model=str(Path(options.model).expanduser()))
     config = pretrained.load_config(options.model)
