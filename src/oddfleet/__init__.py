@@ -7,6 +7,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.options import Auto, Data, Decay, Exact, Mean
+from oddfleet.spec.plan import Plan
+from oddfleet.spec.results import Evaluation, StepResult
 from oddfleet.spec.version import __version__
 
-__all__ = ["Error", "__version__"]
+__all__ = [
+    "Auto",
+    "Data",
+    "Decay",
+    "Error",
+    "Evaluation",
+    "Exact",
+    "Loss",
+    "Mean",
+    "Plan",
+    "StepResult",
+    "Trainer",
+    "__version__",
+    "all_rows",
+]
+
+if TYPE_CHECKING:
+    from oddfleet.rows.coupling import all_rows
+    from oddfleet.rows.loss import Loss
+    from oddfleet.trainer import Trainer
+else:
+    _MODULES = {"Loss": "rows.loss", "Trainer": "trainer", "all_rows": "rows.coupling"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'oddfleet' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"oddfleet.{_MODULES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

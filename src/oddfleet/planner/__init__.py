@@ -1,1 +1,1 @@
-"""Choosing a plan from measurements. Nothing here communicates."""
+"""Choosing a plan from measurements, and keeping it right as they change."""

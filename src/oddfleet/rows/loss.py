@@ -1,9 +1,16 @@
-"""What a loss function returns."""
+"""What a loss function returns, and calling one on some rows."""
 
+import contextlib
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+
+from oddfleet.rows.batch import Batch
+from oddfleet.spec.errors import Error
 
 
 class Loss(NamedTuple):
@@ -20,3 +27,72 @@ class Loss(NamedTuple):
 
 
 LossFunction = Callable[[Any, Any], Tensor | tuple[Any, ...]]
+
+
+class Outcome(NamedTuple):
+    """A `Loss` that has been checked, with its defaults filled in."""
+
+    mean: Tensor
+    weight: float
+    metrics: dict[str, Tensor | float]
+    carry: Any
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The user's model and loss, on a device and in a precision."""
+
+    model: nn.Module
+    loss: LossFunction
+    device: torch.device
+    autocast_dtype: torch.dtype | None
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        if self.autocast_dtype is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.autocast_dtype)
+
+    def __call__(self, batch: Batch, rows: range) -> Outcome:
+        with self.autocast():
+            answer = self.loss(self.model, batch.take(rows, self.device))
+        return _checked(answer, len(rows))
+
+
+def _checked(answer: object, rows: int) -> Outcome:
+    if not isinstance(answer, Loss):
+        answer = Loss(*answer) if isinstance(answer, tuple) and len(answer) == 2 else Loss(answer)  # type: ignore[arg-type]
+    mean, count, metrics, carry = answer
+    if not (isinstance(mean, Tensor) and mean.numel() == 1 and mean.is_floating_point()):
+        raise Error(
+            f"The loss returned {_described(mean)}, not a scalar tensor. Return the mean over the rows, or "
+            "(mean, count), or oddfleet.Loss(mean, count, metrics, carry)."
+        )
+    if count is None:
+        count = rows
+    if not _is_scalar(count) or not (0 <= (weight := _number(count)) < math.inf or math.isnan(weight)):
+        raise Error(f"The loss's count is {_described(count)}. Return the number of terms in its mean, 0 or more.")
+    if not isinstance(metrics, Mapping | None):
+        raise Error(f"The loss's metrics are {_described(metrics)}. Return a dict from names to scalars.")
+    for name, value in (metrics or {}).items():
+        if not isinstance(name, str) or not _is_scalar(value):
+            raise Error(f"The metric {name!r} is {_described(value)}. Return a scalar mean under a string.")
+    detached = {name: value.detach() if isinstance(value, Tensor) else value for name, value in (metrics or {}).items()}
+    return Outcome(mean.reshape(()), weight, detached, carry)
+
+
+def _number(value: Tensor | float) -> float:
+    return float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def _is_scalar(value: object) -> bool:
+    return (
+        value.numel() == 1
+        if isinstance(value, Tensor)
+        else hasattr(value, "__float__") and not hasattr(value, "__len__")
+    )
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return repr(value.item()) if value.numel() == 1 else f"a tensor of shape {tuple(value.shape)}"
+    return repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"

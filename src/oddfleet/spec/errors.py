@@ -7,3 +7,11 @@ class Error(Exception):
 
 class PeerError(Error):
     """Another rank failed, died or froze. The cause is in the message, and the mistake is not this rank's."""
+
+
+class Retry(Exception):
+    """Asks all ranks to drop the present attempt and make another. It never reaches the user."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason

@@ -1,0 +1,1 @@
+"""Storing pieces: checkpoints, state dicts and exported weights."""

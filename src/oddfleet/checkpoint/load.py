@@ -1,0 +1,163 @@
+"""Loading: one rank that has the checkpoint checks all of it, and then deals it out a tensor at a time."""
+
+import dataclasses
+import warnings
+from collections import ChainMap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from oddfleet.checkpoint import frozen
+from oddfleet.checkpoint.folder import open_tensors, read_manifest
+from oddfleet.checkpoint.optimizers import check_optimizers, put_together
+from oddfleet.checkpoint.state import TrainingState
+from oddfleet.checkpoint.tensor_file import Entry, TensorReader
+from oddfleet.checkpoint.values import decode
+from oddfleet.checkpoint.weights import check_fit, fill
+from oddfleet.comm.group import Group
+from oddfleet.comm.raw import dtype_name, dtype_named
+from oddfleet.pieces.move import Spread, by_name, scatter, survey
+from oddfleet.pieces.piece import Box, Piece, whole_box
+from oddfleet.rows.generators import restore_generators
+from oddfleet.spec.errors import Error
+from oddfleet.spec.manifest import Manifest
+
+
+def load_checkpoint(group: Group, state: TrainingState, folder: Path) -> Any:
+    """Returns the checkpoint's `extra`. One that is refused changes nothing."""
+    source, manifest = _find(group, folder)
+    reader = open_tensors(folder, manifest) if manifest else None
+    offer = None
+    if manifest and reader:
+        listing = [[name, shape, dtype_name(dtype)] for name, shape, dtype in reader.entries.values()]
+        offer = [listing, manifest.follows, manifest.values]
+    group.exchange("the check of the files")
+    listing, follows, values = group.exchange("the contents", offer)[source]
+    entries = [Entry(name, tuple(shape), dtype_named(dtype)) for name, shape, dtype in listing]
+    model = state.pieces()
+    spreads = survey(group, model)
+    _check(f"The checkpoint {folder}", state, spreads, entries, values)
+    group.exchange("the check of the contents")
+
+    for optimizer in state.optimizers:
+        optimizer.state.clear()  # So that the old state and the new aren't held together.
+    held, whole = by_name(model), dict[str, Tensor]()
+    cut: dict[tuple[str, Box], dict[str, Tensor]] = {}
+    for name, shape, dtype in entries:
+        tensor = reader.read(name) if reader else None
+        if name.startswith("model/"):
+            fill(group, held.get(follows[name], {}), tensor, source, spreads[follows[name]])
+        elif name in follows:
+            spread = dataclasses.replace(spreads[follows[name]], dtype=dtype)
+            for box, part in scatter(group, tensor, source, spread).items():
+                cut.setdefault((follows[name], box), {})[name] = part
+        else:
+            everywhere = Spread(shape, dtype, {whole_box(shape): tuple(range(group.size))})
+            whole[name] = scatter(group, tensor, source, everywhere)[whole_box(shape)]
+
+    _restore_pieces(state, values, whole, cut)
+    _restore_values(group, state, values, whole)
+    _remember_frozen(group, state, folder, manifest, reader)
+    return decode(values["extra"], whole)
+
+
+def _find(group: Group, folder: Path) -> tuple[int, Manifest | None]:
+    """The rank with the run's newest copy, and on that rank its manifest. After a failure, any rank may be the one."""
+    manifest: Manifest | None
+    try:
+        manifest = read_manifest(folder)
+        found = {"run": manifest.run, "steps": manifest.steps}
+    except Error as error:
+        manifest, found = None, {"error": str(error), "exists": folder.exists()}
+    reports = group.exchange("the start", found)
+    if not (copies := [rank for rank, report in enumerate(reports) if "run" in report]):
+        raise Error(max(reports, key=lambda report: report["exists"])["error"])
+    copies = [rank for rank in copies if reports[rank]["run"] == reports[copies[0]]["run"]]
+    source = max(copies, key=lambda rank: reports[rank]["steps"])
+    return source, manifest if group.rank == source else None
+
+
+def _check(
+    source: str, state: TrainingState, spreads: Mapping[str, Spread], entries: list[Entry], values: dict[str, Any]
+) -> None:
+    def described(tensor: Entry | Spread) -> str:
+        return f"{dtype_name(tensor.dtype)} of shape {tensor.shape}"
+
+    stored = {
+        entry.name.removeprefix("model/"): described(entry) for entry in entries if entry.name.startswith("model/")
+    }
+    check_fit(source, stored, {name: described(spread) for name, spread in spreads.items()})
+    check_optimizers(source, values["optimizers"], state.optimizers, state.pieces())
+    kinds, stored_kinds = [type(each).__name__ for each in state.schedulers], [s["kind"] for s in values["schedulers"]]
+    if kinds and kinds != stored_kinds:
+        raise Error(
+            f"{source} was saved with {', '.join(stored_kinds) or 'no scheduler'}, not {', '.join(kinds)}. Build the "
+            "scheduler as it was, or leave it out of the trainer and step it yourself."
+        )
+
+
+def _restore_pieces(
+    state: TrainingState,
+    values: dict[str, Any],
+    whole: dict[str, Tensor],
+    cut: Mapping[tuple[str, Box], dict[str, Tensor]],
+) -> None:
+    model = state.pieces()
+    for optimizer, settings, states in zip(
+        state.optimizers, values["optimizers"], values["optimizer_states"], strict=True
+    ):
+
+        def state_of(piece: Piece, states: dict[str, Any] = states) -> Any:
+            return decode(states.get(piece.name), ChainMap(cut.get((piece.name, piece.box), {}), _Copies(whole)))
+
+        put_together(optimizer, model, decode(settings, whole), state_of)
+    if state.average:
+        state.average.updates = values["ema_updates"]
+        state.average.tensors = {
+            (live.name, live.box): average.to(live.tensor.device)
+            for live, piece in zip(state.weights.pieces(), model, strict=True)
+            if (average := cut.get((piece.name, piece.box), {}).get(f"ema/{piece.name}")) is not None
+        }
+
+
+class _Copies(dict[str, Tensor]):
+    """Each piece of a parameter needs a step count of its own."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        return super().__getitem__(name).clone()
+
+
+def _restore_values(group: Group, state: TrainingState, values: dict[str, Any], whole: dict[str, Tensor]) -> None:
+    if module_state := decode(values["module_state"], whole):
+        state.weights.model.load_state_dict(module_state, strict=False)
+    for scheduler, stored in zip(state.schedulers, values["schedulers"], strict=False):
+        scheduler.load_state_dict(decode(stored["state"], whole))
+    for name, part in {"progress": state.progress, **state.shared}.items():
+        part.load_state_dict(decode(values[name], whole))
+
+    same_ranks = len(values["ranks"]) == group.size
+    own = decode(values["ranks"][group.rank if same_ranks else 0], whole)
+    restore_generators(own["generators"], group.device)
+    if same_ranks and values["sync"] == state.sync_name:
+        state.sync.load_state_dict(own["sync"])
+    elif own["sync"] and group.rank == 0:
+        warnings.warn(
+            f"The checkpoint holds the state of {values['sync']} on {len(values['ranks'])} ranks, which doesn't carry "
+            f"over to {state.sync_name} on {group.size}. The sync starts afresh.",
+            stacklevel=4,
+        )
+
+
+def _remember_frozen(
+    group: Group, state: TrainingState, folder: Path, manifest: Manifest | None, reader: TensorReader | None
+) -> None:
+    checksums = frozen.frozen_checksums(group, state.pieces())
+    state.frozen_file = None
+    if manifest and reader:
+        for stored in manifest.files[1:]:
+            if {name for name, path in reader.paths.items() if path.name == stored.name} == {
+                f"model/{n}" for n in checksums
+            }:
+                state.frozen_file = frozen.remember(folder, stored, checksums)

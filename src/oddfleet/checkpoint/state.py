@@ -1,0 +1,67 @@
+"""Everything that a checkpoint holds, as one value."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch.optim import Optimizer
+
+from oddfleet.checkpoint.weights import Weights
+from oddfleet.pieces.average import Average
+from oddfleet.pieces.piece import Piece
+from oddfleet.spec.manifest import StoredFile
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@dataclass
+class Progress:
+    """How far a run has come."""
+
+    run: str
+    seed: int
+    """Of the private generators, which are seeded afresh for every call."""
+    steps: int = 0
+    batches: int = 0
+    """Skipped steps too."""
+    predictions: int = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+@dataclass(frozen=True)
+class FrozenFile:
+    """The frozen weights as they were last written or read, for the next checkpoint to share."""
+
+    path: Path
+    stored: StoredFile
+    modified_ns: int
+    checksums: dict[str, list[int]]
+
+
+@dataclass
+class TrainingState:
+    weights: Weights
+    optimizers: Sequence[Optimizer]
+    schedulers: Sequence[Any]
+    average: Average | None
+    progress: Progress
+    shared: Mapping[str, Stateful]
+    """The same on all ranks."""
+    sync_name: str
+    sync: Stateful
+    """Each rank's own."""
+    frozen_file: FrozenFile | None = None
+
+    def pieces(self) -> list[Piece]:
+        return [dataclasses.replace(p, name=self.weights.stored_name(p.name)) for p in self.weights.pieces()]

@@ -1,0 +1,88 @@
+"""The model's state dict, gathered from its pieces and dealt out to them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oddfleet.comm.group import Group
+from oddfleet.layouts.protocol import Layout
+from oddfleet.pieces.move import Spread, by_name, gather, scatter, survey
+from oddfleet.pieces.piece import Box, Piece
+from oddfleet.spec.errors import Error
+from oddfleet.spec.text import format_names
+
+
+class Weights:
+    def __init__(self, group: Group, model: nn.Module, layout: Layout) -> None:
+        self.model: nn.Module = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
+        self._group, self._layout = group, layout
+        self._prefix = "" if self.model is model else "_orig_mod."
+
+    def pieces(self) -> list[Piece]:
+        return [*self._layout.parameters(), *self._layout.buffers()]
+
+    def stored_name(self, name: str) -> str:
+        """A piece's name in a checkpoint, which is the same with and without torch.compile."""
+        return name.removeprefix(self._prefix)
+
+    def keys(self) -> tuple[dict[str, str], dict[str, Any]]:
+        """The state dict: the name of the piece behind each key (tied keys share one), and whatever has none."""
+        names = {id(piece.tensor): piece.name for piece in self.pieces()}
+        state = self.model.state_dict(keep_vars=True)
+        keys = {key: names[id(value)] for key, value in state.items() if id(value) in names}
+        return keys, {key: value for key, value in state.items() if key not in keys}
+
+    def state_dict(self, *, copy: bool) -> dict[str, Any]:
+        """On the main rank, and empty elsewhere. With `copy`, on the CPU and safe from further training."""
+        pieces = self.pieces()
+        held, whole = by_name(pieces), {}
+        for name, spread in survey(self._group, pieces).items():
+            if (tensor := gather(self._group, spread, held.get(name, {}))) is not None:
+                whole[name] = tensor.to("cpu", copy=True) if copy else tensor
+        if self._group.rank:
+            return {}
+        keys, others = self.keys()
+        return {key: whole[name] for key, name in keys.items()} | others
+
+    def load_state_dict(self, state: Any) -> None:
+        """From the main rank's `state`. Nothing changes unless all of it fits."""
+        spreads = survey(self._group, self.pieces())
+        keys, others = self.keys()
+        if self._group.rank == 0:
+            if not isinstance(state, Mapping):
+                raise Error(f"load_state_dict takes a state dict on the main rank, not a {type(state).__name__}.")
+            wanted = {key: spreads[name].shape for key, name in keys.items()}
+            # Files leave out all but one key of a tied weight.
+            present = {keys[key] for key in state if key in keys}
+            wanted = {key: shape for key, shape in wanted.items() if key in state or keys[key] not in present}
+            given = {key: tuple(getattr(value, "shape", ())) for key, value in state.items() if key not in others}
+            check_fit("The state dict", given, wanted)
+            state = {keys[key]: torch.as_tensor(value) for key, value in state.items() if key in keys}
+        self._group.exchange("the check of the state dict")
+        held = by_name(self.pieces())
+        for name in dict.fromkeys(keys.values()):
+            whole = state[name].detach().to(spreads[name].dtype) if self._group.rank == 0 else None
+            fill(self._group, held.get(name, {}), whole, 0, spreads[name])
+
+
+def fill(group: Group, held: Mapping[Box, Tensor], whole: Tensor | None, rank: int, spread: Spread) -> None:
+    """Overwrite the pieces of a tensor with the whole one that `rank` has."""
+    for box, tensor in scatter(group, whole, rank, spread).items():
+        if 0 not in held[box].stride() or not torch.equal(held[box].cpu(), tensor.cpu()):  # An expanded constant.
+            held[box].copy_(tensor)
+
+
+def check_fit(source: str, given: Mapping[str, object], wanted: Mapping[str, object]) -> None:
+    problems = [
+        f"it lacks {format_names(missing)}" if (missing := [name for name in wanted if name not in given]) else "",
+        f"the model lacks {format_names(extra)}" if (extra := [name for name in given if name not in wanted]) else "",
+        *[
+            f"{n} is {given[n]} there and {wanted[n]} in the model"
+            for n in given
+            if wanted.get(n, given[n]) != given[n]
+        ][:1],
+    ]
+    if any(problems):
+        raise Error(f"{source} is of another model: {'; '.join(filter(None, problems))}. Build the model as it was.")

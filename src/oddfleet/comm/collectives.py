@@ -1,0 +1,113 @@
+"""Collectives on tensors of any dtype, device and size, with their bytes counted.
+
+Those that take a topic check that all ranks are at the same point. The others must follow an exchange that did.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import Work
+
+from oddfleet.comm.group import Group
+from oddfleet.comm.raw import as_bytes, dtype_name, dtype_named, from_bytes, host_bytes
+from oddfleet.spec.errors import Error
+
+_INLINE_BYTES = 40_000  # Up to here a tensor rides with its header, which any socket's buffer holds.
+
+
+def start_sum(group: Group, tensor: Tensor) -> Work:
+    """Begin to sum a contiguous tensor over all ranks, in place. `group.wait` finishes it."""
+    group.bytes_sent += 2 * tensor.nbytes * (group.size - 1) // group.size
+    return group.lanes.background.all_reduce(tensor)
+
+
+def summed(group: Group, topic: str, tensor: Tensor) -> Tensor:
+    """The sum of a tensor of one shape over all ranks."""
+    topic = f"{topic} {tuple(tensor.shape)}"
+    if tensor.nbytes <= _INLINE_BYTES or group.size == 1:
+        return torch.stack(all_gather(group, topic, tensor)).sum(0)
+    group.exchange(topic)
+    lane = group.lanes.blocking
+    total = tensor.detach().to(lane.device, copy=True, memory_format=torch.contiguous_format)
+    group.bytes_sent += 2 * total.nbytes * (group.size - 1) // group.size
+    group.wait(lane.all_reduce(total))
+    return total.to(tensor.device)
+
+
+class DifferentiableSum(torch.autograd.Function):
+    """`summed`, whose gradient is again a sum over all ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, topic: str) -> Tensor:
+        ctx.group, ctx.topic = group, topic
+        return summed(group, topic, tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return DifferentiableSum.apply(gradient, ctx.group, f"the gradient of {ctx.topic}"), None, None  # type: ignore[no-untyped-call]
+
+
+def all_gather(group: Group, topic: str, tensor: Tensor) -> list[Tensor]:
+    """Every rank's tensor, detached. Their shapes and dtypes may differ."""
+    tensor = tensor.detach()
+    if group.size == 1:
+        return [tensor]
+    inline = tensor.nbytes <= _INLINE_BYTES
+    body = bytes(host_bytes(tensor)) if inline else b""
+    messages = group.exchange_bytes(topic, [dtype_name(tensor.dtype), list(tensor.shape)], body)
+    gathered = []
+    for rank, message in enumerate(messages):
+        dtype, shape = dtype_named(message.head["value"][0]), message.head["value"][1]
+        if math.prod(shape) * dtype.itemsize > _INLINE_BYTES:
+            part = tensor if rank == group.rank else tensor.new_empty(shape, dtype=dtype)
+            send(group, part, rank, range(group.size))
+        else:
+            part = tensor if rank == group.rank else from_bytes(message.body, dtype, shape).to(tensor.device)
+        gathered.append(part)
+    return gathered
+
+
+def send(group: Group, tensor: Tensor | None, source: int, targets: Collection[int]) -> None:
+    """Copy the source's tensor into each target's. The other ranks take part too, with None."""
+    if not (others := sorted(set(targets) - {source})):
+        return
+    lane = group.lanes.blocking
+    buffer = nothing = torch.empty(0, dtype=torch.uint8, device=lane.device)
+    if tensor is not None:
+        buffer = as_bytes(tensor).to(lane.device)
+    if len(others) == group.size - 1:
+        group.bytes_sent += buffer.nbytes * len(others) * (group.rank == source)
+        group.wait(lane.broadcast(buffer, source))
+    else:
+        for target in others:
+            sent = [buffer.nbytes * (group.rank == source and rank == target) for rank in range(group.size)]
+            received = [buffer.nbytes * (group.rank == target and rank == source) for rank in range(group.size)]
+            all_to_all(group, buffer if any(received) else nothing, buffer if any(sent) else nothing, received, sent)
+    if tensor is not None and group.rank in others and buffer.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(buffer.view(tensor.dtype).view(tensor.shape))
+
+
+def all_to_all(group: Group, into: Tensor, sent: Tensor, into_sizes: Sequence[int], sent_sizes: Sequence[int]) -> None:
+    """Deal out runs of a flat tensor to all ranks, and collect theirs. Both are on the lane's device."""
+    group.bytes_sent += (sum(sent_sizes) - sent_sizes[group.rank]) * sent.element_size()
+    group.wait(group.lanes.blocking.all_to_all(into, sent, into_sizes, sent_sizes))
+
+
+def require_same(group: Group, topic: str, facts: Mapping[str, str], advice: str) -> None:
+    """Raise on all ranks, naming the first fact that differs, unless all have the same ones in the same order."""
+    if group.size == 1 or len(set(group.exchange(topic, zlib.crc32(json.dumps(facts).encode())))) == 1:
+        return
+    first, *others = group.exchange(f"the differences in {topic}", facts)
+    for rank, theirs in enumerate(others, start=1):
+        for name in {**first, **theirs}:
+            if first.get(name) != theirs.get(name):
+                raise Error(
+                    f"The ranks differ in {topic}: {name} is {theirs.get(name, 'missing')} on rank {group.name(rank)} "
+                    f"and {first.get(name, 'missing')} on rank {group.name(0)}. {advice}"
+                )
+    raise Error(f"The ranks have {topic} in different orders. {advice}")

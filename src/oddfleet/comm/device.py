@@ -1,0 +1,42 @@
+"""Which device a rank computes on."""
+
+import os
+
+import torch
+
+from oddfleet.spec.errors import Error
+
+
+def choose_device(present: torch.device | None = None) -> torch.device:
+    """The launcher's choice, else the accelerator that the model is on (`present`), else this rank's GPU or the CPU."""
+    if named := os.environ.get("ODDFLEET_DEVICE"):
+        device = _named(named)
+    elif present is not None and present.type not in ("cpu", "meta"):
+        device = present
+    elif (local_rank := _local_rank()) < torch.cuda.device_count():
+        device = torch.device("cuda", local_rank)
+    else:
+        device = torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the kernels queued so far, but not for transfers on other streams."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def _local_rank() -> int:
+    if "LOCAL_RANK" not in os.environ and torch.distributed.is_initialized():
+        return torch.distributed.get_rank() % max(torch.cuda.device_count(), 1)
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def _named(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    full_name = "cuda:0" if name == "cuda" else name
+    if full_name not in ("cpu", *gpus):
+        raise Error(f"ODDFLEET_DEVICE is '{name}', and this machine has {', '.join([*gpus, 'cpu'])}. Name one of them.")
+    return torch.device(full_name)

@@ -1,0 +1,155 @@
+"""One TCP line between each two ranks, for small messages.
+
+Gloo and NCCL move tensors well, but need sizes agreed beforehand, can't say who is missing, and take a millisecond
+where a socket takes microseconds. So scalars, headers and bad news travel here. No thread is involved: whoever
+waits for something turns `pump`.
+"""
+
+import json
+import secrets
+import selectors
+import socket
+import struct
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+_FRAME = struct.Struct("!II")  # The lengths of a message's head and body.
+_GREETING = struct.Struct("!16sI")  # The listener's token, and the caller's rank.
+_GREETING_SECONDS = 5
+
+# The kernel answers for a process that is busy or stopped, so only a host that has vanished falls silent.
+_SILENT_HOST = {
+    "TCP_KEEPIDLE": 5,
+    "TCP_KEEPALIVE": 5,  # macOS's name for the same.
+    "TCP_KEEPINTVL": 3,
+    "TCP_KEEPCNT": 5,
+    "TCP_USER_TIMEOUT": 20_000,
+}
+
+
+class Message(NamedTuple):
+    head: dict[str, Any]
+    body: bytes = b""
+
+
+@dataclass
+class Line:
+    socket: socket.socket
+    messages: deque[Message] = field(default_factory=deque)
+    lost_at: float | None = None
+    unsent: bytearray = field(default_factory=bytearray)
+    unread: bytearray = field(default_factory=bytearray)
+
+
+class Lines:
+    def __init__(self, sockets: Mapping[int, socket.socket]) -> None:
+        self.peers = {rank: Line(sockets[rank]) for rank in sorted(sockets)}
+        self._selector = selectors.DefaultSelector()
+        for line in self.peers.values():
+            line.socket.setblocking(False)
+            line.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            line.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _SILENT_HOST.items():
+                if hasattr(socket, option):
+                    line.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+            self._selector.register(line.socket, selectors.EVENT_READ, line)
+
+    def post(self, message: Message) -> int:
+        """Send to every peer without blocking, and return the bytes that it takes."""
+        head = json.dumps(message.head, separators=(",", ":")).encode()
+        frame = _FRAME.pack(len(head), len(message.body)) + head + message.body
+        for line in self.peers.values():
+            if line.lost_at is None:
+                line.unsent += frame
+                self._write(line)
+        return len(frame) * len(self.peers)
+
+    def pump(self, seconds: float) -> None:
+        """Move what can be moved, waiting at most `seconds` for that."""
+        for key, events in self._selector.select(seconds):
+            if events & selectors.EVENT_WRITE:
+                self._write(key.data)
+            if events & selectors.EVENT_READ:
+                self._read(key.data)
+
+    def close(self) -> None:
+        self._selector.close()
+        for line in self.peers.values():
+            line.socket.close()
+
+    def _write(self, line: Line) -> None:
+        try:
+            del line.unsent[: line.socket.send(line.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            line.unsent.clear()  # Reading finds the loss too, after the peer's last words.
+        self._selector.modify(line.socket, selectors.EVENT_READ | (selectors.EVENT_WRITE if line.unsent else 0), line)
+
+    def _read(self, line: Line) -> None:
+        try:
+            data = line.socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            line.lost_at = time.monotonic()
+            line.unsent.clear()
+            self._selector.unregister(line.socket)
+        line.unread += data
+        while len(line.unread) >= _FRAME.size:
+            head_bytes, body_bytes = _FRAME.unpack_from(line.unread)
+            middle = _FRAME.size + head_bytes
+            if len(line.unread) < (end := middle + body_bytes):
+                break
+            line.messages.append(Message(json.loads(line.unread[_FRAME.size : middle]), bytes(line.unread[middle:end])))
+            del line.unread[:end]
+
+
+class Door(NamedTuple):
+    """Where a rank listens until all its lines are up. The token keeps strays and other runs out."""
+
+    address: str
+    port: int
+    token: str
+
+
+def open_lines(rank: int, address: str, meet: Callable[[Door], Sequence[Door]], seconds: float) -> Lines:
+    """Connect all ranks to each other. `meet` publishes this rank's door and returns every rank's."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    sockets: dict[int, socket.socket] = {}
+    with socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN) as listener:
+        token = secrets.token_bytes(16)
+        doors = meet(Door(address, listener.getsockname()[1], token.hex()))
+        listener.settimeout(seconds)
+        try:
+            for peer, door in enumerate(doors[:rank]):
+                awaited = peer
+                sockets[peer] = socket.create_connection((door.address, door.port), seconds)
+                sockets[peer].sendall(_GREETING.pack(bytes.fromhex(door.token), rank))
+            while missing := [peer for peer in range(rank + 1, len(doors)) if peer not in sockets]:
+                awaited = missing[0]
+                caller, _ = listener.accept()
+                if (greeted := _greet(caller, token)) in missing:
+                    sockets[greeted] = caller
+                else:
+                    caller.close()
+        except OSError as error:
+            for opened in sockets.values():
+                opened.close()
+            raise ConnectionError(f"no line to rank {awaited} at {doors[awaited].address}: {error}") from None
+    return Lines(sockets)
+
+
+def _greet(caller: socket.socket, token: bytes) -> int:
+    """The caller's rank, or -1 for a stranger."""
+    caller.settimeout(_GREETING_SECONDS)
+    try:
+        offered, rank = _GREETING.unpack(caller.recv(_GREETING.size, socket.MSG_WAITALL))
+    except (OSError, struct.error):
+        return -1
+    return int(rank) if secrets.compare_digest(offered, token) else -1

@@ -1,0 +1,1 @@
+"""Feeding each rank its own rows of a dataset."""

@@ -1,0 +1,132 @@
+"""What `Trainer.batches` returns, and the trainer's memory of how far it has come in each."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from numbers import Integral
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from oddfleet.comm.collectives import require_same
+from oddfleet.comm.group import Group
+from oddfleet.data.loading import Source, from_indexed, from_iterable
+from oddfleet.rows.batch import Batch, LoadedRows, Position
+from oddfleet.spec.errors import Error
+from oddfleet.spec.options import check_positive
+from oddfleet.spec.shares import Split
+
+
+class Positions:
+    """A stream moves on when a batch is stepped on, not when it is loaded, so prefetching loses no rows."""
+
+    def __init__(self) -> None:
+        self._reached: dict[str, Position] = {}
+        self.to_resume: dict[str, Position] = {}
+
+    def passed(self, batch: Batch) -> None:
+        for loaded in batch.loaded:
+            self._reached[loaded.end.stream] = loaded.end
+            self.to_resume.pop(loaded.end.stream, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {stream: [position.epoch, position.row] for stream, position in self._reached.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._reached = {stream: Position(stream, *place) for stream, place in state.items()}
+        self.to_resume = dict(self._reached)
+
+
+class Batches:
+    """Iterating starts at the first row, except once after `Trainer.load`, where the saved run stood."""
+
+    def __init__(
+        self,
+        group: Group,
+        source: Source,
+        epochs: int | None,
+        workers: int,
+        positions: Positions,
+        split: Callable[[int, bool], Split],
+    ) -> None:
+        self._indexed = _check(source, epochs, workers)
+        self._size = len(source.dataset) if isinstance(source.dataset, Sized) else None
+        self._stream = f"{self._size} rows, seed {source.seed}{', shuffled' * source.shuffle}"
+        settings = {"the dataset": self._stream, "batch_size": source.batch_size, "drop_last": source.drop_last}
+        facts = {name: str(value) for name, value in {**settings, "epochs": epochs}.items()}
+        require_same(group, "their batches", facts, "Give every rank the same dataset and arguments.")
+        self._most_workers = max(group.exchange("the number of workers", workers))
+        self._group, self._source, self._epochs, self._workers = group, source, epochs, workers
+        self._positions, self._split = positions, split
+        self._epoch: int | None = None
+
+    @property
+    def epoch(self) -> int:
+        """That of the latest batch, counted from 0."""
+        resumed = self._positions.to_resume.get(self._stream)
+        return self._epoch if self._epoch is not None else resumed.epoch if resumed else 0
+
+    def __len__(self) -> int:
+        """The number of batches in all epochs, from the very start."""
+        if self._size is None or self._epochs is None:
+            raise TypeError("These batches have no length: the dataset has none, or the epochs don't end.")
+        whole, rest = divmod(self._size, self._source.batch_size)
+        return self._epochs * (whole + (rest > 0 and not self._source.drop_last))
+
+    def __iter__(self) -> Iterator[LoadedRows]:
+        first = self._positions.to_resume.get(self._stream, Position(self._stream, 0, 0))
+        epochs = itertools.count(first.epoch) if self._epochs is None else range(first.epoch, self._epochs)
+        starts = (first if epoch == first.epoch else Position(self._stream, epoch, 0) for epoch in epochs)
+        for loaded in self._load(self._source, starts, training=True):
+            self._epoch = loaded.end.epoch
+            yield loaded
+        self._positions.to_resume.pop(self._stream, None)
+
+    def _every_row_once(self) -> Iterator[LoadedRows]:
+        source = dataclasses.replace(self._source, drop_last=False)
+        return self._load(source, iter([Position(self._stream, 0, 0)]), training=False)
+
+    def _load(self, source: Source, starts: Iterator[Position], *, training: bool) -> Iterator[LoadedRows]:
+        def split(rows: int) -> Split:
+            return self._split(rows, training)
+
+        try:
+            if self._indexed:
+                yield from from_indexed(source, starts, split, self._workers, self._most_workers)
+            else:
+                yield from from_iterable(source, starts, split)
+        except Exception as error:  # A row that only this rank loads may be broken.
+            self._group.fail(error)
+            raise
+
+
+def for_evaluation(batches: Iterable[Any]) -> Iterator[Any]:
+    if isinstance(batches, Batches):
+        return batches._every_row_once()
+    if hasattr(batches, "keys") or hasattr(batches, "shape") or not hasattr(batches, "__iter__"):
+        raise Error(f"evaluate takes batches, not one {type(batches).__name__}. For a single batch, pass [batch].")
+    return iter(batches)
+
+
+def _check(source: Source, epochs: int | None, workers: int) -> bool:
+    """Returns whether the dataset can be indexed."""
+    dataset = source.dataset
+    check_positive("batch_size", 0 if source.batch_size is None else source.batch_size, whole=True)
+    check_positive("epochs", epochs, whole=True)
+    for name, value in {"workers": workers, "seed": source.seed}.items():
+        if not isinstance(value, Integral) or value < 0:
+            raise Error(f"{name} must be a whole number of 0 or more, not {value!r}.")
+    if isinstance(dataset, DataLoader):
+        raise Error("batches takes a dataset, not a DataLoader. Pass its .dataset, or give its batches to step.")
+    if hasattr(dataset, "keys") or isinstance(dataset, str):
+        raise Error(f"batches takes a dataset, not a {type(dataset).__name__}. Pass one split, such as data['train'].")
+    indexed = (
+        isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+    )
+    if not indexed and not hasattr(dataset, "__iter__"):
+        raise Error(f"A {type(dataset).__name__} is no dataset. It needs __len__ and __getitem__, or __iter__.")
+    if isinstance(dataset, Iterator) and epochs != 1:
+        raise Error("An iterator lasts for one epoch. Pass an object whose __iter__ starts afresh.")
+    if isinstance(dataset, Sized) and len(dataset) < (source.batch_size if source.drop_last else 1):
+        raise Error(f"The dataset has {len(dataset)} rows, too few for one batch. Use more data or smaller batches.")
+    return indexed

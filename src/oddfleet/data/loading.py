@@ -1,0 +1,128 @@
+"""Fetching a rank's rows of each batch, from a dataset that can be indexed or from one that can only be iterated.
+
+The global generators are seeded for each row by its place in the stream, so augmentation is the same on any fleet.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from oddfleet.data.order import shuffled_index, shuffled_stream
+from oddfleet.rows.batch import LoadedRows, Position
+from oddfleet.rows.generators import derive_seed, private_generators, seed_generators
+from oddfleet.spec.shares import Split, rows_of
+
+T = TypeVar("T")
+
+_CPU = torch.device("cpu")
+_PREFETCH = 2  # Batches a worker.
+
+
+class Request(NamedTuple):
+    start: Position
+    split: Split
+
+
+@dataclass(frozen=True)
+class Source(Dataset[LoadedRows]):
+    """Everything that a worker needs to answer a request."""
+
+    dataset: Any
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    collate: Callable[[list[Any]], Any]
+    rank: int
+
+    def __getitem__(self, request: Request) -> LoadedRows:
+        epoch, order = request.start.epoch, derive_seed(self.seed, request.start.epoch)
+
+        def fetch(row: int) -> Any:
+            position = request.start.row + row
+            seed_generators(derive_seed(self.seed, epoch, position), _CPU)
+            return self.dataset[shuffled_index(position, len(self.dataset), order) if self.shuffle else position]
+
+        return self.assemble(request, fetch)
+
+    def assemble(self, request: Request, fetch: Callable[[int], Any]) -> LoadedRows:
+        held = rows_of(request.split, self.rank) or range(1)
+        start = request.start
+        with private_generators(derive_seed(self.seed, start.epoch, start.row), _CPU):
+            data = self.collate([fetch(row) for row in held])
+        return LoadedRows(
+            data, held, request.split, Position(start.stream, start.epoch, start.row + sum(request.split))
+        )
+
+
+def from_indexed(
+    source: Source, starts: Iterable[Position], split: Callable[[int], Split], workers: int, most_workers: int
+) -> Iterator[LoadedRows]:
+    """`starts` gives the place at which each epoch begins."""
+    size = len(source.dataset)
+    requests = (
+        Request(Position(start.stream, start.epoch, row), split(min(source.batch_size, size - row)))
+        for start in starts
+        for row in range(start.row, size - (source.batch_size - 1) * source.drop_last, source.batch_size)
+    )
+    # Shares change, so all ranks must split a batch at the same moment: when the most eager of them needs it.
+    early = _ahead(requests, _PREFETCH * (most_workers - workers))
+    if not workers:
+        return map(source.__getitem__, early)
+    loader = DataLoader(
+        source,
+        batch_size=None,
+        sampler=early,
+        num_workers=workers,
+        prefetch_factor=_PREFETCH,
+        collate_fn=_unchanged,
+        generator=torch.Generator(),  # Or it would draw from the user's.
+    )
+    return iter(loader)
+
+
+def from_iterable(source: Source, starts: Iterable[Position], split: Callable[[int], Split]) -> Iterator[LoadedRows]:
+    """Every rank goes through all rows, and collates its own."""
+    for start in starts:
+        rows = _seeded(source, start.epoch)
+        if source.shuffle:
+            rows = shuffled_stream(rows, derive_seed(source.seed, start.epoch))
+        rows, row = itertools.islice(rows, start.row, None), start.row
+        while True:
+            with private_generators(0, _CPU):
+                items = list(itertools.islice(rows, source.batch_size))
+            if len(items) < (source.batch_size if source.drop_last else 1):
+                break
+            yield source.assemble(
+                Request(Position(start.stream, start.epoch, row), split(len(items))), items.__getitem__
+            )
+            row += len(items)
+        if not row:  # Empty or used up, and endless epochs would never return.
+            return
+
+
+def _seeded(source: Source, epoch: int) -> Iterator[Any]:
+    if hasattr(source.dataset, "set_epoch"):
+        source.dataset.set_epoch(epoch)
+    seed_generators(derive_seed(source.seed, epoch, 0), _CPU)
+    for position, row in enumerate(source.dataset, start=1):
+        yield row
+        seed_generators(derive_seed(source.seed, epoch, position), _CPU)
+
+
+def _ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    """The same items, each made `count` turns before it is handed on."""
+    waiting = deque(itertools.islice(items, count))
+    for item in items:
+        waiting.append(item)
+        yield waiting.popleft()
+    yield from waiting
+
+
+def _unchanged(item: Any) -> Any:
+    return item

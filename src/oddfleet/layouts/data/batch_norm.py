@@ -1,0 +1,168 @@
+"""BatchNorm over the rows of all ranks, on any device and with no change to the model.
+
+Forward exchanges each rank's count, mean and variance. Backward exchanges Σ dy and Σ dy · x̂, and then, with N
+values a channel in all: dx = γ / σ · (dy − Σ dy / N − x̂ · Σ dy · x̂ / N). Ioffe and Szegedy, 2015.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from oddfleet.comm.collectives import DifferentiableSum, all_gather, summed
+from oddfleet.comm.group import Group
+
+
+def uses_batch(layer: _BatchNorm) -> bool:
+    return layer.training or layer.running_mean is None
+
+
+@contextlib.contextmanager
+def global_statistics(group: Group, layers: Mapping[str, _BatchNorm], stand_in: bool) -> Iterator[None]:
+    """Within this, the layers normalise over all ranks. A stand-in's rows don't enter the statistics."""
+    own_forwards = {name: vars(layer).get("forward") for name, layer in layers.items()}
+    try:
+        for name, layer in layers.items():
+            # SyncBatchNorm would use the default process group, and count a stand-in's rows.
+            plain = functools.partial(_BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else None
+            site = _Site(group, f"the BatchNorm {name}", stand_in)
+            vars(layer)["forward"] = functools.partial(_under, _Intercept(site), plain or layer.forward)
+        yield
+    finally:
+        for name, layer in layers.items():
+            vars(layer).pop("forward", None)
+            if own_forwards[name] is not None:
+                vars(layer)["forward"] = own_forwards[name]
+
+
+@dataclass(frozen=True)
+class _Site:
+    group: Group
+    topic: str
+    stand_in: bool
+
+
+def _under(mode: TorchFunctionMode, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        return forward(*args, **kwargs)
+
+
+class _Intercept(TorchFunctionMode):
+    """Replaces the call of F.batch_norm alone, so that subclasses keep whatever else they do."""
+
+    def __init__(self, site: _Site) -> None:
+        super().__init__()
+        self._site = site
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm and kwargs["training"]:
+            return _batch_norm(self._site, *args, **kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+def _batch_norm(
+    site: _Site,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    *,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+    **_: object,
+) -> Tensor:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        count, mean, variance = _statistics(site, x.to(dtype))
+        if running_mean is not None and running_var is not None:
+            # Through .data, as in torch's own kernel: a frozen use of this layer may have saved them for backward.
+            running_mean.data.lerp_(mean.to(running_mean), momentum)
+            running_var.data.lerp_((variance * count / (count - 1)).to(running_var), momentum)
+    mean, variance = mean.to(x.device, dtype), variance.to(x.device, dtype)
+    weight = torch.ones_like(mean) if weight is None else weight.to(dtype)
+    bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
+    output: Tensor = _Normalise.apply(x, weight, bias, mean, variance, count, eps, site)  # type: ignore[no-untyped-call]
+    return output
+
+
+def _statistics(site: _Site, x: Tensor) -> tuple[float, Tensor, Tensor]:
+    """The count, mean and biased variance of each channel over all ranks, combined as Chan et al. do."""
+    own = torch.zeros(1 + 2 * x.shape[1], dtype=torch.float64)
+    if x.numel() and not site.stand_in:
+        own[0] = x.numel() // x.shape[1]
+        own[1:] = torch.cat(torch.batch_norm_update_stats(x, None, None, 0.0))
+    parts = torch.stack(all_gather(site.group, site.topic, own))
+    counts, means, variances = parts.split([1, x.shape[1], x.shape[1]], dim=1)
+    if (count := float(counts.sum())) < 2:
+        raise ValueError(f"Expected more than 1 value per channel when training, and {site.topic} got {count:g}")
+    mean = (counts * means).sum(0) / count
+    return count, mean, (counts * (variances + (means - mean) ** 2)).sum(0) / count
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        count: float,
+        eps: float,
+        site: _Site,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, mean, variance)
+        ctx.count, ctx.eps, ctx.site = count, eps, site
+        return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mean, variance = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *_twice_differentiable(ctx, dy, x, weight), None, None, None, None, None
+        inverse_deviation = (variance + ctx.eps).rsqrt()
+        # The gradients with the statistics held constant, by torch's fused kernel. Their own part follows.
+        dx, dweight, dbias = torch.ops.aten.native_batch_norm_backward(
+            dy, x, weight, mean, variance, mean, inverse_deviation, False, ctx.eps, [True] * 3
+        )
+        if ctx.needs_input_grad[0]:
+            own = torch.stack([dweight, dbias])
+            sums = summed(
+                ctx.site.group, f"the gradient of {ctx.site.topic}", own.zero_() if ctx.site.stand_in else own
+            )
+            if not ctx.site.stand_in:
+                slope, offset = -sums * weight * inverse_deviation / ctx.count
+                slope *= inverse_deviation
+                dx.addcmul_(x, _by_channel(slope, x)).add_(_by_channel(offset - slope * mean, x))
+        return dx, dweight, dbias, None, None, None, None, None
+
+
+def _twice_differentiable(ctx: Any, dy: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same gradients from plain operations, for a loss that holds a gradient, such as a penalty on one."""
+    dims = [0, *range(2, x.dim())]
+    part = 0 if ctx.site.stand_in else 1
+
+    def global_mean(values: Tensor) -> Tensor:
+        total = DifferentiableSum.apply(values.sum(dims) * part, ctx.site.group, f"a mean in {ctx.site.topic}")  # type: ignore[no-untyped-call]
+        return _by_channel(total / ctx.count, x)
+
+    centred = x.to(weight.dtype) - global_mean(x.to(weight.dtype))
+    inverse_deviation = (global_mean(centred**2) + ctx.eps).rsqrt()
+    normal, dy = centred * inverse_deviation, dy.to(weight.dtype)
+    dx = (
+        _by_channel(weight, x) * inverse_deviation * (dy - part * (global_mean(dy) + normal * global_mean(dy * normal)))
+    )
+    return dx.to(x.dtype), (dy * normal).sum(dims), dy.sum(dims)
+
+
+def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (x.dim() - 2))

@@ -1,0 +1,88 @@
+"""Running a rank's rows as passes that fit its memory.
+
+Where a pass holds collectives (BatchNorm, `all_rows`), the ranks go in lockstep: they agree on the number of passes,
+and a rank that has no rows for one runs it on a stand-in row, with no weight.
+"""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from oddfleet.comm.group import Group
+from oddfleet.layouts.data.batch_norm import global_statistics, uses_batch
+from oddfleet.rows.batch import Batch
+from oddfleet.rows.coupling import gather_rows, gathering
+from oddfleet.rows.memory import RowLimit, free_caches, is_out_of_memory
+from oddfleet.spec.errors import Error, Retry
+from oddfleet.spec.shares import Split, cut, rows_of
+
+T = TypeVar("T")
+
+
+class Pass(NamedTuple):
+    rows: range
+    stand_in: bool
+    last: bool
+
+    @property
+    def own_rows(self) -> int:
+        return 0 if self.stand_in else len(self.rows)
+
+
+class Passes:
+    def __init__(self, group: Group, model: nn.Module, limit: RowLimit) -> None:
+        self.coupled: set[str] = set()
+        """The kinds of work (training, evaluation, prediction) in which `all_rows` has been seen."""
+        self._group, self._limit = group, limit
+        self._norms = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+        self._warned = False
+
+    def run(self, kind: str, batch: Batch, split: Split, work: Callable[[Pass], T], at_least_one: bool) -> list[T]:
+        group, mine = self._group, rows_of(split, self._group.rank)
+        norms = {name: layer for name, layer in self._norms.items() if uses_batch(layer)}
+        count = max(math.ceil(len(mine) / self._limit.rows(batch, cautious=kind not in self.coupled)), at_least_one)
+        if norms or kind in self.coupled:
+            count = max(group.exchange("the start of the passes", count))
+        if count > 1 and norms and not self._warned and group.rank == 0:
+            self._warned = True
+            warnings.warn(
+                f"The batch runs as {count} microbatches, and BatchNorm takes its statistics from each alone. For "
+                "those of the whole batch, use fewer rows, or more devices.",
+                stacklevel=2,
+            )
+
+        results = []
+        for index, rows in enumerate(cut(mine, count) if count else []):
+            this = Pass(rows or batch.held[:1], stand_in=not rows, last=index == count - 1)
+            shared = global_statistics(group, norms, this.stand_in) if group.size > 1 else contextlib.nullcontext()
+            try:
+                with shared, gathering(self._gatherer(kind, this, count)):
+                    results.append(work(this))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._limit.ran_out(batch, len(this.rows), error)
+                raise Retry("memory") from None
+        return results
+
+    def recover(self, reasons: set[str]) -> None:
+        self.coupled |= reasons - {"memory"}
+        free_caches(self._group.device)
+
+    def _gatherer(self, kind: str, this: Pass, count: int) -> Callable[[Tensor], Tensor]:
+        def gather(x: Tensor) -> Tensor:
+            if kind not in self.coupled:
+                raise Retry(kind)
+            if count > 1:
+                raise Error(
+                    f"all_rows needs the batch in one pass, and this one takes {count}. Raise microbatch_size or "
+                    "leave it out; if memory is the limit, use fewer rows, or shares that spare the full device."
+                )
+            return x if self._group.size == 1 else gather_rows(self._group, x[:0] if this.stand_in else x)
+
+        return gather

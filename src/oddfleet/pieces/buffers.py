@@ -1,0 +1,79 @@
+"""Seeing and undoing what a pass does to a model's buffers."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from oddfleet.comm.raw import as_bytes
+
+
+class Slot(NamedTuple):
+    """The place of a buffer, whose tensor a pass may edit or replace."""
+
+    name: str
+    module: nn.Module
+    key: str
+
+    @property
+    def tensor(self) -> Tensor | None:
+        return self.module._buffers.get(self.key)
+
+    @property
+    def persistent(self) -> bool:
+        return self.key not in self.module._non_persistent_buffers_set
+
+    @property
+    def of_batch_norm(self) -> bool:
+        statistics = ("running_mean", "running_var", "num_batches_tracked")
+        return isinstance(self.module, _BatchNorm) and self.key in statistics
+
+
+def buffer_slots(model: nn.Module) -> list[Slot]:
+    return [
+        Slot(f"{prefix}.{key}" if prefix else key, module, key)
+        for prefix, module in model.named_modules()
+        for key in module._buffers
+    ]
+
+
+class Snapshot:
+    """The values of some buffers at one moment.
+
+    A buffer that is replaced by one of another shape, or that isn't persistent and is replaced at all, is a cache
+    whose owner remembers its size. It is left alone.
+    """
+
+    def __init__(self, slots: Collection[Slot]) -> None:
+        self._saved = [(slot, slot.tensor, slot.tensor.detach().clone()) for slot in slots if slot.tensor is not None]
+
+    def changes(self) -> dict[str, Tensor]:
+        """New minus old, in float64, for each changed buffer but BatchNorm's."""
+        return {
+            slot.name: _difference(now, old)
+            for slot, _, old, now in self._tracked()
+            if not slot.of_batch_norm and not torch.equal(as_bytes(now), as_bytes(old))
+        }
+
+    def restore(self, *, batch_norm: bool = True) -> None:
+        for slot, tensor, old, _ in self._tracked():
+            if batch_norm or not slot.of_batch_norm:
+                slot.module._buffers[slot.key] = tensor
+                if not torch.equal(as_bytes(tensor), as_bytes(old)):  # An expanded constant can't be written to.
+                    tensor.detach().copy_(old)
+
+    def _tracked(self) -> Iterator[tuple[Slot, Tensor, Tensor, Tensor]]:
+        for slot, tensor, old in self._saved:
+            now = slot.tensor
+            if now is not None and not now.is_sparse and now.shape == old.shape and (slot.persistent or now is tensor):
+                yield slot, tensor, old, now
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _difference(new: Tensor, old: Tensor) -> Tensor:
+    return torch.where(new == old, 0, widened(new) - widened(old))

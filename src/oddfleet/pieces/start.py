@@ -1,0 +1,101 @@
+"""Taking a model into a trainer's care: refuse what can't be trained, and make all ranks start alike."""
+
+import gc
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from oddfleet.comm.collectives import require_same, send
+from oddfleet.comm.group import Group
+from oddfleet.comm.raw import checksum, dtype_name
+from oddfleet.spec.errors import Error
+
+_QUANTISED = ("Params4bit", "Int8Params")
+_owners = WeakIdKeyDictionary()  # A parameter's claim, while one lives.
+
+
+class Claim:
+    """One trainer's hold on its parameters, which ends with `release` or with the trainer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = dict(model.named_parameters())
+        if self._taken():
+            gc.collect()  # The other trainer may be garbage.
+        if name := self._taken():
+            raise Error(f"The parameter {name} belongs to another trainer. Call that trainer's close() first.")
+        for parameter in self._parameters.values():
+            _owners[parameter] = weakref.ref(self)
+
+    def release(self) -> None:
+        while self._parameters:
+            _owners.pop(self._parameters.popitem()[1], None)
+
+    def _taken(self) -> str | None:
+        return next((name for name, p in self._parameters.items() if p in _owners and _owners[p]() is not None), None)
+
+
+def check_model(model: object, ranks: int) -> None:
+    if not isinstance(model, nn.Module):
+        raise Error(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if nn.parameter.is_lazy(tensor):
+            raise Error(f"{name} is lazy and has no shape yet. Call the model once before you make the optimizer.")
+        if tensor.is_meta:
+            raise Error(f"{name} is on the meta device and has no values. Load or initialise the model first.")
+        wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if wrapper or tensor.is_quantized or type(tensor).__name__ in _QUANTISED or hasattr(tensor, "quant_state"):
+            raise Error(
+                f"{name} is a {type(tensor).__name__} of {dtype_name(tensor.dtype)}, and oddfleet handles plain "
+                "tensors only. Load the model without quantising or sharding it, in bfloat16 if memory is short."
+            )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise Error(f"The model is wrapped in {type(module).__name__}. Pass the plain model, its .module.")
+        embeds = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if ranks > 1 and embeds and (module.max_norm is not None or module.scale_grad_by_freq):
+            raise Error(
+                f"The embedding {name} has max_norm or scale_grad_by_freq, which depend on all rows of a batch, so "
+                "ranks would not get one process's result. Switch that off, or train on one rank."
+            )
+
+
+def start_alike(group: Group, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """Check that all ranks built the same model and optimizers, and give them the main rank's values."""
+    if group.size == 1:
+        return
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    tensors: dict[str, Tensor] = dict([*model.named_parameters(), *model.named_buffers()])
+    require_same(group, "their models", _described(tensors), "Build the same model on every rank.")
+
+    settings: dict[str, str] = {}
+    state: dict[str, Tensor] = {}
+    for index, optimizer in enumerate(optimizers):
+        settings[f"optimizer {index}"] = type(optimizer).__name__
+        for number, options in enumerate(optimizer.param_groups):
+            for parameter in options["params"]:
+                name = names[id(parameter)]
+                settings[f"{name} in optimizer {index}"] = f"in group {number}"
+                found = optimizer.state.get(parameter, {})
+                state |= {
+                    f"{key} {index} of {name}": value for key, value in found.items() if isinstance(value, Tensor)
+                }
+            settings |= {
+                f"{key} of group {number} of optimizer {index}": repr(value)
+                for key, value in options.items()
+                if isinstance(value, float | tuple)  # Flags such as `fused` may follow the device.
+            }
+    require_same(group, "their optimizers", settings | _described(state), "Build the same optimizer on every rank.")
+
+    dense = [tensor for tensor in [*tensors.values(), *state.values()] if tensor.layout == torch.strided]
+    main, *others = group.exchange("checksums of the weights", [checksum(tensor) for tensor in dense])
+    for index, tensor in enumerate(dense):
+        stale = [rank for rank, sums in enumerate(others, start=1) if sums[index] != main[index]]
+        send(group, tensor if group.rank == 0 or group.rank in stale else None, 0, stale)
+
+
+def _described(tensors: dict[str, Tensor]) -> dict[str, str]:
+    return {name: f"{dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)}" for name, tensor in tensors.items()}

@@ -1,0 +1,142 @@
+"""Shares that follow the ranks' speeds. A pure function of the timings, so every rank reaches the same shares.
+
+A rank needs lead + rows · pace seconds for a step, and the best shares make that equal on all. New shares are judged
+against the present ones on each recent step's own timings, so whatever slows all ranks alike cancels. They are taken
+if they would have won clearly on each of the last few steps, or slightly but steadily over many.
+"""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oddfleet.spec.shares import Split, normalise, split_rows
+from oddfleet.spec.tally import Tally
+
+_SETTLING_STEPS = 4
+_FEW_STEPS, _CLEAR_GAIN = 6, 0.06
+_MANY_STEPS, _SLIGHT_GAIN, _STANDARD_ERRORS = 24, 0.025, 3.5
+_TRIAL_COST = 0.02  # The part of the time that may go to finding out whether an idle rank has recovered.
+_TRIAL_STEPS = (8, 500)
+_SHORTEST_SECONDS = 1e-7
+
+
+@dataclass(frozen=True)
+class _Timing:
+    rows: int
+    paces: tuple[float, ...]
+    """Seconds a row, at the first batch's size. For a rank that had no rows, the last known."""
+    growth: float
+    leads: tuple[float, ...] | None
+
+
+class Balance:
+    def __init__(self, ranks: int, fixed: tuple[float, ...] | None) -> None:
+        self.shares = fixed or normalise([1] * ranks)
+        self.compute_seconds: float | None = None
+        """What the slowest rank is expected to need for a step under these shares."""
+        self._fixed = fixed is not None
+        self._history: deque[_Timing] = deque(maxlen=_MANY_STEPS)
+        self._paces: list[float | None] = [None] * ranks
+        self._idle_steps = [0] * ranks
+        self._steps = 0
+
+    def start(self, paces: Sequence[float | None], rows: int) -> None:
+        """From the rehearsal's timings."""
+        self._paces = list(paces)
+        if known := [pace for pace in paces if pace]:
+            self._adopt([_Timing(rows, tuple(pace or max(known) for pace in paces), 1.0, None)])
+
+    def split(self, rows: int, training: bool = True) -> Split:
+        counts = list(split_rows(rows, self.shares))
+        for rank in range(len(counts)) if training and not self._fixed else ():
+            if not counts[rank] and max(counts) > 1 and self._due_for_trial(rank):
+                counts[counts.index(max(counts))] -= 1
+                counts[rank] = 1
+        return tuple(counts)
+
+    def observe(self, tallies: Sequence[Tally]) -> None:
+        for rank, tally in enumerate(tallies):
+            self._idle_steps[rank] = 0 if tally.rows else self._idle_steps[rank] + 1
+            if tally.rows:
+                self._paces[rank] = max(tally.busy_seconds, _SHORTEST_SECONDS) / (tally.rows * tally.growth)
+        slowest = max(pace for pace in self._paces if pace)
+        leads = tuple(tally.lead_seconds for tally in tallies if tally.lead_seconds is not None)
+        self._history.append(
+            _Timing(
+                rows=sum(tally.rows for tally in tallies),
+                paces=tuple(pace or slowest for pace in self._paces),
+                growth=max(tally.growth for tally in tallies),
+                leads=leads if len(leads) == len(tallies) else None,
+            )
+        )
+        self._steps += 1
+        recent = list(self._history)[-_FEW_STEPS:]
+        if self._steps <= _SETTLING_STEPS:
+            self._adopt(recent[1:] or recent)  # The first step is slowed by allocations.
+        elif not self._fixed and (window := self._window_that_gains(recent)):
+            self._adopt(window)
+            self._history = deque(recent, maxlen=_MANY_STEPS)
+        else:
+            self._predict(recent)
+
+    def _window_that_gains(self, recent: list[_Timing]) -> list[_Timing] | None:
+        if len(recent) == _FEW_STEPS and min(self._gains(recent)) > _CLEAR_GAIN:
+            return recent
+        if len(self._history) == _MANY_STEPS and self._steps % _FEW_STEPS == 0:
+            gains = self._gains(list(self._history))
+            error = statistics.stdev(gains) / math.sqrt(len(gains))
+            if statistics.fmean(gains) > max(_SLIGHT_GAIN, _STANDARD_ERRORS * error):
+                return list(self._history)
+        return None
+
+    def _gains(self, window: Sequence[_Timing]) -> list[float]:
+        shares, leads = _best_shares(window), _leads(window)
+        return [1 - _seconds(shares, timing, leads) / _seconds(self.shares, timing, leads) for timing in window]
+
+    def _adopt(self, window: Sequence[_Timing]) -> None:
+        if not self._fixed:
+            self.shares = _best_shares(window)
+        self._predict(window)
+
+    def _predict(self, window: Sequence[_Timing]) -> None:
+        self.compute_seconds = _seconds(self.shares, _typical(window), _leads(window))
+
+    def _due_for_trial(self, rank: int) -> bool:
+        pace = self._paces[rank]
+        delay = pace / self.compute_seconds - 1 if pace and self.compute_seconds else 0
+        fewest, most = _TRIAL_STEPS
+        return self._idle_steps[rank] >= min(max(delay / _TRIAL_COST, fewest), most)
+
+
+def _typical(window: Sequence[_Timing]) -> _Timing:
+    paces = tuple(statistics.median(column) for column in zip(*(timing.paces for timing in window), strict=True))
+    rows = statistics.median_high(timing.rows for timing in window)
+    return _Timing(rows, paces, statistics.median(timing.growth for timing in window), None)
+
+
+def _leads(window: Sequence[_Timing]) -> tuple[float, ...]:
+    """The least of each rank, since the user's loop now and then does much more between steps."""
+    known = [timing.leads for timing in window if timing.leads]
+    return tuple(map(min, zip(*known, strict=True))) if known else (0.0,) * len(window[0].paces)
+
+
+def _seconds(shares: Sequence[float], timing: _Timing, leads: Sequence[float]) -> float:
+    split = split_rows(timing.rows, shares)
+    return max(lead + rows * pace * timing.growth for lead, rows, pace in zip(leads, split, timing.paces, strict=True))
+
+
+def _best_shares(window: Sequence[_Timing]) -> tuple[float, ...]:
+    typical, leads = _typical(window), _leads(window)
+    speeds = {rank: 1 / (pace * typical.growth) for rank, pace in enumerate(typical.paces)}
+    while True:
+        finish = (typical.rows + sum(leads[rank] * speed for rank, speed in speeds.items())) / sum(speeds.values())
+        latest = max(speeds, key=lambda rank: leads[rank])
+        if leads[latest] < finish or len(speeds) == 1:
+            break
+        del speeds[latest]
+    shares = normalise([max(finish - lead, 1e-12) * speeds.get(rank, 0) for rank, lead in enumerate(leads)])
+    # Say so if a rank is too slow for even one row. In a batch with fewer rows than ranks, that proves nothing.
+    split = split_rows(max(typical.rows, 2 * len(shares)), shares)
+    return normalise([share if rows else 0 for share, rows in zip(shares, split, strict=True)])

@@ -1,0 +1,72 @@
+"""Timing links and collectives. Every rank takes part, and all get the same figures."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from oddfleet.comm.collectives import all_gather, all_to_all, send, start_sum
+from oddfleet.comm.device import synchronize
+from oddfleet.comm.group import Group
+from oddfleet.spec.fleet import Collective, Link
+
+_FIRST_BYTES = 1 << 17
+_MOST_BYTES = {"gloo": 1 << 23, "nccl": 1 << 27}
+_LONG_ENOUGH_SECONDS = 0.05  # Shorter transfers fit in a link's burst, or drown in the scheduler's noise.
+
+Transfer = Callable[[Tensor], object]
+
+
+def probe_all_reduce(group: Group, most_bytes: float = math.inf) -> Collective:
+    curve = _curve(group, lambda tensor: group.wait(start_sum(group, tensor)), most_bytes)
+    return Collective("all_reduce", *curve)
+
+
+def probe_collectives(group: Group) -> tuple[Collective, ...]:
+    def deal(tensor: Tensor) -> None:
+        sizes = [len(tensor) // group.size] * group.size
+        all_to_all(group, torch.empty_like(tensor)[: sum(sizes)], tensor[: sum(sizes)], sizes, sizes)
+
+    transfers: dict[str, Transfer] = {
+        "broadcast": lambda tensor: send(group, tensor, 0, range(group.size)),
+        "all_gather": lambda tensor: all_gather(group, "a probe", tensor[: len(tensor) // group.size]),
+        "all_to_all": deal,
+    }
+    return probe_all_reduce(group), *(Collective(name, *_curve(group, run)) for name, run in transfers.items())
+
+
+def probe_link(group: Group, source: int, target: int) -> Link:
+    def one_way(tensor: Tensor, sender: int = source, receiver: int = target) -> None:
+        send(group, tensor if group.rank in (source, target) else None, sender, [receiver])
+
+    def round_trip(tensor: Tensor) -> None:
+        one_way(tensor)
+        one_way(tensor[:1], target, source)
+
+    latency_seconds, bytes_per_second = _curve(group, round_trip)
+    return Link(source, target, latency_seconds / 2, bytes_per_second)
+
+
+def _curve(group: Group, transfer: Transfer, most_bytes: float = math.inf) -> tuple[float, float]:
+    """The time of a tiny transfer, and the rate of one that is long enough to show it."""
+    latency_seconds = _seconds(group, transfer, 4 * group.size, repeats=5)
+    size_bytes, most_bytes = _FIRST_BYTES, min(most_bytes, _MOST_BYTES[group.backend])
+    while size_bytes < most_bytes and _seconds(group, transfer, size_bytes, 1) < _LONG_ENOUGH_SECONDS + latency_seconds:
+        size_bytes *= 4
+    seconds = _seconds(group, transfer, size_bytes, repeats=3)
+    return latency_seconds, size_bytes / max(seconds - latency_seconds, seconds / 2)
+
+
+def _seconds(group: Group, transfer: Transfer, size_bytes: int, repeats: int) -> float:
+    tensor = torch.zeros(size_bytes // 4, dtype=torch.float32, device=group.lanes.blocking.device)
+    samples = []
+    for _ in range(repeats):
+        group.exchange("a timed transfer")
+        start = time.perf_counter()
+        transfer(tensor)
+        synchronize(tensor.device)
+        samples.append(time.perf_counter() - start)
+    return float(max(group.exchange("the time of a transfer", statistics.median(samples))))

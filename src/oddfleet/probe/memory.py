@@ -1,0 +1,47 @@
+"""A device's memory, container limits included."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from oddfleet.comm.group import Group
+
+_CGROUP = Path("/sys/fs/cgroup")
+# The limit, the use, and the statistics and their key for cached files that can be dropped: cgroup v2, then v1.
+_CGROUP_FILES = [
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
+]
+
+
+class Memory(NamedTuple):
+    total_bytes: int
+    free_bytes: int
+
+
+def rank_memory(group: Group) -> Memory:
+    """This rank's part of its device, which the ranks on that device share equally."""
+    me = group.members[group.rank]
+    sharers = sum((member.host, member.gpu_id) == (me.host, me.gpu_id) for member in group.members)
+    total, free = _gpu_memory(group.device) if group.device.type == "cuda" else host_memory()
+    return Memory(total // sharers, free // sharers)
+
+
+def host_memory(cgroup: Path = _CGROUP) -> Memory:
+    host = psutil.virtual_memory()
+    for limit_file, use_file, statistics_file, droppable_key in _CGROUP_FILES:
+        try:
+            limit, used = (int((cgroup / name).read_text()) for name in (limit_file, use_file))
+            statistics = dict(line.split() for line in (cgroup / statistics_file).read_text().splitlines())
+        except (OSError, ValueError):  # No such cgroup, or its limit is "max".
+            continue
+        free = limit - used + int(statistics.get(droppable_key, 0))
+        return Memory(min(host.total, limit), max(0, min(host.available, free)))
+    return Memory(host.total, host.available)
+
+
+def _gpu_memory(device: torch.device) -> Memory:
+    free, total = torch.cuda.mem_get_info(device)
+    return Memory(total, free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device))

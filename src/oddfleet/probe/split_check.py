@@ -1,0 +1,88 @@
+"""Trying, on a few rows, whether a split batch gives the loss and the buffers of the unsplit one."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from oddfleet.pieces.buffers import Snapshot, buffer_slots
+from oddfleet.rows.batch import Batch
+from oddfleet.rows.generators import drew_since, generator_states
+from oddfleet.rows.loss import Objective
+from oddfleet.rows.modes import eval_mode
+from oddfleet.spec.profile import BufferRule, Profile
+
+
+class _Trial(NamedTuple):
+    rows: int
+    mean: float
+    weight: float
+    changes: dict[str, Tensor]
+
+
+def check_split(objective: Objective, batch: Batch, rows: range, profile: Profile) -> Profile:
+    """`profile` with what the trial adds. One that draws random numbers, or fails, proves nothing."""
+    model = objective.model
+    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    dropouts = [module for module in model.modules() if isinstance(module, _DropoutNd)]
+    if len(rows) < 2 or profile.couples_rows or any(norm.running_mean is None for norm in norms):
+        return profile
+    middle = (len(rows) - 1) // 2 or 1  # Unequal parts, so that a sum can't pass for a mean.
+    for quiet in ([*norms, *dropouts], [model]):
+        states = generator_states(objective.device)
+        try:
+            with eval_mode(quiet):
+                whole, *parts = (_try(objective, batch, part) for part in (rows, rows[:middle], rows[middle:]))
+        except Exception:
+            break
+        if not drew_since(states, objective.device):
+            tolerance = _tolerance(objective)
+            names = {name for trial in (whole, *parts) for name in trial.changes}
+            rules = {name: _rule(name, whole, parts, tolerance) for name in sorted(names)}
+            return dataclasses.replace(profile, buffer_rules=rules, split_losses=_gap(whole, parts, tolerance))
+    return profile
+
+
+def _try(objective: Objective, batch: Batch, rows: range) -> _Trial:
+    before = Snapshot(buffer_slots(objective.model))
+    try:
+        with torch.enable_grad():  # The loss may take gradients itself.
+            outcome = objective(batch, rows)
+        return _Trial(len(rows), float(outcome.mean.detach()), outcome.weight, before.changes())
+    finally:
+        before.restore()
+
+
+def _tolerance(objective: Objective) -> float:
+    dtypes = {objective.autocast_dtype, *(parameter.dtype for parameter in objective.model.parameters())}
+    if dtypes & {torch.float16, torch.bfloat16}:
+        return 2e-2
+    return 2e-3 if objective.device.type == "cuda" else 2e-5  # A GPU may round to TF32, by the shape of a product.
+
+
+def _gap(whole: _Trial, parts: Sequence[_Trial], tolerance: float) -> tuple[float, float] | None:
+    weighed = [part for part in parts if part.weight]
+    if not weighed or not math.isfinite(whole.mean):
+        return None
+    split = sum(part.mean * part.weight for part in weighed) / sum(part.weight for part in weighed)
+    scale = max(abs(whole.mean), *(abs(part.mean) for part in weighed))
+    return None if abs(split - whole.mean) <= tolerance * scale else (whole.mean, split)
+
+
+def _rule(name: str, whole: _Trial, parts: Sequence[_Trial], tolerance: float) -> BufferRule | None:
+    nothing = torch.zeros_like(next(trial.changes[name] for trial in (whole, *parts) if name in trial.changes))
+    wanted = whole.changes.get(name, nothing)
+    if not math.isfinite(whole.mean):
+        return "mean"
+    rules: dict[BufferRule, list[float]] = {"mean": [part.rows / whole.rows for part in parts], "sum": [1] * len(parts)}
+    for rule, weights in rules.items():
+        got = sum(part.changes.get(name, nothing) * weight for part, weight in zip(parts, weights, strict=True))
+        # A change is known no better than the buffer's own rounding, which may be far larger than it.
+        if (got - wanted).abs().max() <= max(tolerance, 1e-3) * wanted.abs().max() + 1e-6:
+            return rule
+    return None

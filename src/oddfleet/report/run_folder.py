@@ -1,0 +1,100 @@
+"""A run folder: `run.json`, `fleet.json`, `plan.json`, and a line a step in `metrics.jsonl`."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oddfleet.spec import stored
+from oddfleet.spec.errors import Error
+from oddfleet.spec.fleet import Fleet
+from oddfleet.spec.plan import Plan, plan_to_json
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The folder's owner. Its version is also that of `metrics.jsonl`."""
+
+    id: str
+
+
+class RunFolder:
+    """The main rank's. Nothing is written until `open`, by when a checkpoint may have said which run this is."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._metrics = path / "metrics.jsonl"
+        self._last: dict[str, Any] | None = None
+        self._last_offset = self._end = 0
+        self._plan: Plan | None = None
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise Error(f"The run folder {path} can't be made: {error.strerror}. Choose another.") from None
+
+    def open(self, run_id: str, steps: int) -> None:
+        """Take a new folder, or go on in this run's own, without the lines that follow `steps`."""
+        owner = self._path / "run.json"
+        if not owner.exists() and not self._metrics.exists():
+            with owner.open("x") as file:
+                file.write(stored.to_json(_Run(run_id), "run", 1))
+        elif not owner.exists() or stored.from_json(_Run, owner.read_bytes(), "run", 1, str(owner)).id != run_id:
+            raise Error(
+                f"{self._path} holds another run. Choose a new folder, or load one of that run's checkpoints before "
+                "the first step, to continue it."
+            )
+        self._last, self._last_offset, self._end = None, 0, 0
+        self._metrics.touch()
+        with self._metrics.open("r+b") as file:
+            for line in file:
+                if (record := _parsed(line)) is None or record["step"] > steps:
+                    break
+                self._last, self._last_offset, self._end = record, self._end, self._end + len(line)
+            file.truncate(self._end)
+
+    def write_fleet(self, fleet: Fleet) -> None:
+        self._replace("fleet.json", fleet.to_json())
+
+    def write_plan(self, plan: Plan) -> None:
+        if self._plan is None or plan.shares != self._plan.shares:
+            self._replace("plan.json", plan_to_json(plan))
+            self._plan = plan
+
+    def add_line(self, record: dict[str, Any]) -> None:
+        self._last, self._last_offset = record, self._end
+        self._write_last()
+
+    def add_to_step(self, step: int, fields: dict[str, Any]) -> None:
+        if self._last is None or self._last["step"] != step:
+            self.add_line({"step": step, **fields})
+        else:
+            self._last |= fields
+            self._write_last()
+
+    def _write_last(self) -> None:
+        with self._metrics.open("r+b") as file:
+            file.seek(self._last_offset)
+            file.write(json.dumps(_strict(self._last)).encode() + b"\n")
+            self._end = file.truncate()
+
+    def _replace(self, name: str, text: str) -> None:
+        partial = self._path / f".{name}.{os.getpid()}"
+        partial.write_text(text)
+        partial.replace(self._path / name)
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    """None for a line that a kill cut short."""
+    try:
+        return dict(json.loads(line)) if line.endswith(b"\n") else None
+    except ValueError:
+        return None
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _strict(inner) for key, inner in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,115 @@
+"""A global batch, checked once, from which a rank takes its rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oddfleet.rows.tree import leaves, map_leaves
+from oddfleet.spec.errors import Error
+from oddfleet.spec.shares import Split
+
+
+@dataclass(frozen=True)
+class Position:
+    """A place in a stream of batches."""
+
+    stream: str
+    epoch: int
+    row: int
+
+
+@dataclass(frozen=True)
+class LoadedRows:
+    """A batch of `Trainer.batches`: this rank's rows only. `step`, `evaluate` and `predict` take it as it is."""
+
+    data: Any
+    held: range
+    """Which rows of the global batch `data` holds. A rank with none of its own holds a stand-in."""
+    split: Split
+    end: Position
+    """Where the stream stands after this batch."""
+
+    def __len__(self) -> int:
+        return sum(self.split)
+
+
+@dataclass(frozen=True)
+class Batch:
+    tree: Any
+    rows: int
+    held: range
+    """The rows that this rank can take."""
+    loaded: tuple[LoadedRows, ...]
+    row_sizes: dict[str, int]
+    """The elements in one row of each tensor."""
+
+    def take(self, rows: range, device: torch.device) -> Any:
+        """The user's batch, cut to some of its rows."""
+
+        def cut(tree: Any, first: int) -> Any:
+            def cut_leaf(_: str, leaf: Any) -> Any:
+                if isinstance(leaf, LoadedRows):
+                    return cut(leaf.data, leaf.held.start)
+                if not isinstance(leaf, Tensor):
+                    return leaf
+                part = _rows(leaf, rows.start - first, len(rows)) if leaf.dim() else leaf
+                # A copy, since a loss that edits its batch in place may be called again on the same rows.
+                return part.to(device, copy=True, non_blocking=device.type == "cuda")
+
+            return map_leaves(cut_leaf, tree, is_leaf=is_loaded)
+
+        return cut(self.tree, 0)
+
+    def growth(self, reference: dict[str, int]) -> float:
+        """How much larger these rows are than those of an earlier batch."""
+        ratios = [size / reference[path] for path, size in self.row_sizes.items() if size and reference.get(path)]
+        return max(ratios, key=lambda ratio: max(ratio, 1 / ratio), default=1.0)
+
+
+def is_loaded(leaf: Any) -> bool:
+    return isinstance(leaf, LoadedRows)
+
+
+def read_batch(tree: Any) -> Batch:
+    rows: dict[str, int] = {}
+    row_sizes: dict[str, int] = {}
+    loaded = []
+    for path, leaf in leaves(tree, "batch", is_loaded):
+        if isinstance(leaf, LoadedRows):
+            loaded.append(leaf)
+            rows[path] = len(leaf)
+            row_sizes |= _loaded_row_sizes(leaf, path)
+        elif isinstance(leaf, Tensor) and leaf.dim():
+            rows[path] = len(leaf)
+            row_sizes[path] = leaf.shape[1:].numel()
+    if not rows:
+        raise Error(
+            f"The batch, a {type(tree).__name__}, holds no tensor with rows. Pass a tensor, or tuples, lists, "
+            "mappings and dataclasses of tensors whose first dimension is rows."
+        )
+    first, count = next(iter(rows.items()))
+    for path, other in rows.items():
+        if other != count:
+            raise Error(
+                f"The tensors of a batch disagree on rows: {first} has {count} and {path} has {other}. Put rows in "
+                "the first dimension of each, and hand the loss anything without rows through a closure."
+            )
+    if not count:
+        raise Error("The batch has no rows. Leave empty batches out.")
+    if len({part.split for part in loaded}) > 1:
+        raise Error("Two parts of this batch were loaded under different shares. Zip the datasets, not their batches.")
+    return Batch(tree, count, loaded[0].held if loaded else range(count), tuple(loaded), row_sizes)
+
+
+def _loaded_row_sizes(loaded: LoadedRows, path: str) -> dict[str, int]:
+    tensors = {name: leaf for name, leaf in leaves(loaded.data, path) if isinstance(leaf, Tensor) and leaf.dim()}
+    for name, tensor in tensors.items():
+        if len(tensor) != len(loaded.held):
+            raise Error(f"collate made {len(tensor)} rows of {name} from {len(loaded.held)} items. Put rows first.")
+    return {name: tensor.shape[1:].numel() for name, tensor in tensors.items()}
+
+
+def _rows(tensor: Tensor, start: int, count: int) -> Tensor:
+    return tensor.narrow_copy(0, start, count) if tensor.is_sparse else tensor[start : start + count]

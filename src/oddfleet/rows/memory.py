@@ -1,0 +1,53 @@
+"""How many rows a device takes in one pass: the user's limit, the estimate, and what running out has taught."""
+
+import gc
+import math
+
+import torch
+
+from oddfleet.rows.batch import Batch
+from oddfleet.spec.errors import Error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "not enough memory")  # The CPU's is a plain RuntimeError.
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+
+
+def free_caches(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+class RowLimit:
+    """Limits count rows of the first batch's size, so that longer rows go fewer at a time."""
+
+    def __init__(self, microbatch_size: int | None) -> None:
+        self.estimate: float | None = None
+        self._microbatch_size = microbatch_size
+        self._learnt = math.inf
+        self._first_sizes: dict[str, int] | None = None
+
+    def growth(self, batch: Batch) -> float:
+        if self._first_sizes is None:
+            self._first_sizes = batch.row_sizes
+        return batch.growth(self._first_sizes)
+
+    def rows(self, batch: Batch, *, cautious: bool = True) -> int:
+        """Without caution, only a limit that was set or hit counts."""
+        estimated = self.estimate if cautious and self._microbatch_size is None else None
+        fitting = min(self._learnt, math.inf if estimated is None else estimated) / self.growth(batch)
+        return max(1, int(min(fitting, self._microbatch_size or math.inf, batch.rows) + 1e-9))
+
+    def ran_out(self, batch: Batch, rows: int, error: BaseException) -> None:
+        """Halve the pass. A single row gets a second try, since freeing caches may be enough."""
+        growth = self.growth(batch)
+        if rows == 1 and self._learnt < growth:
+            raise Error(
+                f"Not even one row fits in this device's memory ({error}). Use shorter rows, a smaller model or "
+                "gradient checkpointing, or give this rank a share of 0."
+            ) from error
+        self._learnt = (math.ceil(rows / 2) if rows > 1 else 0.5) * growth

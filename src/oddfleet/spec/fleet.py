@@ -1,0 +1,65 @@
+"""A fleet as measured: its devices, the links between them, and its collectives."""
+
+from dataclasses import dataclass
+
+from oddfleet.spec import stored
+from oddfleet.spec.text import format_bandwidth, format_bytes, format_flops, format_seconds, format_table
+
+
+@dataclass(frozen=True)
+class Device:
+    rank: int
+    host: str
+    device: str
+    name: str
+    memory_bytes: int
+    """All of a GPU's memory, or this rank's part of its host's."""
+    flops_per_second: float
+    """Of a float32 matrix product."""
+
+
+@dataclass(frozen=True)
+class Link:
+    source: int
+    target: int
+    latency_seconds: float
+    """Half a round trip."""
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class Collective:
+    name: str
+    latency_seconds: float
+    bytes_per_second: float
+    """Of the whole tensor: the one that is summed, broadcast, gathered or dealt out."""
+
+    def seconds(self, size_bytes: float) -> float:
+        return self.latency_seconds + size_bytes / self.bytes_per_second
+
+
+@dataclass(frozen=True)
+class Fleet:
+    backend: str
+    devices: tuple[Device, ...]
+    links: tuple[Link, ...]
+    collectives: tuple[Collective, ...]
+
+    def to_json(self) -> str:
+        return stored.to_json(self, "fleet", 1)
+
+    def __str__(self) -> str:
+        def speed(path: Link | Collective) -> tuple[str, str]:
+            return format_seconds(path.latency_seconds), format_bandwidth(path.bytes_per_second)
+
+        devices = [
+            (d.rank, d.host, d.device, d.name, format_bytes(d.memory_bytes), format_flops(d.flops_per_second))
+            for d in self.devices
+        ]
+        tables = [format_table(("rank", "host", "device", "name", "memory", "speed"), devices)]
+        if self.links:
+            links = [(f"{link.source} -> {link.target}", *speed(link)) for link in self.links]
+            collectives = [(collective.name, *speed(collective)) for collective in self.collectives]
+            tables.append(format_table(("link", "latency", "bandwidth"), links))
+            tables.append(format_table((f"collective ({self.backend})", "latency", "bandwidth"), collectives))
+        return "\n\n".join(tables)

@@ -1,0 +1,67 @@
+"""A checkpoint's manifest: the one file that says what the checkpoint is. See docs/checkpoints.md."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from oddfleet.spec import stored
+from oddfleet.spec.errors import Error
+
+MANIFEST = "manifest.json"
+TENSOR_FILE = re.compile(r"(state|frozen)-[0-9a-f]{12}\.safetensors")
+_KIND, _VERSION = "checkpoint", 1
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    name: str
+    size_bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to export the weights without the model's code."""
+
+    weights_file: str
+    keys: dict[str, str]
+    """Each exported key's tensor, by its name in the model."""
+    files: dict[str, str]
+    """The text of the files that stand beside the weights."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run: str
+    steps: int
+    files: list[StoredFile]
+    follows: dict[str, str]
+    """For each tensor that is cut like a parameter or buffer, the name of that."""
+    values: dict[str, Any]
+    """Everything but tensors, which it refers to by name."""
+    recipe: Recipe | None
+    checksum: str = ""
+
+
+def manifest_to_json(manifest: Manifest) -> str:
+    return stored.to_json(dataclasses.replace(manifest, checksum=_checksum(manifest)), _KIND, _VERSION)
+
+
+def manifest_from_json(text: str | bytes, source: str) -> Manifest:
+    manifest = stored.from_json(Manifest, text, _KIND, _VERSION, source)
+    recipe = manifest.recipe
+    beside = [recipe.weights_file, *recipe.files] if recipe else []
+    plain_names = all(TENSOR_FILE.fullmatch(file.name) for file in manifest.files) and all(
+        re.fullmatch(r"\w[\w.-]*", name) for name in beside
+    )
+    if manifest.checksum != _checksum(manifest) or not plain_names:
+        raise Error(f"{source} was altered after it was written. Use another checkpoint, or another copy of this one.")
+    return manifest
+
+
+def _checksum(manifest: Manifest) -> str:
+    fields = dataclasses.asdict(dataclasses.replace(manifest, checksum=""))
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

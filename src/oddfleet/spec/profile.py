@@ -1,0 +1,25 @@
+"""What a rehearsal on the first batch reveals about the user's model and loss."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+BufferRule = Literal["mean", "sum"]
+"""How the changes that parts of a batch make to a buffer add up to the change that the whole batch makes."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What holds on every rank. The defaults are safe, and stand where a rehearsal failed."""
+
+    gradient_order: list[str] = field(default_factory=list)
+    """Parameters in the order in which backward finishes their gradients."""
+    sparse: list[str] = field(default_factory=list)
+    """Parameters whose gradients are sparse."""
+    terms_per_row: float = 1.0
+    couples_rows: bool = False
+    """Whether the loss calls `all_rows`."""
+    carries: bool = False
+    buffer_rules: dict[str, BufferRule | None] = field(default_factory=dict)
+    """The buffers that a pass changes, BatchNorm's aside. None: no rule gives the unsplit result."""
+    split_losses: tuple[float, float] | None = None
+    """The loss of a few rows, unsplit and split, if the two disagree."""

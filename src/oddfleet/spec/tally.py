@@ -1,0 +1,44 @@
+"""A step's scalars: what each rank adds up over its rows, and the totals of all ranks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Tally:
+    """One rank's part of a step. It travels as JSON."""
+
+    rows: int = 0
+    count: float = 0.0
+    loss_sum: float = 0.0
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """Each metric's sum, and the count of the terms that reported it."""
+    changed_buffers: list[str] = field(default_factory=list)
+    carries: bool = False
+    fingerprint: list[Any] = field(default_factory=list)
+    """Of the global batch as this rank saw it."""
+    growth: float = 1.0
+    """The size of these rows over that of the first batch's."""
+    busy_seconds: float = 0.0
+    """Spent on passes, without the waits for other ranks."""
+    lead_seconds: float | None = None
+    """From the last step's gradients to this step's first pass: the optimizer, and the user's loop."""
+
+
+def total_count(tallies: Sequence[Tally]) -> float:
+    return sum(tally.count for tally in tallies)
+
+
+def mean_loss(tallies: Sequence[Tally]) -> float:
+    count = total_count(tallies)
+    return sum(tally.loss_sum for tally in tallies) / count if count else math.nan
+
+
+def mean_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
+    means = {}
+    for name in dict.fromkeys(name for tally in tallies for name in tally.metrics):
+        parts = [tally.metrics[name] for tally in tallies if name in tally.metrics]
+        means[name] = sum(part[0] for part in parts) / sum(part[1] for part in parts)
+    return means

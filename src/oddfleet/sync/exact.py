@@ -1,0 +1,140 @@
+"""The `exact` sync: g = Σ gᵣ over the replicas, in flat buckets that travel while backward still runs.
+
+Each gradient is copied once, from autograd into its bucket, and the optimizer reads it there. Buckets leave in one
+fixed order, each as soon as it and those before it are full. What can't go that way, a sparse gradient or one that
+grows again after its bucket has left, is a stray, and follows at the end.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oddfleet.comm.buckets import Bucket, best_bucket_bytes, make_buckets
+from oddfleet.comm.collectives import all_gather, require_same, start_sum, summed
+from oddfleet.comm.group import Group
+from oddfleet.pieces.piece import Piece
+from oddfleet.spec.fleet import Collective
+from oddfleet.spec.options import Exact
+from oddfleet.spec.profile import Profile
+from oddfleet.spec.tally import Tally
+
+_UNMEASURED_BUCKET_BYTES = {"gloo": 1_000_000, "nccl": 16_000_000}
+
+
+class ExactSync:
+    def __init__(self, options: Exact, group: Group) -> None:
+        self._options, self._group = options, group
+        self._profile = Profile()
+        self._link: Collective | None = None
+        self._pieces: list[Piece] = []
+        self._indices: dict[Piece, int] = {}
+        self._buckets: list[Bucket] = []
+        self._bucket_of: dict[int, int] = {}
+        self._filled: set[int] = set()
+        self._awaited: list[set[int]] = []
+        self._transfers: list[Any] = []
+
+    def prepare(self, profile: Profile, link: Collective | None) -> None:
+        self._profile, self._link = profile, link
+
+    def begin(self, pieces: Sequence[Piece]) -> None:
+        if list(pieces) != self._pieces:
+            self._arrange(list(pieces))
+        self._filled, self._transfers = set(), []
+        self._awaited = [set(bucket.views) for bucket in self._buckets]
+
+    def add(self, piece: Piece, last_pass: bool) -> None:
+        index, gradient = self._indices[piece], piece.tensor.grad
+        number = self._bucket_of.get(index, -1)
+        if gradient is None or gradient.is_sparse or number < len(self._transfers):
+            return
+        view = self._buckets[number].views[index]
+        (view.add_ if index in self._filled else view.copy_)(gradient.detach())
+        self._filled.add(index)
+        piece.tensor.grad = None
+        if last_pass:
+            self._awaited[number].discard(index)
+            # The last bucket waits for `finish`, so that no rank can complete a step that another may yet retry.
+            while len(self._transfers) < len(self._buckets) - 1 and not self._awaited[len(self._transfers)]:
+                self._send_next()
+
+    def finish(self, tally: Tally) -> list[Tally]:
+        strays = {index: p.tensor.grad.is_sparse for index, p in enumerate(self._pieces) if p.tensor.grad is not None}
+        while len(self._transfers) < len(self._buckets):
+            self._send_next()
+        unfilled = sorted(self._bucket_of.keys() - self._filled) if tally.rows else None
+        report = {"tally": vars(tally), "unfilled": unfilled, "strays": list(strays.items())}
+        reports = self._group.exchange("the end of the passes", report)
+        for transfer in self._transfers:
+            self._group.wait(transfer)
+        self._transfers = []
+
+        unused = set(self._bucket_of).intersection(*(r["unfilled"] for r in reports if r["unfilled"] is not None))
+        all_strays: dict[int, bool] = {}
+        for index, sparse in (stray for report in reports for stray in report["strays"]):
+            all_strays[index] = all_strays.get(index, True) and sparse
+        sums = {index: self._sum_stray(self._pieces[index], all_strays[index]) for index in sorted(all_strays)}
+        for bucket in self._buckets:
+            for index, view in bucket.views.items():
+                if index not in unused:
+                    sums[index] = view.add_(sums[index]) if index in sums else view
+        for index, total in sums.items():
+            self._pieces[index].tensor.grad = total
+        return [Tally(**report["tally"]) for report in reports]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """There is none."""
+
+    def _arrange(self, pieces: list[Piece]) -> None:
+        shared = {
+            index: piece
+            for index, piece in reversed(list(enumerate(pieces)))
+            if len(piece.ranks) > 1 and piece.name not in self._profile.sparse
+        }
+        arrivals = {name: place for place, name in enumerate(self._profile.gradient_order)}
+        order = sorted(shared, key=lambda index: arrivals.get(shared[index].name, math.inf))
+        facts = {piece.name: _memory_layout(piece.tensor) for piece in pieces}
+        require_same(self._group, "the parameters that they train", facts, "Freeze and thaw the same ones on all.")
+        self._pieces, self._buckets = [], []  # The old buckets go first, and a failure below leaves no half state.
+        total_bytes = sum(piece.tensor.nbytes for piece in shared.values())
+        self._buckets = make_buckets({index: shared[index].tensor for index in order}, self._bucket_bytes(total_bytes))
+        self._bucket_of = {index: number for number, bucket in enumerate(self._buckets) for index in bucket.views}
+        self._pieces, self._indices = pieces, {piece: index for index, piece in enumerate(pieces)}
+
+    def _bucket_bytes(self, total_bytes: int) -> float:
+        if self._options.bucket_mb is not None:
+            return self._options.bucket_mb * 1e6
+        if self._link is None:
+            return _UNMEASURED_BUCKET_BYTES[self._group.backend]
+        return best_bucket_bytes(total_bytes, self._link)
+
+    def _send_next(self) -> None:
+        bucket = self._buckets[len(self._transfers)]
+        for index in bucket.views.keys() - self._filled:
+            bucket.views[index].zero_()
+        self._transfers.append(start_sum(self._group, bucket.flat))
+
+    def _sum_stray(self, piece: Piece, sparse: bool) -> Tensor:
+        gradient = piece.tensor.grad
+        if gradient is not None and len(piece.ranks) == 1:
+            return gradient
+        if not sparse:
+            dense = torch.zeros_like(piece.tensor) if gradient is None else gradient.to_dense()
+            return summed(self._group, f"the gradient of {piece.name}", dense)
+        none = piece.tensor.new_empty(0)
+        own = gradient.coalesce() if gradient is not None else None
+        indices = all_gather(self._group, f"rows of {piece.name}", none if own is None else own.indices())
+        values = all_gather(self._group, f"the gradient of {piece.name}", none if own is None else own.values())
+        used = [rank for rank, part in enumerate(indices) if part.dim() == 2]
+        joined = torch.cat([indices[rank] for rank in used], dim=1), torch.cat([values[rank] for rank in used])
+        return torch.sparse_coo_tensor(*joined, piece.tensor.shape, check_invariants=False)
+
+
+def _memory_layout(tensor: Tensor) -> str:
+    return "trained" if tensor.is_contiguous() else f"trained, with strides {tensor.stride()}"

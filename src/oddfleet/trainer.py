@@ -1,0 +1,329 @@
+"""The trainer. A step is: layout (forward, backward) → sync → clip → optimizer, whatever the layout and the sync."""
+
+import contextlib
+import functools
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from oddfleet.checkpoint.export import export_model
+from oddfleet.checkpoint.load import load_checkpoint
+from oddfleet.checkpoint.recipe import make_recipe
+from oddfleet.checkpoint.save import save_checkpoint
+from oddfleet.checkpoint.state import Progress, TrainingState
+from oddfleet.checkpoint.weights import Weights
+from oddfleet.comm.collectives import require_same
+from oddfleet.comm.connect import connect
+from oddfleet.comm.raw import checksum
+from oddfleet.data.batches import Batches, Positions, for_evaluation
+from oddfleet.data.collate import collate_rows
+from oddfleet.data.loading import Source
+from oddfleet.layouts.choose import make_layout
+from oddfleet.pieces.average import Average
+from oddfleet.pieces.piece import Piece
+from oddfleet.pieces.scale import GradientScale, autocast_dtype
+from oddfleet.pieces.start import Claim, check_model, start_alike
+from oddfleet.pieces.update import Update, move_optimizer_state
+from oddfleet.planner.planner import Planner
+from oddfleet.report.recorder import Recorder
+from oddfleet.rows.batch import Batch, read_batch
+from oddfleet.rows.default_loss import DefaultLoss
+from oddfleet.rows.fingerprint import fingerprint, require_same_batch
+from oddfleet.rows.generators import derive_seed, private_generators
+from oddfleet.rows.join import padding_of
+from oddfleet.rows.loss import LossFunction, Objective
+from oddfleet.rows.memory import RowLimit
+from oddfleet.rows.modes import eval_mode
+from oddfleet.spec.errors import Error
+from oddfleet.spec.manifest import Recipe
+from oddfleet.spec.options import Options
+from oddfleet.spec.plan import Plan
+from oddfleet.spec.results import Evaluation, StepResult
+from oddfleet.spec.settings import check_timeout, read_settings
+from oddfleet.spec.shares import Split
+from oddfleet.spec.tally import Tally, mean_loss, mean_metrics, total_count
+from oddfleet.sync.choose import make_sync
+
+Folder = str | os.PathLike[str]
+WeightsName = Literal["ema"] | None
+
+
+class Trainer:
+    """Trains `model` on all ranks, with the result that one process gets. Make every call on every rank.
+
+    Args:
+        model: Any module. The trainer moves it to this rank's device, and owns it until `close`.
+        optimizer: An optimizer whose `step` takes no argument, or a list of them.
+        loss: `loss(model, batch)` returns `mean`, `(mean, count)` or a `Loss`. Default: `model(**batch).loss`.
+        layout: Where parameters and work go: `"auto"`, `"data"`, or a `Plan`.
+        sync: How replicas agree: `"exact"`.
+        shares: Each rank's fixed part of the rows, such as `(3, 1, 0)`. Default: measured, and followed.
+        scheduler: A scheduler, or a list of them, stepped after every update and saved in checkpoints.
+        clip_norm: The most that the gradient's 2-norm may be.
+        clip_value: The most that any element of the gradient may be, after `clip_norm`.
+        precision: `"bf16"` or `"fp16"` for autocast, the latter with loss scaling. Default: the model's own.
+        microbatch_size: The most rows in one pass. Default: what fits each device.
+        ema: Keeps an average of the weights: a decay such as 0.999, or `"mean:restart=100"`.
+        timeout: Seconds to wait for a rank that doesn't answer.
+        run_dir: A folder for the fleet, the plan and each step's figures.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        loss: LossFunction | None = None,
+        *,
+        layout: str | Options | Plan = "auto",
+        sync: str | Options = "exact",
+        shares: Sequence[float] | None = None,
+        scheduler: Any = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        precision: Literal["bf16", "fp16"] | None = None,
+        microbatch_size: int | None = None,
+        ema: float | str | Options | None = None,
+        timeout: float = 600,
+        run_dir: Folder | None = None,
+    ) -> None:
+        first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+        group = self._group = connect(check_timeout(timeout), None if first is None else first.device)
+        with contextlib.ExitStack() as undo:
+            undo.callback(group.close)
+            with group.call("Trainer"):
+                settings = read_settings(group.size, layout, sync, shares, clip_norm, clip_value, microbatch_size, ema)
+                check_model(model, group.size)
+                if not callable(loss) and loss is not None:
+                    raise Error(f"loss must be a function of the model and a batch, not a {type(loss).__name__}.")
+                self._objective = Objective(model, loss or DefaultLoss(), group.device, autocast_dtype(precision))
+                self._update = Update(model, optimizer, scheduler, settings.clip_norm, settings.clip_value)
+                facts = settings.common() | {"precision": str(precision)}
+                require_same(group, "their arguments", facts, "Give the trainer the same ones on every rank.")
+                undo.callback(Claim(model).release)
+
+                self._limit = RowLimit(settings.microbatch_size)
+                self._layout = make_layout(settings.layout, group, self._objective, self._limit)
+                self._sync = make_sync(settings.sync, group)
+                for each in self._update.optimizers:
+                    move_optimizer_state(each)
+                start_alike(group, model, self._update.optimizers)
+
+                self._planner = Planner(group, settings.shares)
+                self._scale = GradientScale(dynamic=precision == "fp16")
+                self._positions = Positions()
+                self._recorder = Recorder(group, run_dir)
+                seed = derive_seed(checksum(torch.get_rng_state()), [p.name for p in self._layout.parameters()])
+                self._state = TrainingState(
+                    Weights(group, model, self._layout),
+                    self._update.optimizers,
+                    self._update.schedulers,
+                    Average(settings.ema) if settings.ema else None,
+                    Progress(*group.exchange("the end", [secrets.token_hex(8), seed])[0]),
+                    {"gradient_scale": self._scale, "positions": self._positions},
+                    str(settings.sync),
+                    self._sync,
+                )
+                self._synced_at: float | None = None
+            self._undo = undo.pop_all()
+
+    @property
+    def plan(self) -> Plan:
+        """The plan in force. Before the first batch, nothing in it is measured."""
+        return self._planner.plan(self._layout.name)
+
+    @property
+    def steps(self) -> int:
+        """The number of updates so far. Skipped steps don't count."""
+        return self._state.progress.steps
+
+    @property
+    def is_main(self) -> bool:
+        return self._group.rank == 0
+
+    def step(self, batch: Any) -> StepResult:
+        """One update from a global batch, which is the same on every rank, or from one of `batches`."""
+        group, layout, progress = self._group, self._layout, self._state.progress
+        with group.call(f"step {progress.steps + 1}"), torch.enable_grad():
+            rows = read_batch(batch)
+            trained = self._update.trained(layout.parameters())
+            self._recorder.begin(progress.run, progress.steps)
+            if self._planner.profile is None:
+                self._prepare(rows, trained)
+            start, bytes_before, waited_before = time.monotonic(), group.bytes_sent, group.waited_seconds
+            split, factor = self._planner.split(rows, training=True), self._scale.factor(rows.rows)
+            try:
+                tallies = group.retrying(lambda: self._gradients(rows, split, trained, factor), layout.recover)
+                carry = layout.carry(tallies)
+                loss, count = mean_loss(tallies), total_count(tallies)
+                grad_norm, updated = self._update.apply(trained, factor * count, loss)
+                if updated:
+                    layout.commit(tallies)
+            finally:
+                layout.roll_back()
+
+            progress.steps += updated
+            progress.batches += 1
+            diagnostics = {"wait_seconds": group.waited_seconds - waited_before} | self._scale.diagnostics()
+            if count:
+                self._scale.record(finite=updated)
+            if updated and self._state.average:
+                self._state.average.update(self._state.weights.pieces())
+            self._positions.passed(rows)
+            self._planner.balance.observe(tallies)
+            result = StepResult(
+                loss=loss,
+                grad_norm=grad_norm,
+                skipped=not updated,
+                seconds=time.monotonic() - start,
+                bytes_sent=group.bytes_sent - bytes_before,
+                metrics=mean_metrics(tallies),
+                diagnostics=diagnostics,
+                carry=carry,
+            )
+            self._recorder.step(progress.steps, result, split, self.plan)
+        return result
+
+    def batches(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        epochs: int | None = 1,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+        workers: int = 0,
+    ) -> Batches:
+        """Global batches of which each rank loads only its rows. They resume from a checkpoint.
+
+        Their order and any augmentation depend on `seed` alone. With `epochs=None` they don't end.
+        """
+        with self._group.call("batches"):
+            source = Source(dataset, batch_size, shuffle, drop_last, seed, collate or collate_rows, self._group.rank)
+            return Batches(self._group, source, epochs, workers, self._positions, self._planner.balance.split)
+
+    def evaluate(self, batches: Iterable[Any], *, weights: WeightsName = None) -> Evaluation:
+        """The loss and metrics over every row exactly once, in eval mode."""
+        group, progress = self._group, self._state.progress
+
+        def attempt(rows: Batch) -> list[Tally]:
+            tally = self._layout.evaluate(rows, self._planner.split(rows, training=False))
+            tally.fingerprint = fingerprint(group, rows)
+            return [Tally(**fields) for fields in group.exchange("the end of a batch", vars(tally))]
+
+        with group.call("evaluate"), self._using(weights), eval_mode([self._objective.model]), torch.no_grad():
+            self._recorder.begin(progress.run, progress.steps)
+            tallies: list[Tally] = []
+            for index, batch in enumerate(for_evaluation(batches)):
+                with self._private("evaluation", index):
+                    latest = group.retrying(functools.partial(attempt, read_batch(batch)), self._layout.recover)
+                require_same_batch(group, [tally.fingerprint for tally in latest], f"as batch {index + 1} to evaluate")
+                tallies += latest
+            group.exchange("the end of the batches")
+            if not tallies:
+                raise Error("evaluate was given no batches. If they come from a generator, it may be used up.")
+            result = Evaluation(loss=mean_loss(tallies), metrics=mean_metrics(tallies))
+            self._recorder.evaluation(progress.steps, result, weights)
+        return result
+
+    def predict(self, batch: Any, call: Callable[[Any, Any], Any] | None = None, *, weights: WeightsName = None) -> Any:
+        """`call(model, batch)` for all rows in order, in eval mode, on every rank. Default: the model's output."""
+        group, model, progress = self._group, self._objective.model, self._state.progress
+        with group.call("predict"), self._using(weights), eval_mode([model]), torch.no_grad():
+            rows = read_batch(batch)
+            require_same_batch(group, group.exchange("the batch", fingerprint(group, rows)), "to predict")
+            split = self._planner.split(rows, training=False)
+            progress.predictions += 1
+            with self._private("prediction", progress.predictions):
+                attempt = functools.partial(self._layout.predict, rows, split, call or _output, padding_of(model))
+                return group.retrying(attempt, self._layout.recover)
+
+    def state_dict(self, *, weights: WeightsName = None) -> dict[str, Any]:
+        """A copy of the whole model under its own keys, on the main rank's CPU. Other ranks get an empty dict."""
+        with self._group.call("state_dict"), self._using(weights):
+            return self._state.weights.state_dict(copy=True)
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Set the model's weights and buffers from the main rank's `state`."""
+        with self._group.call("load_state_dict"):
+            self._state.weights.load_state_dict(state)
+
+    def save(self, folder: Folder, extra: Any = None) -> None:
+        """Write a checkpoint on the main rank's disk, with that rank's `extra`: tensors and JSON values."""
+        with self._group.call("save"):
+            save_checkpoint(self._group, self._state, Path(folder), extra, self._recipe)
+
+    def load(self, folder: Folder) -> Any:
+        """Resume from a checkpoint that any rank can read, whatever fleet wrote it. Returns its `extra`."""
+        with self._group.call("load"):
+            extra = load_checkpoint(self._group, self._state, Path(folder))
+            self._recorder.rewind()
+            return extra
+
+    def export(self, folder: Folder, *, weights: WeightsName = None) -> None:
+        """Write weights that load without oddfleet: `save_pretrained`'s files, or else `model.safetensors`."""
+        with self._group.call("export"), self._using(weights):
+            export_model(self._group, self._state.weights, Path(folder))
+
+    def close(self) -> None:
+        """Release the connections, and the model, which keeps its trained weights."""
+        self._undo.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._group.fail(error)
+        self.close()
+
+    def _prepare(self, rows: Batch, trained: Sequence[Piece]) -> None:
+        with self._private("rehearsal"):
+            profile, link = self._planner.measure(self._objective, rows, trained, self._limit)
+        self._layout.prepare(profile)
+        self._sync.prepare(profile, link)
+        self._scale.expect(profile.terms_per_row)
+
+    def _gradients(self, rows: Batch, split: Split, trained: Sequence[Piece], factor: float) -> list[Tally]:
+        marks = fingerprint(self._group, rows)
+        self._sync.begin(trained)
+        lead_seconds = self._synced_at and time.monotonic() - self._synced_at
+        with self._private("step", self._state.progress.batches):
+            tally = self._layout.backward(rows, split, trained, factor, self._sync.add)
+        tally.fingerprint, tally.lead_seconds = marks, lead_seconds
+        tallies = self._sync.finish(tally)
+        self._synced_at = time.monotonic()
+        require_same_batch(self._group, [tally.fingerprint for tally in tallies], f"at step {self.steps + 1}")
+        return tallies
+
+    def _private(self, *purpose: object) -> contextlib.AbstractContextManager[None]:
+        seed = derive_seed(self._state.progress.seed, self._group.rank, *purpose)
+        return private_generators(seed, self._group.device)
+
+    @contextlib.contextmanager
+    def _using(self, weights: WeightsName) -> Iterator[None]:
+        average = self._state.average
+        if weights not in (None, "ema"):
+            raise Error(f"Unknown weights {weights!r}. The known ones: None (the model's own), 'ema'.")
+        if weights and not average:
+            raise Error("weights='ema' needs an average. Give the trainer one, such as ema=0.999.")
+        with average.in_place_of(self._state.weights.pieces()) if weights and average else contextlib.nullcontext():
+            yield
+
+    @functools.cached_property
+    def _recipe(self) -> Recipe | None:
+        return make_recipe(self._state.weights) if self.is_main else None
+
+
+def _output(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
