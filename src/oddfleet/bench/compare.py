@@ -69,7 +69,7 @@ def _drain(device: torch.device) -> None:
 def _start_default_group(group: Group, cleanup: ExitStack) -> None:
     """PyTorch's strategies use the default process group. It gets the backend that ours would choose."""
     if not dist.is_initialized():
-        store = dist.HashStore() if group.size == 1 else None  # type: ignore[attr-defined]
+        store = dist.HashStore() if group.size == 1 else None
         dist.init_process_group(group.backend, store=store, rank=group.rank, world_size=group.size)
         cleanup.callback(dist.destroy_process_group)
 

@@ -31,7 +31,7 @@ class LoopbackStore:
         import torch.distributed as dist
 
         descriptor = self._listener.detach()  # The server closes it.
-        self._server = dist.TCPStore(  # type: ignore[attr-defined]
+        self._server = dist.TCPStore(
             _ADDRESS, self._port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
         )
 
