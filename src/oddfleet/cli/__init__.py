@@ -12,9 +12,11 @@ import typer
 
 from oddfleet.cli.bench import bench
 from oddfleet.cli.emulate import emulate
+from oddfleet.cli.export import export
 from oddfleet.cli.invocation import Invocation
 from oddfleet.cli.probe import probe
 from oddfleet.cli.run import run
+from oddfleet.cli.train import train
 from oddfleet.launch.failure import from_exception, hand_over
 from oddfleet.launch.interrupt import exit_on_ctrl_c
 from oddfleet.spec.errors import Error
@@ -26,7 +28,9 @@ _PASSES_ON_ARGUMENTS = {"allow_interspersed_args": False}
 def _build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
+    app.command()(train)
     app.command(context_settings=_PASSES_ON_ARGUMENTS)(run)
+    app.command()(export)
     app.command()(probe)
     app.command()(bench)
     app.command(context_settings=_PASSES_ON_ARGUMENTS)(emulate)

@@ -1,0 +1,1 @@
+"""The job behind `oddfleet train`: from settings to a run folder with checkpoints and exported weights."""

@@ -1,0 +1,133 @@
+"""A run's settings. Each is declared here or in `TaskOptions`, once; flags, their help and config keys follow."""
+
+import contextlib
+import math
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from oddfleet.spec.errors import Error
+from oddfleet.spec.options import parse_ema, parse_layout, parse_sync
+from oddfleet.spec.shares import check_shares
+from oddfleet.zoo.tasks.options import TaskOptions
+
+DEFAULT_STEPS = 1200
+
+
+def _number(value: Any) -> Any:
+    for kind in (int, float) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return value
+
+
+def _numbers(value: Any) -> Any:
+    """A flag gives a list as `1,2,3`, and TOML as an array."""
+    if isinstance(value, str) and value != "all":
+        return tuple(_number(part) for part in value.split(",") if part.strip())
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _texts(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else (value,) if isinstance(value, str) else value
+
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Epochs = Annotated[tuple[PositiveInt, ...] | Literal["all"], BeforeValidator(_numbers)]
+
+
+@dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, defer_build=True))
+class Config(TaskOptions):
+    """None leaves a choice to the task or the optimizer."""
+
+    steps: PositiveInt | None = None
+    """Updates in the whole run. Default: 1200."""
+    epochs: PositiveInt | None = None
+    """Passes over the data, in place of --steps."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the first weights, the order of the rows and their augmentation."""
+
+    optimizer: Literal["adamw", "adam", "sgd", "nesterov"] | None = None
+    """Default: adamw."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate. Default: one that suits the model, or 0.1 for sgd and nesterov."""
+    momentum: Fraction = 0.9
+    """SGD's momentum, or Adam's first beta."""
+    beta2: Fraction = 0.99
+    """Adam's second beta."""
+    weight_decay: NonNegativeFloat | None = None
+    """It spares norms and biases. Default: 0.1 for adamw, 0 for adam, 0.0005 for sgd and nesterov."""
+    override: Annotated[tuple[str, ...], BeforeValidator(_texts)] = ()
+    """Other values for parameters by name, as in 'head.*:lr=0.01,weight_decay=0'. lr=0 freezes. May be repeated."""
+    schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup: NonNegativeInt | None = None
+    """Steps in which the learning rate rises. Default: a tenth of the run, and 100 at most."""
+    decay_epochs: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_numbers)] = ()
+    """After which epochs the schedule `step` drops, as in 30,60. Default: at half and three quarters of the run."""
+    decay_factor: Fraction = 0.1
+    """What each drop multiplies the learning rate by."""
+    clip_norm: NonNegativeFloat = 1.0
+    """The most that the gradient's norm may be, or 0 for no limit."""
+    clip_value: NonNegativeFloat = 0.0
+    """The most that any element of the gradient may be, or 0 for no limit."""
+    ema: Annotated[float | str | None, BeforeValidator(_number)] = None
+    """Keep and evaluate an average of the weights: a decay such as 0.999, or mean:restart=100."""
+
+    layout: str = "auto"
+    """Where parameters and work go."""
+    sync: str = "exact"
+    """How replicas agree."""
+    shares: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_numbers)] = ()
+    """Each rank's fixed part of the rows, as in 3,1. Default: measured, and followed."""
+    precision: Literal["none", "bf16", "fp16"] = "none"
+    """Mixed precision."""
+    microbatch_size: PositiveInt | None = None
+    """The most rows in one pass. Default: what fits each device."""
+    workers: NonNegativeInt = 0
+    """Processes that load rows for each rank."""
+
+    eval_every: NonNegativeInt = 0
+    """Steps between evaluations. With 0, only the end and --eval-epochs have one."""
+    eval_epochs: Epochs = ()
+    """Evaluate after these epochs, as in 1,5,10, or after all."""
+    save_every: NonNegativeInt = 500
+    """Steps between checkpoints. With 0, only the end and --save-epochs have one."""
+    save_epochs: Epochs = ()
+    """Save and evaluate after these epochs, as in 1,5,10, or after all."""
+    keep: PositiveInt = 3
+    """How many of the latest checkpoints stay. Those of epochs listed by number stay too."""
+    tensorboard: bool = False
+    """Also write the figures for TensorBoard."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_layout(self.layout)
+        parse_sync(self.sync)
+        if self.ema is not None:
+            parse_ema(self.ema)
+        if self.shares:
+            check_shares(self.shares, len(self.shares))
+        for text in self.override:
+            parse_override(text)
+        if self.steps and self.epochs:
+            raise Error("Both steps and epochs are given. Keep one of them.")
+
+
+class Override(NamedTuple):
+    pattern: str
+    values: dict[str, float]
+
+
+def parse_override(text: str) -> Override:
+    pattern, _, listed = text.rpartition(":")
+    pairs = [item.partition("=") for item in listed.split(",")]
+    values = {key.strip(): _number(value) for key, _, value in pairs}
+    numeric = all(not isinstance(value, str) and 0 <= value < math.inf for value in values.values())
+    if not (pattern.strip() and numeric and len(values) == len(pairs) and set(values) <= {"lr", "weight_decay"}):
+        raise Error(
+            f"Can't read the override '{text}'. Give a pattern of names, then lr, weight_decay or both, each a number "
+            "of 0 or more: 'head.*:lr=0.01,weight_decay=0'."
+        )
+    return Override(pattern.strip(), values)

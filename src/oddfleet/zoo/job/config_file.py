@@ -1,0 +1,80 @@
+"""Settings from flags and from TOML, checked where they come in; and `config.toml` as a run stores it."""
+
+import dataclasses
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from oddfleet.spec.errors import Error
+from oddfleet.zoo.job.config import Config
+from oddfleet.zoo.readers.decoding import detect_encoding, read_chunks
+from oddfleet.zoo.tasks.options import flag
+
+VERSION = 1
+_KEYS = [field.name for field in dataclasses.fields(Config)]
+_ONLY_FLAGS = ("out", "resume", "config", "ranks", "devices", "backend", "timeout", "json")
+_OTHER_NAMES = {"learning_rate": "lr", "warmup_steps": "warmup", "max_steps": "steps", "num_workers": "workers"}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The settings that a file gives, and no defaults."""
+    if not path.is_file():
+        raise Error(f"There is no file {path}. Give --config a TOML file, with lines such as: steps = 100")
+    if detect_encoding(path) is None:
+        raise Error(f"{path} is a binary file. Give --config a TOML file, with lines such as: steps = 100")
+    try:
+        table = tomllib.loads("".join(read_chunks(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise Error(f'{path} is not TOML: {error}. Write a setting a line, as in: model = "gpt"') from None
+    if (version := table.pop("version", VERSION)) != VERSION:
+        raise Error(f"{path} has version {version!r}, and this oddfleet reads version {VERSION}. Upgrade oddfleet.")
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if name not in _KEYS:
+            raise Error(f"{path}: unknown key `{key}`. {_advice(name, value)}")
+        if name in settings:
+            raise Error(f"{path}: `{name}` is given twice, once as `{key}`. Keep one.")
+        settings[name] = value
+    return checked(settings, path)
+
+
+def checked(settings: Mapping[str, Any], path: Path | None = None) -> dict[str, Any]:
+    """The same settings with their proper types. Without a `path`, they come from flags."""
+    try:
+        config = Config(**settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        need = first["msg"].replace("Input should", "it must").replace("valid ", "").replace("a tuple", "a list")
+        value = settings[name]
+        if path is None:
+            raise Error(f"{flag(name)} is {value}, but {_each(first['loc'], need)}.") from None
+        unquote = " Leave the quotes out." * (isinstance(value, str) and first["type"].endswith("_type"))
+        raise Error(f"{path}: `{name}` is {value!r}, but {_each(first['loc'], need)}.{unquote}") from None
+    except Error as error:
+        raise Error(f"{path}: {error}" if path else str(error)) from None
+    return {name: getattr(config, name) for name in settings}
+
+
+def to_toml(config: Config) -> str:
+    settings = {name: value for name in _KEYS if (value := getattr(config, name)) not in (None, ())}
+    return tomli_w.dumps({"version": VERSION, **settings})
+
+
+def _each(place: tuple[int | str, ...], need: str) -> str:
+    return need.replace("it must", "each entry must") if isinstance(place[-1], int) else need
+
+
+def _advice(name: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return f"The file has no sections: remove the line [{name}]."
+    if name in _ONLY_FLAGS:
+        return f"Give it on the command line, as {flag(name)}."
+    close = [_OTHER_NAMES[name]] if name in _OTHER_NAMES else difflib.get_close_matches(name, _KEYS, n=1)
+    return f"Did you mean `{close[0]}`?" if close else f"The known ones: {', '.join(_KEYS)}."

@@ -1,0 +1,105 @@
+"""The job's files in a run folder, and the claim that keeps two runs out of one folder. The main rank's alone."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from oddfleet.spec.errors import Error
+
+CONFIG, EPOCHS = "config.toml", "epochs.jsonl"
+ASSETS, CHECKPOINTS, MODEL, TENSORBOARD = "assets", "checkpoints", "model", "tensorboard"
+_RECORDS = ("run.json", "metrics.jsonl")
+
+
+def check_unused(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise Error(f"Can't write a run to {folder}: {nearest} is no folder that you may write to. Choose another.")
+    if (folder / CONFIG).exists():
+        raise Error(f"{folder} already holds a run's {CONFIG}. Continue it with --resume, or choose another --out.")
+    for name in (*_RECORDS, EPOCHS, ASSETS, CHECKPOINTS, MODEL, TENSORBOARD):
+        if (folder / name).exists():
+            raise Error(f"{folder} already holds {name}, which a run would overwrite. Choose another --out.")
+
+
+def make_fresh(model: str) -> Path:
+    name = re.sub(r"[^\w.-]", "-", Path(model).name) + time.strftime("-%Y%m%d-%H%M%S")
+    numbers, folder = itertools.count(2), Path("runs", name)
+    with writing(folder):
+        folder.parent.mkdir(exist_ok=True)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+            folder = Path("runs", f"{name}-{next(numbers)}")
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """The system ends the claim when its process dies, so a killed run leaves nothing to clear away."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("a")
+    with lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other says that the file system has no locks.
+                raise Error(f"A run is still going on in {folder}. Stop it first, or choose another --out.") from None
+        yield
+
+
+def start_over(folder: Path) -> None:
+    """Forget the steps of a run that ended before its first checkpoint."""
+    if (folder / MODEL).exists():
+        raise Error(f"The run in {folder} has finished, and its checkpoints are gone. Start another in a new folder.")
+    with writing(folder):
+        for name in _RECORDS:
+            (folder / name).unlink(missing_ok=True)
+
+
+def keep_epochs(folder: Path, count: int) -> None:
+    """Drop the lines of epochs that ended after the checkpoint."""
+    path = folder / EPOCHS
+    if path.exists():
+        replace_text(path, "".join(path.read_text(encoding="utf-8").splitlines(keepends=True)[:count]))
+
+
+def add_epoch(folder: Path, line: str) -> None:
+    with writing(folder), (folder / EPOCHS).open("a", encoding="utf-8") as file:
+        file.write(line + "\n")
+
+
+def copy_assets(folder: Path, target: Path) -> list[Path]:
+    """Put the run's tokenizer, word list or class names beside exported weights."""
+    if not (assets := folder / ASSETS).is_dir() or assets.samefile(target):
+        return []
+    with writing(target):
+        shutil.copytree(assets, target, dirs_exist_ok=True)
+    return [target / path.name for path in sorted(assets.iterdir())]
+
+
+def replace_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"Can't write to {folder}: {error.strerror or error}. Make room, or choose another.") from error

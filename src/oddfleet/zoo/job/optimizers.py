@@ -1,0 +1,88 @@
+"""The optimizer and its parameter groups: weight decay that spares norms and biases, and overrides by name."""
+
+import dataclasses
+import difflib
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from oddfleet.spec.errors import Error
+from oddfleet.zoo.job.config import Config, Override, parse_override
+from oddfleet.zoo.tasks.task import Task
+
+_SGD_RATE = 0.1
+_WEIGHT_DECAYS = {"adamw": 0.1, "adam": 0.0, "sgd": 5e-4, "nesterov": 5e-4}
+
+
+class Optimization(NamedTuple):
+    optimizer: torch.optim.Optimizer
+    settings: list[dict[str, Any]]
+    """Each group's, with its peak learning rate."""
+
+    def set_rates(self, factor: float) -> None:
+        """Sets the rest as well: a checkpoint brings back the settings of its time, which flags may override."""
+        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=True):
+            group.update(settings, lr=settings["lr"] * factor)
+
+
+def with_optimizer_defaults(config: Config, task: Task) -> Config:
+    name: Any = config.optimizer or task.optimizer
+    return dataclasses.replace(
+        config,
+        optimizer=name,
+        lr=config.lr or (task.learning_rate if name.startswith("adam") else _SGD_RATE),
+        weight_decay=_WEIGHT_DECAYS[name] if config.weight_decay is None else config.weight_decay,
+    )
+
+
+def make_optimization(model: nn.Module, config: Config) -> Optimization:
+    """`config` has its defaults filled in. Parameters whose override says `lr=0` are frozen."""
+    is_adam = config.optimizer in ("adamw", "adam")
+    common: dict[str, Any] = {"lr": config.lr}
+    if is_adam:
+        common["betas"] = (config.momentum, config.beta2)
+    else:
+        common |= {"momentum": config.momentum, "nesterov": config.optimizer == "nesterov" and config.momentum > 0}
+
+    groups, settings = [], []
+    for (decays, overridden), parameters in _group(model, [parse_override(text) for text in config.override]).items():
+        groups.append({"params": parameters})
+        settings.append(common | {"weight_decay": config.weight_decay if decays else 0.0} | dict(overridden))
+    if not groups:
+        raise Error("The overrides freeze every parameter, so nothing would train. Narrow their patterns.")
+    adam = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
+    optimization = Optimization(adam(groups, fused=True) if is_adam else torch.optim.SGD(groups), settings)
+    optimization.set_rates(1.0)
+    return optimization
+
+
+def _group(
+    model: nn.Module, overrides: list[Override]
+) -> dict[tuple[bool, tuple[tuple[str, float], ...]], list[nn.Parameter]]:
+    """The trained parameters, by whether they decay and by what is overridden. Later overrides win."""
+    names: dict[nn.Parameter, list[str]] = {}  # A tied weight answers to each of its names.
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad:
+            names.setdefault(parameter, []).append(name)
+    values: dict[nn.Parameter, dict[str, float]] = {parameter: {} for parameter in names}
+    for pattern, given in overrides:
+        matched = [parameter for parameter, own in names.items() if any(fnmatchcase(name, pattern) for name in own)]
+        if not matched:
+            close = difflib.get_close_matches(pattern, [own[0] for own in names.values()], cutoff=0)
+            raise Error(
+                f"The override '{pattern}' matches no trained parameter. It must match a whole name, with * for any "
+                f"part. The closest: {', '.join(close)}."
+            )
+        for parameter in matched:
+            values[parameter] |= given
+
+    groups: dict[tuple[bool, tuple[tuple[str, float], ...]], list[nn.Parameter]] = {}
+    for parameter, overridden in values.items():
+        if overridden.get("lr") == 0:
+            parameter.requires_grad_(False)
+        else:
+            decays = parameter.dim() > 1 and not names[parameter][0].endswith("bias")
+            groups.setdefault((decays, tuple(sorted(overridden.items()))), []).append(parameter)
+    return groups

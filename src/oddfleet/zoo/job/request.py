@@ -1,0 +1,100 @@
+"""What the user asks for, and the one `Config` that it comes to: flags over a file over the run's stored settings.
+
+Nothing here imports torch, so that mistakes are found before any rank starts.
+"""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oddfleet.spec.errors import Error
+from oddfleet.spec.shares import check_shares
+from oddfleet.zoo.job.config import Config
+from oddfleet.zoo.job.config_file import checked, read_settings
+from oddfleet.zoo.job.folder import CONFIG, check_unused
+from oddfleet.zoo.tasks.options import flag
+
+PATHS = ("model", "data", "eval_data", "tokens")
+# With another value for one of these, a checkpoint's weights, optimizer state or place in the data mean something else.
+_FIXED = (
+    *("model", "lora", "tokens", "length", "text_field", "image_size", "augment"),
+    *("batch_size", "seed", "optimizer", "override", "ema"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    """Only the settings that were given."""
+    config_file: Path | None = None
+    out: Path | None = None
+    resume: bool = False
+    timeout_seconds: float = 600
+
+
+def check_request(request: Request, ranks: int | None) -> None:
+    """Everything that one machine can tell in an instant."""
+    stored = stored_settings(request)
+    check_folder(request, stored)
+    settle(request, stored or {}, ranks, is_main=True)
+
+
+def stored_settings(request: Request) -> dict[str, Any] | None:
+    """Those of the run to resume, if this machine has its folder."""
+    if request.resume and request.out and os.path.isfile(request.out / CONFIG):  # noqa: PTH113  It never raises.
+        return read_settings(request.out / CONFIG)
+    return None
+
+
+def check_folder(request: Request, stored: Mapping[str, Any] | None) -> None:
+    if request.resume and request.out is None:
+        raise Error("--resume needs the run's folder. Name it with --out.")
+    if request.resume and stored is None:
+        raise Error(f"{request.out} holds no run to resume: it has no {CONFIG}. Check --out, or leave --resume out.")
+    if not request.resume and request.out:
+        check_unused(request.out)
+
+
+def settle(request: Request, stored: Mapping[str, Any], ranks: int | None, *, is_main: bool) -> Config:
+    settings = checked(stored)
+    if ranks is not None and len(settings.get("shares", ())) != ranks:
+        settings.pop("shares", None)  # They were meant for another fleet.
+    for given in (read_settings(request.config_file) if request.config_file else {}, checked(request.flags)):
+        if given.keys() & {"steps", "epochs"}:
+            settings |= {"steps": None, "epochs": None}
+        settings |= {name: _absolute(name, value) for name, value in given.items()}
+    config = Config(**settings)
+    if stored:
+        _check_same_run(Config(**stored), config, is_main)
+    if config.shares and ranks is not None:
+        check_shares(config.shares, ranks)
+    if config.decay_epochs and config.schedule != "step":
+        raise Error(f"--decay-epochs does not apply to the schedule {config.schedule}. Add --schedule step.")
+    for name in ("data", "eval_data"):
+        if (path := getattr(config, name)) and not path.startswith("hf:") and not os.path.lexists(path):
+            raise Error(f"There is no file or folder {path}. Give {flag(name)} a path, or hf:NAME for a hub's dataset.")
+    if config.tensorboard and is_main and not importlib.util.find_spec("tensorboard"):
+        raise Error("--tensorboard needs TensorBoard. Install it with: pip install 'oddfleet[tensorboard]'")
+    return config
+
+
+def _absolute(name: str, value: Any) -> Any:
+    """So that the run resumes from any working folder. A bare word is a preset's or a tokenizer's name, not a path."""
+    if name not in PATHS or (name in ("model", "tokens") and os.sep not in value):
+        return value
+    path = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111  They never raise.
+    return path if os.path.lexists(path) else value
+
+
+def _check_same_run(stored: Config, config: Config, is_main: bool) -> None:
+    for name in _FIXED:
+        then, now = getattr(stored, name), getattr(config, name)
+        if then != now and (is_main or name not in PATHS):  # Other machines may keep the same files elsewhere.
+            was = f"without {flag(name)}" if then in (None, ()) else f"with {flag(name)} {then}"
+            raise Error(
+                f"The run was started {was}, and with {now} it would be another run. Leave {flag(name)} out, or "
+                "start a new run in another folder."
+            )
