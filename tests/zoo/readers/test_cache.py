@@ -86,6 +86,10 @@ def test_the_word_list_keeps_the_commonest(tmp_path, monkeypatch):
     assert learn_words(source_of(tmp_path / "a.txt", text)).words == ("<unk>", "<eos>", "the", "of")
 
 
+def test_text_without_blanks_does_not_end_up_in_the_word_list(tmp_path):
+    assert learn_words(source_of(tmp_path / "a.txt", "a " + "x" * 1000)).words == ("<unk>", "<eos>", "a")
+
+
 def test_a_corpus_without_a_blank_is_tokenised_and_pickled_without_holding_it(tmp_path, monkeypatch):
     monkeypatch.setattr(cache_module, "MOST_HASHED_BYTES", 0)
     source = source_of(tmp_path / "a.txt", "x" * 20_000_000)

@@ -57,9 +57,11 @@ def test_a_causal_model_trains_samples_and_keeps_its_tokenizer(gpt2, text_file, 
 
 def test_lora_trains_only_adapters_also_with_gradient_checkpointing(gpt2, text_file):
     task = load(gpt2, text_file, lora=2, gradient_checkpointing=True)
+    passes = []
+    task.model.transformer.h[0].ln_1.register_forward_hook(lambda *_: passes.append(1))
     losses = losses_while_training(task, steps=3)
     trained = [name for name, parameter in task.model.named_parameters() if parameter.grad is not None]
-    assert task.model.is_gradient_checkpointing
+    assert len(passes) == 6
     assert len(trained) == 8
     assert all("lora_" in name for name in trained)
     assert losses[-1] < losses[0]

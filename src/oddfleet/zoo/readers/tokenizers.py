@@ -22,6 +22,7 @@ Dialogue = tuple[Ids, NDArray[np.bool_]]
 UNKNOWN, LINE_END = "<unk>", "<eos>"
 MOST_WORDS = 50_000
 MOST_COUNTED_WORDS = 500_000
+MOST_WORD_CHARACTERS = 100
 
 
 class Tokenizer(Protocol):
@@ -133,7 +134,7 @@ def _commonest_words(source: Source) -> list[str]:
         text = (
             part.text if isinstance(part, Passage) else " ".join(f"{m['role']}: {m['content']}" for m in part.messages)
         )
-        counts.update(text.split())
+        counts.update([word for word in text.split() if len(word) <= MOST_WORD_CHARACTERS])
         if len(counts) > MOST_COUNTED_WORDS:  # Forgetting the rarest bounds the memory, whatever the corpus.
             counts = Counter(dict(counts.most_common(MOST_COUNTED_WORDS // 2)))
     commonest = [word for word, _ in counts.most_common(MOST_WORDS)]

@@ -195,7 +195,7 @@ def _processor_settings(name: str) -> dict[str, Any]:
 def _pretrained_preparation(options: TaskOptions, config: Any, settings: Mapping[str, Any], train: Part) -> Preparation:
     if (channels := getattr(config, "num_channels", 3)) not in (1, 3):
         raise Error(f"{options.model} takes images of {channels} channels, but grey ones have 1 and coloured ones 3.")
-    own = getattr(config, "image_size", None) or settings.get("crop_size") or settings.get("size")
+    own = settings.get("crop_size") or settings.get("size") or getattr(config, "image_size", None)
     if isinstance(own, Mapping):
         own = own.get("height") or own.get("shortest_edge")
     own = own[0] if isinstance(own, list | tuple) else own

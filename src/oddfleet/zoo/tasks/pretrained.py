@@ -81,7 +81,9 @@ def load_model(options: TaskOptions, config: Any, kind: Kind) -> Any:
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             options.refuse("gradient_checkpointing", because="for which transformers does not offer it")
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        # Later releases of transformers 5 have renamed the method.
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
     return (_add_lora(model, options, kind) if options.lora else model).train()
 
 
