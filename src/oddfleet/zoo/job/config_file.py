@@ -19,6 +19,13 @@ VERSION = 1
 _KEYS = [field.name for field in dataclasses.fields(Config)]
 _ONLY_FLAGS = ("out", "resume", "config", "ranks", "devices", "backend", "timeout", "json")
 _OTHER_NAMES = {"learning_rate": "lr", "warmup_steps": "warmup", "max_steps": "steps", "num_workers": "workers"}
+_TYPES = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text in quotes",
+    "tuple_type": "a list in square brackets",
+}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -51,12 +58,12 @@ def checked(settings: Mapping[str, Any], path: Path | None = None) -> dict[str, 
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
-        need = first["msg"].replace("Input should", "it must").replace("valid ", "").replace("a tuple", "a list")
-        value = settings[name]
+        value, subject = settings[name], "each entry" if isinstance(first["loc"][-1], int) else "it"
+        need = _TYPES.get(first["type"]) or first["msg"].removeprefix("Input should be ")
         if path is None:
-            raise Error(f"{flag(name)} is {value}, but {_each(first['loc'], need)}.") from None
-        unquote = " Leave the quotes out." * (isinstance(value, str) and first["type"].endswith("_type"))
-        raise Error(f"{path}: `{name}` is {value!r}, but {_each(first['loc'], need)}.{unquote}") from None
+            raise Error(f"{flag(name)} is {value}, but {subject} must be {need}.") from None
+        unquote = " Leave the quotes out." * (isinstance(value, str) and first["type"] in _TYPES and subject == "it")
+        raise Error(f"{path}: `{name}` is {value!r}, but {subject} must be {need}.{unquote}") from None
     except Error as error:
         raise Error(f"{path}: {error}" if path else str(error)) from None
     return {name: getattr(config, name) for name in settings}
@@ -65,10 +72,6 @@ def checked(settings: Mapping[str, Any], path: Path | None = None) -> dict[str, 
 def to_toml(config: Config) -> str:
     settings = {name: value for name in _KEYS if (value := getattr(config, name)) not in (None, ())}
     return tomli_w.dumps({"version": VERSION, **settings})
-
-
-def _each(place: tuple[int | str, ...], need: str) -> str:
-    return need.replace("it must", "each entry must") if isinstance(place[-1], int) else need
 
 
 def _advice(name: str, value: Any) -> str:
