@@ -1,6 +1,7 @@
 """Shows a training job: facts and results on standard output, progress on standard error."""
 
 import math
+import os
 import shlex
 import sys
 import textwrap
@@ -47,9 +48,7 @@ class Display:
             case Started():
                 self._print(_opening(event), is_result=True)
                 self._total_steps = event.total_steps
-                self._bar.add_task("measuring the fleet", total=event.total_steps, completed=event.step)
-                if self._is_live:
-                    self._bar.start()
+                self._bar.add_task("", total=event.total_steps, completed=event.step)
             case Planned(plan):
                 self._print(f"{plan}\n", is_result=True)
             case Stepped():
@@ -70,6 +69,7 @@ class Display:
         text = f"{loss}  {_speed(event.speed, '  ')}"
         if self._is_live:
             self._bar.update(self._bar.task_ids[0], completed=event.step, description=text)
+            self._bar.start()  # Only now, since libraries print their warnings in the first step.
         elif time.monotonic() > self._line_time + _LINE_SECONDS or event.step == self._total_steps:
             self._line_time = time.monotonic()
             self._print(f"Step {event.step}/{self._total_steps}  {text}")
@@ -92,6 +92,15 @@ class Display:
             except OSError:
                 return False
         return was_shown
+
+
+def quieten_hugging_face() -> None:
+    """Before it is imported. Every rank would print the same bars and warnings, and bars need a terminal."""
+    is_main = os.environ.get("RANK", "0") == "0"
+    if not is_main:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not (is_main and sys.stderr.isatty()):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _opening(started: Started) -> str:

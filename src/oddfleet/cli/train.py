@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oddfleet.cli.display import Display
+from oddfleet.cli.display import Display, quieten_hugging_face
 from oddfleet.cli.invocation import Json
 from oddfleet.cli.ranks import Backend, Devices, Ranks, become_rank, join_ranks
 from oddfleet.cli.settings import with_setting_flags
@@ -40,6 +40,7 @@ def train(
     if not join_ranks(ranks, devices, backend):
         check_request(request, len(devices.split(",")) if devices else ranks)
         become_rank(context, ranks, devices, backend)
+    quieten_hugging_face()
     from oddfleet.zoo.job.run import run_job
 
     with Display(as_json) as display:

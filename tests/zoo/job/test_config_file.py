@@ -45,11 +45,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ("save_every = 1\nsave-every = 2", "given twice"),
         ("version = 2", "Upgrade oddfleet"),
         ("model = gpt", "line 1"),
+        ("steps = 1\nseed =\xa01\n", r"(at line 2, column 7) in 'seed =\xa01'"),
+        ("steps = 1\nshares = [1,", "in 'shares = [1,'"),
         ("\0\1\2\3", "binary"),
     ],
 )
 def test_a_mistake_gets_the_file_the_key_and_the_fix(tmp_path, text, message):
-    (tmp_path / "run.toml").write_text(text)
+    (tmp_path / "run.toml").write_text(text, encoding="utf-8")
     with pytest.raises(Error, match=rf"run\.toml.*{re.escape(message)}"):
         read_settings(tmp_path / "run.toml")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,10 +35,13 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise Error(f"There is no file {path}. Give --config a TOML file, with lines such as: steps = 100")
     if detect_encoding(path) is None:
         raise Error(f"{path} is a binary file. Give --config a TOML file, with lines such as: steps = 100")
+    text = "".join(read_chunks(path))
     try:
-        table = tomllib.loads("".join(read_chunks(path)))
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise Error(f'{path} is not TOML: {error}. Write a setting a line, as in: model = "gpt"') from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        raise Error(f'{path} is not TOML: {error} in {line!r}. Write a setting a line, as in: model = "gpt"') from None
     if (version := table.pop("version", VERSION)) != VERSION:
         raise Error(f"{path} has version {version!r}, and this oddfleet reads version {VERSION}. Upgrade oddfleet.")
     settings: dict[str, Any] = {}
