@@ -17,6 +17,7 @@ from oddfleet.zoo.job import events
 from oddfleet.zoo.job.events import EpochEnded, Evaluated, Event, Figures, Planned, Speed, Started, Stepped, Summary
 
 _LINE_SECONDS = 5.0  # Between progress lines, where there is no terminal.
+_TEXT_COLUMNS = 70  # With room for the echo of a Ctrl-C, which would wrap a full line and leave it behind.
 
 
 class Display:
@@ -25,13 +26,12 @@ class Display:
         console = Console(stderr=True)
         self._bar = Progress(
             MofNCompleteColumn(table_column=Column(no_wrap=True)),
-            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            BarColumn(bar_width=min(max(console.width - _TEXT_COLUMNS, 5), 40)),
             TextColumn("{task.description}", markup=False),
             TimeRemainingColumn(compact=True, table_column=Column(no_wrap=True)),
             console=console,
             refresh_per_second=4,
             transient=True,
-            expand=True,
             redirect_stdout=False,
         )
         self._is_live = console.is_interactive
