@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ def check_split(objective: Objective, batch: Batch, rows: range, profile: Profil
     for quiet in ([*norms, *dropouts], [model]):
         states = generator_states(objective.device)
         try:
-            with eval_mode(quiet):
+            with eval_mode(quiet), warnings.catch_warnings(action="ignore"):  # They'd be about too few rows.
                 whole, *parts = (_try(objective, batch, part) for part in (rows, rows[:middle], rows[middle:]))
         except Exception:
             break

@@ -1,0 +1,104 @@
+"""A failure on one rank ends every rank with its cause. The trainer's `timeout` is far longer than a test may take."""
+
+import os
+import signal
+import socket
+import time
+
+import pytest
+from torch import nn
+
+import oddfleet
+from tests import toy
+from tests.ranks import assert_refused, outcomes, rank
+
+HOST = socket.gethostname()
+FAULTS = {
+    "raise": lambda: 1 / 0,
+    "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "sleep": lambda: time.sleep(1000),
+}
+
+
+def train(fault, culprit, where, timeout=1000):
+    def strike(*_):
+        if rank() == culprit and trainer.steps == 2:
+            FAULTS[fault]()
+
+    def loss(model, batch):
+        if where == "backward":
+            batch[0].requires_grad_().register_hook(strike)
+        if where == "forward":
+            strike()
+        return toy.loss(model, batch)
+
+    net = toy.model(nn.BatchNorm1d(8)) if where == "forward" else toy.model()
+    with toy.trainer(net, loss, shares=[1] * 4, sync="exact:bucket_mb=0.00001") as trainer:
+        if where == "transfer":
+            wait = trainer._group.wait
+            trainer._group.wait = lambda work: (strike(), wait(work))
+        for step in range(5):
+            trainer.step(toy.batch(step))
+            trainer._group._timeout_seconds = timeout  # Only now, as starting may be slow on a busy machine.
+            if where == "loop":
+                strike()
+
+
+@pytest.mark.parametrize("where", ["forward", "backward", "loop"])
+def test_an_exception_reaches_the_others_with_its_rank(where):
+    results = outcomes(4, train, "raise", 2, where)
+    assert "ZeroDivisionError" in results.pop(2).traceback
+    assert_refused(results, f"Rank 2 ({HOST}) failed", "ZeroDivisionError: division by zero")
+
+
+@pytest.mark.parametrize(("culprit", "where"), [(0, "forward"), (2, "backward"), (1, "transfer"), (3, "loop")])
+def test_a_rank_that_dies_is_named(culprit, where):
+    results = outcomes(4, train, "die", culprit, where)
+    assert results.pop(culprit).message == "died"
+    assert_refused(results, f"Rank {culprit} ({HOST}) is gone")
+
+
+@pytest.mark.parametrize(("fault", "where"), [("stop", "backward"), ("stop", "transfer"), ("sleep", "forward")])
+def test_a_rank_that_freezes_is_named_after_the_timeout(fault, where):
+    results = outcomes(4, train, fault, 1, where, 3, silent=[1])
+    assert_refused(results[:1] + results[2:], f"Rank 1 ({HOST}) did not answer", "timeout=3")
+
+
+def save_on_main_alone(folder, then_step):
+    trainer = toy.trainer(timeout=1000)
+    if trainer.is_main:
+        trainer.save(folder)
+    if then_step:
+        trainer.step(toy.batch())
+
+
+def test_a_call_on_the_main_rank_alone_is_an_error(tmp_path):
+    assert_refused(outcomes(2, save_on_main_alone, tmp_path, True), "called step 1 while rank 0", "called save")
+    assert_refused(outcomes(2, save_on_main_alone, tmp_path, False)[:1], "needs it for save", "as every rank must")
+    assert not list(tmp_path.iterdir())
+
+
+def join_on_main_alone():
+    if rank() == 0:
+        toy.trainer(timeout=1)
+
+
+def test_a_rank_that_never_joins_is_named():
+    assert_refused(outcomes(2, join_on_main_alone)[:1], "Rank 1 did not join within 1 s")
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"WORLD_SIZE": "2"}, "but not RANK, MASTER_ADDR, MASTER_PORT"),
+        ({"ODDFLEET_DEVICE": "cuda:99"}, "this machine has"),
+        ({"ODDFLEET_DEVICE": "cpu", "ODDFLEET_BACKEND": "nccl"}, "needs a CUDA device of its own"),
+        ({"ODDFLEET_BACKEND": "mpi"}, "Give all gloo, or all nccl"),
+    ],
+)
+def test_a_wrong_environment_is_explained(monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(oddfleet.Error, match=message):
+        toy.trainer()

@@ -1,0 +1,68 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from oddfleet.planner.balance import Balance
+from oddfleet.spec.tally import Tally
+
+PACES = st.lists(st.floats(1, 6), min_size=2, max_size=4)
+
+
+def run(balance, paces, steps, *, noise=0.0, leads=None, seed=0, rows=96):
+    """The shares after each step. The batches' size swings, and now and then a rank stalls."""
+    draw, history = random.Random(seed), []
+    for _ in range(steps):
+        growth = draw.uniform(0.5, 2) if noise else 1
+        tallies = []
+        for rank, count in enumerate(balance.split(rows)):
+            slowdown = draw.lognormvariate(0, noise) * (5 if noise and draw.random() < 0.01 else 1)
+            busy = count * paces[rank] * growth**1.3 * slowdown
+            tallies.append(
+                Tally(rows=count, busy_seconds=busy, growth=growth, lead_seconds=leads[rank] if leads else 0)
+            )
+        balance.observe(tallies)
+        history.append(balance.shares)
+    return history
+
+
+def ideal(paces):
+    return [1 / pace / sum(1 / each for each in paces) for pace in paces]
+
+
+@given(PACES)
+def test_shares_settle_by_the_fourth_step(paces):
+    assert run(Balance(len(paces), None), paces, 3)[-1] == pytest.approx(ideal(paces))
+
+
+@settings(max_examples=30)
+@given(PACES, st.integers(0, 100))
+def test_noise_does_not_make_shares_flap(paces, seed):
+    history = run(Balance(len(paces), None), paces, 300, noise=0.07, seed=seed)
+    assert len(set(history[4:])) <= 3
+    assert history[-1] == pytest.approx(ideal(paces), abs=0.05)
+
+
+@given(PACES, st.floats(1.6, 5), st.integers(0, 100))
+def test_a_device_that_throttles_sheds_rows_within_ten_steps(paces, slowdown, seed):
+    balance = Balance(len(paces), None)
+    run(balance, paces, 30, noise=0.02, seed=seed)
+    throttled = [paces[0] * slowdown, *paces[1:]]
+    assert run(balance, throttled, 10, seed=seed)[-1] == pytest.approx(ideal(throttled), abs=0.04)
+
+
+def test_a_slow_optimizer_costs_rows():
+    assert run(Balance(2, None), [1, 1], 4, leads=[0, 24])[-1] == pytest.approx((60 / 96, 36 / 96))
+
+
+def test_an_idle_rank_is_tried_now_and_then_and_comes_back():
+    balance = Balance(2, None)
+    assert run(balance, [1, 150], 20)[-1] == (1, 0)
+    assert run(balance, [1, 1], 40)[-1] == pytest.approx((0.5, 0.5))
+
+
+def test_fixed_shares_stay_and_an_idle_rank_is_never_tried():
+    balance = Balance(2, (1.0, 0.0))
+    assert set(run(balance, [9, 1], 600)) == {(1, 0)}
+    assert balance.split(96) == (96, 0)

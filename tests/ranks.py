@@ -1,0 +1,116 @@
+"""Running a function on real ranks. They fork from a server that has imported torch, so a set starts in a moment."""
+
+import functools
+import multiprocessing
+import os
+import pickle
+import time
+import traceback
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import oddfleet
+from oddfleet.launch.store import LoopbackStore
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "oddfleet.trainer", "tests.ranks", "tests.hf_models"])
+_SECONDS = 200
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+@dataclass
+class Failure:
+    message: str
+    ours: bool
+    """Whether it is an oddfleet.Error."""
+    traceback: str
+
+
+def attempt(function, *args, **kwargs):
+    """The function's result, or its `Failure`."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        return Failure(str(error), isinstance(error, oddfleet.Error), traceback.format_exc())
+
+
+def outcomes(count, function, *args, silent=(), devices=None):
+    """What `function(*args)` gives on each rank: a result, a `Failure`, or None on `silent` ranks, which never end."""
+    with LoopbackStore() as store:
+        store.serve()
+        pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(count)]
+        processes = []
+        try:
+            for index, (_, writer) in enumerate(pipes):
+                device = devices[index] if devices else "cpu"
+                env = store.variables() | {"RANK": str(index), "WORLD_SIZE": str(count), "ODDFLEET_DEVICE": device}
+                processes.append(_CONTEXT.Process(target=_main, args=(env, writer, function, args)))
+                processes[-1].start()
+                writer.close()
+            deadline = time.monotonic() + _SECONDS
+            return [None if index in silent else _receive(index, pipe[0], deadline) for index, pipe in enumerate(pipes)]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def on_ranks(count, function, *args, **options):
+    """Each rank's result. A failure on any fails the test."""
+    return [succeeded(result) for result in outcomes(count, function, *args, **options)]
+
+
+def succeeded(result):
+    if isinstance(result, Failure):
+        pytest.fail(result.traceback, pytrace=False)
+    return result
+
+
+def assert_refused(results, *words):
+    """Every rank got an oddfleet.Error with these words."""
+    for result in results:
+        assert isinstance(result, Failure), f"no error, but {result!r}"
+        assert result.ours, result.traceback
+        for word in words:
+            assert word in result.message, result.traceback
+
+
+def distributed(count):
+    """Makes a test run on `count` ranks, each of which asserts for itself."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**fixtures):
+            on_ranks(count, _run_body, test, fixtures)
+
+        return test
+
+    return decorate
+
+
+def _run_body(test, fixtures):
+    try:
+        test.__wrapped__(**fixtures)
+    except pytest.fail.Exception as error:
+        raise AssertionError(error) from error
+
+
+def _receive(index, reader, deadline):
+    assert reader.poll(max(0, deadline - time.monotonic())), f"rank {index} hangs"
+    try:
+        return pickle.loads(reader.recv_bytes())
+    except EOFError:
+        return Failure("died", False, f"rank {index} died")
+
+
+def _main(env, writer, function, args):
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    multiprocessing.set_start_method("fork", force=True)  # For data workers, as in a user's script on Linux.
+    writer.send_bytes(pickle.dumps(attempt(function, *args)))
