@@ -7,33 +7,88 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from oddfleet.spec.errors import Error
-from oddfleet.spec.options import Auto, Data, Decay, Exact, Mean
+from oddfleet.spec.local_syncs import Choco, DeepSqueeze, DiLoCo, Gossip, Moniqua, PowerGossip
+from oddfleet.spec.options import Auto, Data, Decay, Mean
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import Evaluation, StepResult
+from oddfleet.spec.syncs import (
+    QSGD,
+    SVD,
+    Atomo,
+    Custom,
+    Exact,
+    GlobalTopK,
+    Half,
+    HalfRank,
+    HintQuant,
+    IntSGD,
+    Natural,
+    PowerSGD,
+    RandomBlock,
+    RandomK,
+    RandomRank,
+    Sign,
+    SignNorm,
+    Signum,
+    TopK,
+)
 from oddfleet.spec.version import __version__
 
 __all__ = [
+    "QSGD",
+    "SVD",
+    "Atomo",
     "Auto",
+    "Choco",
+    "Custom",
     "Data",
     "Decay",
+    "DeepSqueeze",
+    "DiLoCo",
     "Error",
     "Evaluation",
     "Exact",
+    "GlobalTopK",
+    "Gossip",
+    "Half",
+    "HalfRank",
+    "HintQuant",
+    "IntSGD",
     "Loss",
     "Mean",
+    "Moniqua",
+    "Natural",
     "Plan",
+    "PowerGossip",
+    "PowerSGD",
+    "RandomBlock",
+    "RandomK",
+    "RandomRank",
+    "Reducer",
+    "Reduction",
+    "Sign",
+    "SignNorm",
+    "Signum",
     "StepResult",
+    "TopK",
     "Trainer",
     "__version__",
     "all_rows",
 ]
 
 if TYPE_CHECKING:
+    from oddfleet.reducers.protocol import Reducer, Reduction
     from oddfleet.rows.coupling import all_rows
     from oddfleet.rows.loss import Loss
     from oddfleet.trainer import Trainer
 else:
-    _MODULES = {"Loss": "rows.loss", "Trainer": "trainer", "all_rows": "rows.coupling"}
+    _MODULES = {
+        "Loss": "rows.loss",
+        "Reducer": "reducers.protocol",
+        "Reduction": "reducers.protocol",
+        "Trainer": "trainer",
+        "all_rows": "rows.coupling",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:

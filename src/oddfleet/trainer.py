@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import secrets
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,7 +16,7 @@ from oddfleet.checkpoint.export import export_model
 from oddfleet.checkpoint.load import load_checkpoint
 from oddfleet.checkpoint.recipe import make_recipe
 from oddfleet.checkpoint.save import save_checkpoint
-from oddfleet.checkpoint.state import Progress, TrainingState
+from oddfleet.checkpoint.state import Progress, Traffic, TrainingState
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.connect import connect
@@ -32,6 +31,9 @@ from oddfleet.pieces.scale import GradientScale, autocast_dtype
 from oddfleet.pieces.start import Claim, check_model, start_alike
 from oddfleet.pieces.update import Update, move_optimizer_state
 from oddfleet.planner.planner import Planner
+from oddfleet.reducers.protocol import Reducer
+from oddfleet.report.inspection import Inspection
+from oddfleet.report.meter import Meter
 from oddfleet.report.recorder import Recorder
 from oddfleet.rows.batch import Batch, read_batch
 from oddfleet.rows.default_loss import DefaultLoss
@@ -52,7 +54,7 @@ from oddfleet.spec.tally import Tally, mean_loss, mean_metrics, total_count
 from oddfleet.sync.choose import make_sync
 
 Folder = str | os.PathLike[str]
-WeightsName = Literal["ema"] | None
+WeightsName = Literal["ema", "local"] | None
 
 
 class Trainer:
@@ -63,7 +65,7 @@ class Trainer:
         optimizer: An optimizer whose `step` takes no argument, or a list of them.
         loss: `loss(model, batch)` returns `mean`, `(mean, count)` or a `Loss`. Default: `model(**batch).loss`.
         layout: Where parameters and work go: `"auto"`, `"data"`, or a `Plan`.
-        sync: How replicas agree: `"exact"`.
+        sync: How replicas agree: `"exact"`, a lossy method such as `"powersgd:rank=4"`, or a `Reducer`.
         shares: Each rank's fixed part of the rows, such as `(3, 1, 0)`. Default: measured, and followed.
         scheduler: A scheduler, or a list of them, stepped after every update and saved in checkpoints.
         clip_norm: The most that the gradient's 2-norm may be.
@@ -82,7 +84,7 @@ class Trainer:
         loss: LossFunction | None = None,
         *,
         layout: str | Options | Plan = "auto",
-        sync: str | Options = "exact",
+        sync: str | Options | Reducer = "exact",
         shares: Sequence[float] | None = None,
         scheduler: Any = None,
         clip_norm: float | None = None,
@@ -118,7 +120,10 @@ class Trainer:
                 self._planner = Planner(group, settings.shares)
                 self._scale = GradientScale(dynamic=precision == "fp16")
                 self._positions = Positions()
+                self._traffic = Traffic()
+                self._inspection = Inspection(group, settings.sync, self._layout.parameters())
                 self._recorder = Recorder(group, run_dir)
+                undo.callback(self._recorder.close)
                 seed = derive_seed(checksum(torch.get_rng_state()), [p.name for p in self._layout.parameters()])
                 self._state = TrainingState(
                     Weights(group, model, self._layout),
@@ -126,11 +131,13 @@ class Trainer:
                     self._update.schedulers,
                     Average(settings.ema) if settings.ema else None,
                     Progress(*group.exchange("the end", [secrets.token_hex(8), seed])[0]),
-                    {"gradient_scale": self._scale, "positions": self._positions},
-                    str(settings.sync),
+                    {"positions": self._positions},
+                    {"gradient_scale": self._scale, "traffic": self._traffic},
+                    settings.sync.method(),
                     self._sync,
                 )
                 self._synced_at: float | None = None
+                self._evaluators = group
             self._undo = undo.pop_all()
 
     @property
@@ -140,7 +147,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        """The number of updates so far. Skipped steps don't count."""
+        """The number of updates so far. Skipped steps don't count, except under gossip and DiLoCo."""
         return self._state.progress.steps
 
     @property
@@ -149,44 +156,18 @@ class Trainer:
 
     def step(self, batch: Any) -> StepResult:
         """One update from a global batch, which is the same on every rank, or from one of `batches`."""
-        group, layout, progress = self._group, self._layout, self._state.progress
+        group, progress = self._group, self._state.progress
         with group.call(f"step {progress.steps + 1}"), torch.enable_grad():
             rows = read_batch(batch)
-            trained = self._update.trained(layout.parameters())
+            trained = self._update.trained(self._layout.parameters())
             self._recorder.begin(progress.run, progress.steps)
             if self._planner.profile is None:
                 self._prepare(rows, trained)
-            start, bytes_before, waited_before = time.monotonic(), group.bytes_sent, group.waited_seconds
-            split, factor = self._planner.split(rows, training=True), self._scale.factor(rows.rows)
-            try:
-                tallies = group.retrying(lambda: self._gradients(rows, split, trained, factor), layout.recover)
-                carry = layout.carry(tallies)
-                loss, count = mean_loss(tallies), total_count(tallies)
-                grad_norm, updated = self._update.apply(trained, factor * count, loss)
-                if updated:
-                    layout.commit(tallies)
-            finally:
-                layout.roll_back()
-
-            progress.steps += updated
-            progress.batches += 1
-            diagnostics = {"wait_seconds": group.waited_seconds - waited_before} | self._scale.diagnostics()
-            if count:
-                self._scale.record(finite=updated)
-            if updated and self._state.average:
-                self._state.average.update(self._state.weights.pieces())
+            split = rows.loaded[0].split if rows.loaded else self._split(rows.rows, True)
+            result = self._step(rows, split, trained)
             self._positions.passed(rows)
-            self._planner.balance.observe(tallies)
-            result = StepResult(
-                loss=loss,
-                grad_norm=grad_norm,
-                skipped=not updated,
-                seconds=time.monotonic() - start,
-                bytes_sent=group.bytes_sent - bytes_before,
-                metrics=mean_metrics(tallies),
-                diagnostics=diagnostics,
-                carry=carry,
-            )
+            self._traffic.total_bytes_sent += result.bytes_sent
+            self._traffic.total_messages_sent += int(result.diagnostics["messages_sent"])
             self._recorder.step(progress.steps, result, split, self.plan)
         return result
 
@@ -208,53 +189,64 @@ class Trainer:
         """
         with self._group.call("batches"):
             source = Source(dataset, batch_size, shuffle, drop_last, seed, collate or collate_rows, self._group.rank)
-            return Batches(self._group, source, epochs, workers, self._positions, self._planner.balance.split)
+            return Batches(self._group, source, epochs, workers, self._positions, self._split)
 
     def evaluate(self, batches: Iterable[Any], *, weights: WeightsName = None) -> Evaluation:
         """The loss and metrics over every row exactly once, in eval mode."""
         group, progress = self._group, self._state.progress
 
         def attempt(rows: Batch) -> list[Tally]:
-            tally = self._layout.evaluate(rows, self._planner.split(rows, training=False))
-            tally.fingerprint = fingerprint(group, rows)
-            return [Tally(**fields) for fields in group.exchange("the end of a batch", vars(tally))]
+            tally = self._layout.evaluate(rows, self._inference_split(rows), self._evaluators)
+            tally.fingerprint = fingerprint(self._evaluators, rows)
+            return [Tally(**fields) for fields in self._evaluators.exchange("the end of a batch", vars(tally))]
 
-        with group.call("evaluate"), self._using(weights), eval_mode([self._objective.model]), torch.no_grad():
+        with group.call("evaluate"), self._using(weights) as distances, self._inferring():
             self._recorder.begin(progress.run, progress.steps)
             tallies: list[Tally] = []
             for index, batch in enumerate(for_evaluation(batches)):
                 with self._private("evaluation", index):
-                    latest = group.retrying(functools.partial(attempt, read_batch(batch)), self._layout.recover)
+                    rows = read_batch(batch)
+                    latest = self._evaluators.retrying(functools.partial(attempt, rows), self._layout.recover)
                 require_same_batch(group, [tally.fingerprint for tally in latest], f"as batch {index + 1} to evaluate")
                 tallies += latest
             group.exchange("the end of the batches")
             if not tallies:
                 raise Error("evaluate was given no batches. If they come from a generator, it may be used up.")
-            result = Evaluation(loss=mean_loss(tallies), metrics=mean_metrics(tallies))
+            diagnostics = self._traffic.state_dict() | distances
+            result = Evaluation(loss=mean_loss(tallies), metrics=mean_metrics(tallies), diagnostics=diagnostics)
             self._recorder.evaluation(progress.steps, result, weights)
         return result
 
     def predict(self, batch: Any, call: Callable[[Any, Any], Any] | None = None, *, weights: WeightsName = None) -> Any:
         """`call(model, batch)` for all rows in order, in eval mode, on every rank. Default: the model's output."""
-        group, model, progress = self._group, self._objective.model, self._state.progress
-        with group.call("predict"), self._using(weights), eval_mode([model]), torch.no_grad():
+        group, progress = self._group, self._state.progress
+        with group.call("predict"), self._using(weights), self._inferring():
             rows = read_batch(batch)
-            require_same_batch(group, group.exchange("the batch", fingerprint(group, rows)), "to predict")
-            split = self._planner.split(rows, training=False)
+            marks, sizes = zip(*group.exchange("the batch", [fingerprint(group, rows), rows.row_sizes]), strict=True)
+            require_same_batch(group, marks, "to predict")
+            padding = padding_of(self._objective.model) if all(each == sizes[0] for each in sizes) else None
+            split, peers = self._inference_split(rows), self._evaluators
             progress.predictions += 1
             with self._private("prediction", progress.predictions):
-                attempt = functools.partial(self._layout.predict, rows, split, call or _output, padding_of(model))
-                return group.retrying(attempt, self._layout.recover)
+                attempt = functools.partial(self._layout.predict, rows, split, peers, call or _output, padding)
+                return peers.retrying(attempt, self._layout.recover)
 
     def state_dict(self, *, weights: WeightsName = None) -> dict[str, Any]:
-        """A copy of the whole model under its own keys, on the main rank's CPU. Other ranks get an empty dict."""
+        """A copy of the whole model under its own keys, on the main rank's CPU. Other ranks get an empty dict.
+
+        Under gossip and DiLoCo it is the replicas' average, and with `weights="local"` each rank gets its own.
+        """
         with self._group.call("state_dict"), self._using(weights):
+            if weights == "local":
+                self._group.exchange("the start")
+                return self._state.weights.own_state_dict()
             return self._state.weights.state_dict(copy=True)
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Set the model's weights and buffers from the main rank's `state`."""
         with self._group.call("load_state_dict"):
             self._state.weights.load_state_dict(state)
+            self._sync.load_state_dict({})
 
     def save(self, folder: Folder, extra: Any = None) -> None:
         """Write a checkpoint on the main rank's disk, with that rank's `extra`: tensors and JSON values."""
@@ -287,36 +279,108 @@ class Trainer:
 
     def _prepare(self, rows: Batch, trained: Sequence[Piece]) -> None:
         with self._private("rehearsal"):
-            profile, link = self._planner.measure(self._objective, rows, trained, self._limit)
+            profile, link = self._planner.measure(
+                self._objective, rows, trained, self._limit, self._update.bytes_to_come(trained)
+            )
         self._layout.prepare(profile)
         self._sync.prepare(profile, link)
         self._scale.expect(profile.terms_per_row)
 
-    def _gradients(self, rows: Batch, split: Split, trained: Sequence[Piece], factor: float) -> list[Tally]:
-        marks = fingerprint(self._group, rows)
-        self._sync.begin(trained)
-        lead_seconds = self._synced_at and time.monotonic() - self._synced_at
-        with self._private("step", self._state.progress.batches):
-            tally = self._layout.backward(rows, split, trained, factor, self._sync.add)
+    def _step(self, rows: Batch, split: Split, trained: Sequence[Piece]) -> StepResult:
+        group, layout, sync, progress = self._group, self._layout, self._sync, self._state.progress
+        meter, factor = Meter(group), self._scale.factor(rows.rows)
+        try:
+            tallies = sync.peers.retrying(lambda: self._gradients(rows, split, trained, factor, meter), layout.recover)
+            carry = layout.carry(tallies)
+            loss, count = mean_loss(tallies), total_count(tallies)
+            # Replicas that step apart weigh as their rows do. For those that step together, this is 1.
+            weight = sum(tally.rows for tally in tallies) * group.size / (rows.rows * sync.peers.size)
+            with meter.phase("optimizer"):
+                applied = self._update.apply(trained, factor * count, loss, weight)
+            if applied.updated:
+                layout.commit(tallies)
+        finally:
+            layout.roll_back()
+
+        state = self._state.weights.pieces()
+        with meter.phase("sync"):
+            for fleet_tallies in sync.conclude(tallies, applied.updated, state):
+                self._planner.balance.observe(fleet_tallies)
+        progress.batches += 1
+        detailed = self._inspection.is_due(progress.batches)
+        diagnostics = self._scale.diagnostics() | sync.diagnostics(detailed)
+        if detailed:
+            diagnostics |= self._inspection.figures(trained, applied.grad_norms, self._update.optimizers)
+        if count:
+            self._scale.record(finite=applied.updated)
+        if applied.updated or sync.local:  # Replicas that step apart must still count alike.
+            progress.steps += 1
+            self._update.step_schedulers()
+            if self._state.average:
+                self._state.average.update(state)
+        return StepResult(
+            loss=loss,
+            grad_norm=applied.grad_norm,
+            skipped=not applied.updated,
+            seconds=meter.seconds(),
+            bytes_sent=meter.bytes_sent(),
+            metrics=mean_metrics(tallies),
+            diagnostics=meter.diagnostics() | diagnostics,
+            carry=carry,
+        )
+
+    def _gradients(
+        self, rows: Batch, split: Split, trained: Sequence[Piece], factor: float, meter: Meter
+    ) -> list[Tally]:
+        group, sync, progress = self._group, self._sync, self._state.progress
+        marks = fingerprint(group, rows)
+        sync.begin(trained, factor, progress.seed)
+        lead_seconds = self._synced_at and group.working_seconds() - self._synced_at
+        with self._private("step", progress.batches):
+            tally = self._layout.backward(rows, split, trained, factor, sync)
+        meter.add(forward=tally.forward_seconds, backward=tally.busy_seconds - tally.forward_seconds)
         tally.fingerprint, tally.lead_seconds = marks, lead_seconds
-        tallies = self._sync.finish(tally)
-        self._synced_at = time.monotonic()
-        require_same_batch(self._group, [tally.fingerprint for tally in tallies], f"at step {self.steps + 1}")
+        self._synced_at = group.working_seconds()
+        with meter.phase("sync"):
+            tallies = sync.finish(tally)
+        require_same_batch(group, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")
         return tallies
+
+    def _split(self, rows: int, training: bool) -> Split:
+        if self._evaluators is self._group:
+            return self._planner.balance.split(rows, training)
+        return tuple(rows * (rank == self._group.rank) for rank in range(self._group.size))
+
+    def _inference_split(self, rows: Batch) -> Split:
+        split = rows.loaded[0].split if rows.loaded else self._split(rows.rows, False)
+        if self._evaluators is not self._group and split != self._split(rows.rows, False):
+            raise Error("With weights='local' each rank needs all rows. Pass what batches() returns, or whole batches.")
+        return split
+
+    @contextlib.contextmanager
+    def _inferring(self) -> Iterator[None]:
+        with eval_mode([self._objective.model]), torch.no_grad():
+            yield
 
     def _private(self, *purpose: object) -> contextlib.AbstractContextManager[None]:
         seed = derive_seed(self._state.progress.seed, self._group.rank, *purpose)
         return private_generators(seed, self._group.device)
 
     @contextlib.contextmanager
-    def _using(self, weights: WeightsName) -> Iterator[None]:
-        average = self._state.average
-        if weights not in (None, "ema"):
-            raise Error(f"Unknown weights {weights!r}. The known ones: None (the model's own), 'ema'.")
-        if weights and not average:
+    def _using(self, weights: WeightsName) -> Iterator[dict[str, float]]:
+        """Let the model hold these weights. Gives this replica's distance from them, if they are agreed ones."""
+        average, pieces = self._state.average, self._state.weights.pieces()
+        if weights not in (None, "ema", "local"):
+            raise Error(f"Unknown weights {weights!r}. The known ones: None (the model's), 'ema', 'local'.")
+        if weights == "ema" and not average:
             raise Error("weights='ema' needs an average. Give the trainer one, such as ema=0.999.")
-        with average.in_place_of(self._state.weights.pieces()) if weights and average else contextlib.nullcontext():
-            yield
+        with contextlib.ExitStack() as stack:
+            if weights == "ema" and average:
+                stack.enter_context(average.in_place_of(pieces))
+            if weights == "local":
+                self._evaluators = self._sync.peers
+                stack.callback(setattr, self, "_evaluators", self._group)
+            yield {} if weights == "local" else stack.enter_context(self._sync.agreed(pieces))
 
     @functools.cached_property
     def _recipe(self) -> Recipe | None:

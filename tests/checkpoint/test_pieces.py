@@ -14,13 +14,14 @@ from oddfleet.comm.connect import connect
 from oddfleet.pieces.average import Average
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.options import Decay
+from oddfleet.sync.protocol import Sync
 from tests import toy
 from tests.ranks import distributed
 
 WEIGHT = torch.arange(14.0, dtype=torch.float64).view(7, 2)
 
 
-class Residual:
+class Residual(Sync):
     state = None
 
     def state_dict(self):
@@ -40,7 +41,9 @@ def make_state(group, edges, holders):
     layout = types.SimpleNamespace(parameters=lambda: pieces, buffers=list)
     optimizer = torch.optim.Adam([{"params": [piece.tensor for piece in pieces]}], lr=0.1)
     weights = Weights(group, nn.Module(), layout)
-    return TrainingState(weights, [optimizer], [], Average(Decay(rate=0.5)), Progress("run", 0), {}, "toy", Residual())
+    return TrainingState(
+        weights, [optimizer], [], Average(Decay(rate=0.5)), Progress("run", 0), {}, {}, "toy", Residual()
+    )
 
 
 def step(state):

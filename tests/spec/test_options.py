@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import oddfleet
-from oddfleet.spec.options import parse_ema, parse_layout, parse_sync
+from oddfleet.spec.parse import parse_ema, parse_layout, parse_sync
 
 
 def test_text_and_classes_say_the_same():
@@ -26,8 +26,8 @@ def test_options_are_frozen():
         (parse_layout, "data:replicas=2", "It takes none"),
         (parse_layout, oddfleet.Exact(), "The known ones: auto, data"),
         (parse_sync, None, "Unknown sync"),
-        (parse_sync, "exact:bucket_mb", "takes a number"),
-        (parse_sync, "exact:bucket_mb=nan", "above 0"),
+        (parse_sync, "exact:bucket_mb", "takes a number, above 0"),
+        (parse_sync, "exact:bucket_mb=nan", "above 0, not nan"),
         (parse_sync, "exact:bucket_mb=1,bucket_mb=2", "given twice"),
         (parse_ema, "mean:restart=1.5", "takes a whole number"),
         (parse_ema, 1, "below 1"),

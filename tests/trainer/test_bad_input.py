@@ -89,7 +89,7 @@ MISTAKES = {
     "shares wrong on one rank": (lambda: stepped(shares=(1, 1) if rank() else (1,)), "1 entries for 2 ranks"),
     "different shares": (lambda: stepped(shares=(1, 1 + rank())), "differ in their arguments: shares"),
     "unknown layout": (lambda: stepped(layout="dta"), "Unknown layout 'dta'. The known ones: auto, data"),
-    "unknown option": (lambda: stepped(sync="exact:buckets=3"), "The known ones: bucket_mb"),
+    "unknown option": (lambda: stepped(sync="exact:buckets=3"), "The known ones: bucket_mb, "),
     "unknown precision": (lambda: stepped(precision="fp8"), "'bf16', 'fp16'"),
     "negative clipping": (lambda: stepped(clip_norm=-1), "clip_norm must be a number above 0"),
     "no microbatch": (lambda: stepped(microbatch_size=0), "microbatch_size must be a whole number"),

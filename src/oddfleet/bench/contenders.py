@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from oddfleet.bench.workload import Workload, loss, optimizer_for
 from oddfleet.spec.errors import Error
-from oddfleet.spec.options import parse_layout, parse_sync
+from oddfleet.spec.parse import parse_layout, parse_sync
 from oddfleet.trainer import Trainer
 
 Step = Callable[[int], object]

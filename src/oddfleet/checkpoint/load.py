@@ -1,6 +1,7 @@
 """Loading: one rank that has the checkpoint checks all of it, and then deals it out a tensor at a time."""
 
 import dataclasses
+import functools
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping
@@ -45,7 +46,11 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path) -> Any:
         optimizer.state.clear()  # So that the old state and the new aren't held together.
     held, whole = by_name(model), dict[str, Tensor]()
     cut: dict[tuple[str, Box], dict[str, Tensor]] = {}
+    same_ranks = len(values["ranks"]) == group.size
+    same_sync = same_ranks and values["sync"] == state.sync_name
     for name, shape, dtype in entries:
+        if not (receivers := _receivers(name, group.size, same_ranks, same_sync)):
+            continue
         tensor = reader.read(name) if reader else None
         if name.startswith("model/"):
             fill(group, held.get(follows[name], {}), tensor, source, spreads[follows[name]])
@@ -54,13 +59,30 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path) -> Any:
             for box, part in scatter(group, tensor, source, spread).items():
                 cut.setdefault((follows[name], box), {})[name] = part
         else:
-            everywhere = Spread(shape, dtype, {whole_box(shape): tuple(range(group.size))})
-            whole[name] = scatter(group, tensor, source, everywhere)[whole_box(shape)]
+            for part in scatter(group, tensor, source, Spread(shape, dtype, {whole_box(shape): receivers})).values():
+                whole[name] = part
 
-    _restore_pieces(state, values, whole, cut)
-    _restore_values(group, state, values, whole)
+    stored = values["ranks"][group.rank if same_ranks else 0]
+    own = decode(stored if same_sync else stored | {"sync": {}, "replica": {}}, whole)
+    if stored["sync"] and not same_sync and group.rank == 0:
+        warnings.warn(
+            f"The checkpoint holds the state of {values['sync']} on {len(values['ranks'])} ranks, which doesn't carry "
+            f"over to {state.sync_name} on {group.size}. The sync starts afresh, from the replicas' average model.",
+            stacklevel=3,
+        )
+    _restore_pieces(state, values, whole, cut, own["replica"])
+    _restore_values(group, state, values, whole, own)
     _remember_frozen(group, state, folder, manifest, reader)
     return decode(values["extra"], whole)
+
+
+def _receivers(name: str, ranks: int, same_ranks: bool, same_sync: bool) -> tuple[int, ...]:
+    if not name.startswith("rank/"):
+        return tuple(range(ranks))
+    _, owner, part, *_ = name.split("/")
+    if part in ("sync", "replica") and not same_sync:
+        return ()
+    return (int(owner),) if same_ranks else tuple(range(ranks)) * (owner == "0")
 
 
 def _find(group: Group, folder: Path) -> tuple[int, Manifest | None]:
@@ -103,23 +125,29 @@ def _restore_pieces(
     values: dict[str, Any],
     whole: dict[str, Tensor],
     cut: Mapping[tuple[str, Box], dict[str, Tensor]],
+    replica: Mapping[str, Any],
 ) -> None:
+    """What this rank's `replica` holds takes the place of what all ranks share."""
     model = state.pieces()
-    for optimizer, settings, states in zip(
-        state.optimizers, values["optimizers"], values["optimizer_states"], strict=True
-    ):
 
-        def state_of(piece: Piece, states: dict[str, Any] = states) -> Any:
-            return decode(states.get(piece.name), ChainMap(cut.get((piece.name, piece.box), {}), _Copies(whole)))
+    def state_of(index: int, piece: Piece) -> Any:
+        if f"optimizer {index}" in replica:
+            return replica[f"optimizer {index}"].get(piece.name)
+        tensors = ChainMap(cut.get((piece.name, piece.box), {}), _Copies(whole))
+        return decode(values["optimizer_states"][index].get(piece.name), tensors)
 
-        put_together(optimizer, model, decode(settings, whole), state_of)
+    for index, optimizer in enumerate(state.optimizers):
+        put_together(optimizer, model, decode(values["optimizers"][index], whole), functools.partial(state_of, index))
+    averages = {}
+    for live, piece in zip(state.weights.pieces(), model, strict=True):
+        if (weight := replica.get(f"model/{piece.name}")) is not None:
+            live.tensor.detach().copy_(weight)
+        name = f"ema/{piece.name}"
+        if (average := replica.get(name, cut.get((piece.name, piece.box), {}).get(name))) is not None:
+            averages[live.name, live.box] = average
     if state.average:
         state.average.updates = values["ema_updates"]
-        state.average.tensors = {
-            (live.name, live.box): average.to(live.tensor.device)
-            for live, piece in zip(state.weights.pieces(), model, strict=True)
-            if (average := cut.get((piece.name, piece.box), {}).get(f"ema/{piece.name}")) is not None
-        }
+        state.average.tensors = {key: average.to(state.weights.device) for key, average in averages.items()}
 
 
 class _Copies(dict[str, Tensor]):
@@ -129,25 +157,19 @@ class _Copies(dict[str, Tensor]):
         return super().__getitem__(name).clone()
 
 
-def _restore_values(group: Group, state: TrainingState, values: dict[str, Any], whole: dict[str, Tensor]) -> None:
+def _restore_values(
+    group: Group, state: TrainingState, values: dict[str, Any], whole: dict[str, Tensor], own: Mapping[str, Any]
+) -> None:
     if module_state := decode(values["module_state"], whole):
         state.weights.model.load_state_dict(module_state, strict=False)
     for scheduler, stored in zip(state.schedulers, values["schedulers"], strict=False):
         scheduler.load_state_dict(decode(stored["state"], whole))
     for name, part in {"progress": state.progress, **state.shared}.items():
         part.load_state_dict(decode(values[name], whole))
-
-    same_ranks = len(values["ranks"]) == group.size
-    own = decode(values["ranks"][group.rank if same_ranks else 0], whole)
+    for name, part in state.own.items():
+        part.load_state_dict(own[name])
+    state.sync.load_state_dict(own["sync"])
     restore_generators(own["generators"], group.device)
-    if same_ranks and values["sync"] == state.sync_name:
-        state.sync.load_state_dict(own["sync"])
-    elif own["sync"] and group.rank == 0:
-        warnings.warn(
-            f"The checkpoint holds the state of {values['sync']} on {len(values['ranks'])} ranks, which doesn't carry "
-            f"over to {state.sync_name} on {group.size}. The sync starts afresh.",
-            stacklevel=4,
-        )
 
 
 def _remember_frozen(

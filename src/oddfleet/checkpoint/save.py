@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from oddfleet.checkpoint import frozen
 from oddfleet.checkpoint.folder import Draft, explained
@@ -83,17 +83,21 @@ class _Contents:
     def collect(self, state: TrainingState, extra: Any) -> dict[str, Any]:
         """Returns the manifest's values, which are complete on the main rank."""
         group, model = self._group, state.pieces()
-        for live, piece in zip(state.weights.pieces(), model, strict=True):
-            self._cut_like(piece, f"model/{piece.name}", piece.tensor)
-            if state.average and (average := state.average.tensors.get((live.name, live.box))) is not None:
-                self._cut_like(piece, f"ema/{piece.name}", average)
-
+        replica = self._weights(state)
         settings, by_piece = [], []
         for index, optimizer in enumerate(state.optimizers):
             whole, states = take_apart(optimizer, model)
             settings.append(whole)
-            by_piece.append({p.name: self._encode(s, f"optimizer/{index}/{p.name}", p) for p, s in states.items()})
-        own = {"generators": generator_states(group.device), "sync": state.sync.state_dict()}
+            first = {piece: value for piece, value in states.items() if piece.ranks[0] == group.rank}
+            by_piece.append({p.name: self._encode(s, f"optimizer/{index}/{p.name}", p) for p, s in first.items()})
+            if state.sync.local and group.rank:
+                replica[f"optimizer {index}"] = {piece.name: value for piece, value in states.items()}
+        own = {
+            "generators": generator_states(group.device),
+            **{name: part.state_dict() for name, part in state.own.items()},
+            "sync": state.sync.state_dict(),
+            "replica": replica,
+        }
         mine = {"rank": self._encode(own, f"rank/{group.rank}"), "states": by_piece, "follows": self.follows}
         reports = group.exchange("each rank's state", mine)
         self.follows = {name: followed for report in reports for name, followed in report["follows"].items()}
@@ -120,6 +124,22 @@ class _Contents:
                 for index in range(len(state.optimizers))
             ],
         }
+
+    def _weights(self, state: TrainingState) -> dict[str, Any]:
+        """Add the agreed model and its running average. Returns this replica's own, where they differ from those."""
+        pieces = {}
+        for live, piece in zip(state.weights.pieces(), state.pieces(), strict=True):
+            pieces[f"model/{piece.name}"] = live, piece
+            if state.average and (average := state.average.tensors.get((live.name, live.box))) is not None:
+                tensor = nn.Parameter(average) if isinstance(live.tensor, nn.Parameter) else average.detach()
+                pieces[f"ema/{piece.name}"] = dataclasses.replace(live, tensor=tensor), piece
+        own = {name: live.tensor.detach() for name, (live, _) in pieces.items()}
+        with state.sync.agreed([live for live, _ in pieces.values()]):
+            for name, (live, piece) in pieces.items():
+                self._cut_like(piece, name, live.tensor.detach())
+            return {
+                name: own[name] for name, (live, _) in pieces.items() if live.tensor.data_ptr() != own[name].data_ptr()
+            }
 
     def _encode(self, value: Any, name: str, of: Piece | None = None) -> Any:
         """A tensor with the shape of the piece that it is `of` is cut like it. Any other is whole."""

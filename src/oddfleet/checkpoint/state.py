@@ -12,6 +12,7 @@ from oddfleet.checkpoint.weights import Weights
 from oddfleet.pieces.average import Average
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.manifest import StoredFile
+from oddfleet.sync.protocol import Sync
 
 
 class Stateful(Protocol):
@@ -20,8 +21,16 @@ class Stateful(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+class _Plain:
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
 @dataclass
-class Progress:
+class Progress(_Plain):
     """How far a run has come."""
 
     run: str
@@ -32,11 +41,13 @@ class Progress:
     """Skipped steps too."""
     predictions: int = 0
 
-    def state_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+@dataclass
+class Traffic(_Plain):
+    """What this rank has sent in all steps."""
+
+    total_bytes_sent: int = 0
+    total_messages_sent: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,9 +69,10 @@ class TrainingState:
     progress: Progress
     shared: Mapping[str, Stateful]
     """The same on all ranks."""
+    own: Mapping[str, Stateful]
+    """Each rank's own. On another fleet, all get the main rank's."""
     sync_name: str
-    sync: Stateful
-    """Each rank's own."""
+    sync: Sync
     frozen_file: FrozenFile | None = None
 
     def pieces(self) -> list[Piece]:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oddfleet.checkpoint.values import decode, encode
+from oddfleet.comm.collectives import all_gather
 from oddfleet.comm.group import Group
 from oddfleet.layouts.protocol import Layout
 from oddfleet.pieces.move import Spread, by_name, gather, scatter, survey
@@ -17,7 +19,7 @@ from oddfleet.spec.text import format_names
 class Weights:
     def __init__(self, group: Group, model: nn.Module, layout: Layout) -> None:
         self.model: nn.Module = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
-        self._group, self._layout = group, layout
+        self._group, self._layout, self.device = group, layout, group.device
         self._prefix = "" if self.model is model else "_orig_mod."
 
     def pieces(self) -> list[Piece]:
@@ -33,6 +35,12 @@ class Weights:
         state = self.model.state_dict(keep_vars=True)
         keys = {key: names[id(value)] for key, value in state.items() if id(value) in names}
         return keys, {key: value for key, value in state.items() if key not in keys}
+
+    def own_state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's replica, on the CPU."""
+        copies = {piece.name: piece.tensor.detach().to("cpu", copy=True) for piece in self.pieces()}
+        keys, others = self.keys()
+        return {key: copies[name] for key, name in keys.items()} | others
 
     def state_dict(self, *, copy: bool) -> dict[str, Any]:
         """On the main rank, and empty elsewhere. With `copy`, on the CPU and safe from further training."""
@@ -50,6 +58,8 @@ class Weights:
         """From the main rank's `state`. Nothing changes unless all of it fits."""
         spreads = survey(self._group, self.pieces())
         keys, others = self.keys()
+        tensors: dict[str, Tensor] = {}
+        module_state = None
         if self._group.rank == 0:
             if not isinstance(state, Mapping):
                 raise Error(f"load_state_dict takes a state dict on the main rank, not a {type(state).__name__}.")
@@ -59,8 +69,12 @@ class Weights:
             wanted = {key: shape for key, shape in wanted.items() if key in state or keys[key] not in present}
             given = {key: tuple(getattr(value, "shape", ())) for key, value in state.items() if key not in others}
             check_fit("The state dict", given, wanted)
+            module_state = encode({key: state[key] for key in others if key in state}, "the state dict", tensors)
             state = {keys[key]: torch.as_tensor(value) for key, value in state.items() if key in keys}
-        self._group.exchange("the check of the state dict")
+        module_state, names = self._group.exchange("the check of the state dict", [module_state, list(tensors)])[0]
+        if module_state:
+            tensors = {name: all_gather(self._group, name, tensors.get(name, torch.empty(0)))[0] for name in names}
+            self.model.load_state_dict(decode(module_state, tensors), strict=False)
         held = by_name(self.pieces())
         for name in dict.fromkeys(keys.values()):
             whole = state[name].detach().to(spreads[name].dtype) if self._group.rank == 0 else None

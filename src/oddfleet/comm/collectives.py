@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
-from oddfleet.comm.group import Group
+from oddfleet.comm.group import BACKGROUND, BLOCKING, Group
 from oddfleet.comm.raw import as_bytes, dtype_name, dtype_named, from_bytes, host_bytes
 from oddfleet.spec.errors import Error
 
@@ -22,8 +22,8 @@ _INLINE_BYTES = 40_000  # Up to here a tensor rides with its header, which any s
 
 def start_sum(group: Group, tensor: Tensor) -> Work:
     """Begin to sum a contiguous tensor over all ranks, in place. `group.wait` finishes it."""
-    group.bytes_sent += 2 * tensor.nbytes * (group.size - 1) // group.size
-    return group.lanes.background.all_reduce(tensor)
+    group.count(2 * tensor.nbytes * (group.size - 1) // group.size)
+    return group.lane(BACKGROUND).all_reduce(tensor)
 
 
 def summed(group: Group, topic: str, tensor: Tensor) -> Tensor:
@@ -32,9 +32,9 @@ def summed(group: Group, topic: str, tensor: Tensor) -> Tensor:
     if tensor.nbytes <= _INLINE_BYTES or group.size == 1:
         return torch.stack(all_gather(group, topic, tensor)).sum(0)
     group.exchange(topic)
-    lane = group.lanes.blocking
+    lane = group.lane(BLOCKING)
     total = tensor.detach().to(lane.device, copy=True, memory_format=torch.contiguous_format)
-    group.bytes_sent += 2 * total.nbytes * (group.size - 1) // group.size
+    group.count(2 * total.nbytes * (group.size - 1) // group.size)
     group.wait(lane.all_reduce(total))
     return total.to(tensor.device)
 
@@ -76,12 +76,12 @@ def send(group: Group, tensor: Tensor | None, source: int, targets: Collection[i
     """Copy the source's tensor into each target's. The other ranks take part too, with None."""
     if not (others := sorted(set(targets) - {source})):
         return
-    lane = group.lanes.blocking
+    lane = group.lane(BLOCKING)
     buffer = nothing = torch.empty(0, dtype=torch.uint8, device=lane.device)
     if tensor is not None:
         buffer = as_bytes(tensor).to(lane.device)
     if len(others) == group.size - 1:
-        group.bytes_sent += buffer.nbytes * len(others) * (group.rank == source)
+        group.count(buffer.nbytes * len(others) * (group.rank == source))
         group.wait(lane.broadcast(buffer, source))
     else:
         for target in others:
@@ -94,8 +94,8 @@ def send(group: Group, tensor: Tensor | None, source: int, targets: Collection[i
 
 def all_to_all(group: Group, into: Tensor, sent: Tensor, into_sizes: Sequence[int], sent_sizes: Sequence[int]) -> None:
     """Deal out runs of a flat tensor to all ranks, and collect theirs. Both are on the lane's device."""
-    group.bytes_sent += (sum(sent_sizes) - sent_sizes[group.rank]) * sent.element_size()
-    group.wait(group.lanes.blocking.all_to_all(into, sent, into_sizes, sent_sizes))
+    group.count((sum(sent_sizes) - sent_sizes[group.rank]) * sent.element_size())
+    group.wait(group.lane(BLOCKING).all_to_all(into, sent, into_sizes, sent_sizes))
 
 
 def require_same(group: Group, topic: str, facts: Mapping[str, str], advice: str) -> None:

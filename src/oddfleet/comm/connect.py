@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -48,9 +49,9 @@ def connect(timeout_seconds: float = 600, present: torch.device | None = None) -
             "port. If a host has several interfaces, set GLOO_SOCKET_IFNAME to the one that reaches the others."
         ) from None
 
-    def open_lane(name: str) -> Lane:
+    def open_lane(name: str, ranks: Sequence[int]) -> Lane:
         gpu = device if backend == "nccl" else None
-        return Lane(dist.PrefixStore(name, store), rank, size, address, gpu, timeout_seconds)
+        return Lane(dist.PrefixStore(name, store), ranks.index(rank), len(ranks), address, gpu, timeout_seconds)
 
     return Group(rank, members, device, backend, lines, open_lane, timeout_seconds)
 

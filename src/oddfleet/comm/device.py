@@ -11,7 +11,7 @@ def choose_device(present: torch.device | None = None) -> torch.device:
     """The launcher's choice, else the accelerator that the model is on (`present`), else this rank's GPU or the CPU."""
     if named := os.environ.get("ODDFLEET_DEVICE"):
         device = _named(named)
-    elif present is not None and present.type not in ("cpu", "meta"):
+    elif present is not None and present.type not in ("cpu", "meta") and not _is_merely_the_first_gpu(present):
         device = present
     elif (local_rank := _local_rank()) < torch.cuda.device_count():
         device = torch.device("cuda", local_rank)
@@ -26,6 +26,11 @@ def synchronize(device: torch.device) -> None:
     """Wait for the kernels queued so far, but not for transfers on other streams."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def _is_merely_the_first_gpu(device: torch.device) -> bool:
+    """`model.to("cuda")` puts the model of every rank there."""
+    return device == torch.device("cuda", 0) and 0 < _local_rank() < torch.cuda.device_count()
 
 
 def _local_rank() -> int:

@@ -1,6 +1,7 @@
 """A lane: one Gloo or NCCL communicator, whose collectives all ranks start in the same order."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
 
 _CONNECT = timedelta(seconds=60)
 
@@ -23,8 +25,12 @@ class Lane:
         self._neighbour = (rank + 1) % size
         # Whoever waits keeps the deadline, and names the late rank. This one only has to come later.
         self._timeout = timedelta(seconds=2 * timeout_seconds) + _CONNECT
+        self._unfinished: list[dist.Work] = []
         self._backend: Any
         if gpu is not None:
+            # A failure must raise, not end the process; and a first collective must not block to connect.
+            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+            os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
             nccl = dist.ProcessGroupNCCL.Options()
             nccl._timeout = self._timeout
             self._backend = dist.ProcessGroupNCCL(store, rank, size, nccl)
@@ -44,6 +50,9 @@ class Lane:
         options.rootRank = source
         return self._start(self._backend.broadcast, [tensor], options=options)
 
+    def all_gather(self, into: list[Tensor], tensor: Tensor) -> dist.Work:
+        return self._start(self._backend.allgather, [into], [tensor], options=AllgatherOptions())
+
     def all_to_all(self, into: Tensor, sent: Tensor, into_sizes: Sequence[int], sent_sizes: Sequence[int]) -> dist.Work:
         options = dist.AllToAllOptions()
         return self._start(self._backend.alltoall_base, into, sent, into_sizes, sent_sizes, options=options)
@@ -51,6 +60,7 @@ class Lane:
     def _start(self, collective: Any, *arguments: object, options: Any) -> dist.Work:
         options.timeout = self._timeout
         work: dist.Work = collective(*arguments, options)
+        self._unfinished = [earlier for earlier in self._unfinished if not earlier.is_completed()] + [work]
         return work
 
     def abort(self) -> None:
@@ -63,4 +73,17 @@ class Lane:
             self._backend.recv([torch.empty(1)], self._neighbour, 0).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        self._backend.shutdown()
+        if all(work.is_completed() for work in self._unfinished):
+            self._backend.shutdown()
+        else:
+            self.abort()
+
+
+def abort_lanes(lanes: Sequence[Lane]) -> None:
+    with contextlib.ExitStack() as together:
+        if lanes and lanes[0].device.type == "cuda":  # One after the other, NCCL's aborts can wait for each other.
+            nccl: Any = dist.ProcessGroupNCCL
+            nccl._group_start()
+            together.callback(nccl._group_end)
+        for lane in lanes:
+            lane.abort()

@@ -6,11 +6,13 @@ waits for something turns `pump`.
 """
 
 import json
+import os
 import secrets
 import selectors
 import socket
 import struct
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +32,18 @@ _SILENT_HOST = {
 }
 
 
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """Or a forked child, such as a data worker, would keep the lines of a dead rank open."""
+    for inherited in list(_open_sockets):
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
 class Message(NamedTuple):
     head: dict[str, Any]
     body: bytes = b""
@@ -40,6 +54,8 @@ class Line:
     socket: socket.socket
     messages: deque[Message] = field(default_factory=deque)
     lost_at: float | None = None
+    farewell: int | None = None
+    """How many calls the peer had made when it closed its group. None if it hasn't, or if it died."""
     unsent: bytearray = field(default_factory=bytearray)
     unread: bytearray = field(default_factory=bytearray)
 
@@ -47,7 +63,10 @@ class Line:
 class Lines:
     def __init__(self, sockets: Mapping[int, socket.socket]) -> None:
         self.peers = {rank: Line(sockets[rank]) for rank in sorted(sockets)}
+        self.calls = 0
+        """How many this rank has begun since its last failure."""
         self._selector = selectors.DefaultSelector()
+        _open_sockets.update(sockets.values())
         for line in self.peers.values():
             line.socket.setblocking(False)
             line.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -76,6 +95,7 @@ class Lines:
                 self._read(key.data)
 
     def close(self) -> None:
+        self.post(Message({"farewell": self.calls}))
         self._selector.close()
         for line in self.peers.values():
             line.socket.close()
@@ -106,7 +126,11 @@ class Lines:
             middle = _FRAME.size + head_bytes
             if len(line.unread) < (end := middle + body_bytes):
                 break
-            line.messages.append(Message(json.loads(line.unread[_FRAME.size : middle]), bytes(line.unread[middle:end])))
+            head = json.loads(line.unread[_FRAME.size : middle])
+            if "farewell" in head:
+                line.farewell = head["farewell"]
+            else:
+                line.messages.append(Message(head, bytes(line.unread[middle:end])))
             del line.unread[:end]
 
 

@@ -23,6 +23,21 @@ def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=dtype).view(shape)
 
 
+def join_bytes(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """One message from tensors of any dtypes. The widest come first, so that all are aligned."""
+    return torch.cat([as_bytes(tensors[index]).to(device) for index in _widest_first(tensors)])
+
+
+def split_bytes(message: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    order = _widest_first(like)
+    parts = dict(zip(order, message.split([like[index].nbytes for index in order]), strict=True))
+    return [parts[index].view(tensor.dtype).view(tensor.shape) for index, tensor in enumerate(like)]
+
+
+def _widest_first(tensors: Sequence[Tensor]) -> list[int]:
+    return sorted(range(len(tensors)), key=lambda index: -tensors[index].element_size())
+
+
 def checksum(tensor: Tensor) -> int:
     return zlib.crc32(host_bytes(tensor))
 

@@ -2,14 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from numbers import Integral
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
+from oddfleet.comm.raw import checksum
 from oddfleet.data.loading import Source, from_indexed, from_iterable
 from oddfleet.rows.batch import Batch, LoadedRows, Position
 from oddfleet.spec.errors import Error
@@ -54,7 +57,10 @@ class Batches:
         self._stream = f"{self._size} rows, seed {source.seed}{', shuffled' * source.shuffle}"
         settings = {"the dataset": self._stream, "batch_size": source.batch_size, "drop_last": source.drop_last}
         facts = {name: str(value) for name, value in {**settings, "epochs": epochs}.items()}
-        require_same(group, "their batches", facts, "Give every rank the same dataset and arguments.")
+        facts["the checksum of its subset's indices"] = str(_subset_checksum(source.dataset))
+        require_same(
+            group, "their batches", facts, "Give every rank the same dataset and arguments, and seed any random split."
+        )
         self._most_workers = max(group.exchange("the number of workers", workers))
         self._group, self._source, self._epochs, self._workers = group, source, epochs, workers
         self._positions, self._split = positions, split
@@ -77,10 +83,16 @@ class Batches:
         first = self._positions.to_resume.get(self._stream, Position(self._stream, 0, 0))
         epochs = itertools.count(first.epoch) if self._epochs is None else range(first.epoch, self._epochs)
         starts = (first if epoch == first.epoch else Position(self._stream, epoch, 0) for epoch in epochs)
+        loaded = None
         for loaded in self._load(self._source, starts, training=True):
             self._epoch = loaded.end.epoch
             yield loaded
-        self._positions.to_resume.pop(self._stream, None)
+        if self._positions.to_resume.pop(self._stream, None) and loaded is None and self._group.rank == 0:
+            warnings.warn(
+                "The checkpoint had come to the end of these batches, so none are left. To go on, raise `epochs`; in "
+                "a loop that makes batches for each epoch, pass seed=epoch.",
+                stacklevel=2,
+            )
 
     def _every_row_once(self) -> Iterator[LoadedRows]:
         source = dataclasses.replace(self._source, drop_last=False)
@@ -103,9 +115,16 @@ class Batches:
 def for_evaluation(batches: Iterable[Any]) -> Iterator[Any]:
     if isinstance(batches, Batches):
         return batches._every_row_once()
-    if hasattr(batches, "keys") or hasattr(batches, "shape") or not hasattr(batches, "__iter__"):
+    if isinstance(batches, Mapping) or hasattr(batches, "shape") or not hasattr(batches, "__iter__"):
         raise Error(f"evaluate takes batches, not one {type(batches).__name__}. For a single batch, pass [batch].")
     return iter(batches)
+
+
+def _subset_checksum(dataset: Any) -> int:
+    """An unseeded `random_split` differs between ranks, and each loads other rows, so no batch would show it."""
+    if not isinstance(dataset, Subset):
+        return 0
+    return checksum(torch.as_tensor(dataset.indices)) ^ _subset_checksum(dataset.dataset)
 
 
 def _check(source: Source, epochs: int | None, workers: int) -> bool:
@@ -118,7 +137,7 @@ def _check(source: Source, epochs: int | None, workers: int) -> bool:
             raise Error(f"{name} must be a whole number of 0 or more, not {value!r}.")
     if isinstance(dataset, DataLoader):
         raise Error("batches takes a dataset, not a DataLoader. Pass its .dataset, or give its batches to step.")
-    if hasattr(dataset, "keys") or isinstance(dataset, str):
+    if isinstance(dataset, Mapping | str):
         raise Error(f"batches takes a dataset, not a {type(dataset).__name__}. Pass one split, such as data['train'].")
     indexed = (
         isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)

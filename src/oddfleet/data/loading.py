@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from oddfleet.data.order import shuffled_index, shuffled_stream
-from oddfleet.rows.batch import LoadedRows, Position
-from oddfleet.rows.generators import derive_seed, private_generators, seed_generators
+from oddfleet.rows.batch import LoadedRows, Position, cut_collated
+from oddfleet.rows.generators import derive_seed, drew_since, generator_states, private_generators, seed_generators
 from oddfleet.spec.shares import Split, rows_of
 
 T = TypeVar("T")
@@ -54,7 +54,15 @@ class Source(Dataset[LoadedRows]):
         held = rows_of(request.split, self.rank) or range(1)
         start = request.start
         with private_generators(derive_seed(self.seed, start.epoch, start.row), _CPU):
-            data = self.collate([fetch(row) for row in held])
+            items = [fetch(row) for row in held]
+            states = generator_states(_CPU)
+            data = self.collate(items)
+            if drew_since(states, _CPU):
+                # It draws for all its rows at once, as a masking collator does. So it must see the whole batch.
+                everything = range(sum(request.split))
+                items = [fetch(row) for row in everything]
+                seed_generators(derive_seed(self.seed, start.epoch, start.row, "collate"), _CPU)
+                data = cut_collated(self.collate(items), everything, held)
         return LoadedRows(
             data, held, request.split, Position(start.stream, start.epoch, start.row + sum(request.split))
         )

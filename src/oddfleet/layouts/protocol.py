@@ -3,14 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from oddfleet.comm.group import Group
 from oddfleet.pieces.piece import Piece
 from oddfleet.rows.batch import Batch
 from oddfleet.spec.profile import Profile
 from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 
-OnGradient = Callable[[Piece, bool], None]
-"""Told of each piece's gradient as soon as it is ready, and whether this is the last pass."""
+
+class Listener(Protocol):
+    """Hears of a backward pass as it goes, so that sending can overlap it. A sync is one."""
+
+    peers: Group
+    """The ranks whose rows make up the step's batch, for BatchNorm and `all_rows`."""
+
+    def counted(self, count: float) -> None: ...
+
+    def add(self, piece: Piece, last_pass: bool) -> None: ...
 
 
 class Layout(Protocol):
@@ -31,7 +40,7 @@ class Layout(Protocol):
         """Take in what the first batch showed."""
 
     def backward(
-        self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, on_gradient: OnGradient
+        self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
     ) -> Tally:
         """Compute the gradient of `factor` times the sum of the losses of this rank's rows."""
 
@@ -46,7 +55,9 @@ class Layout(Protocol):
 
     def recover(self, reasons: set[str]) -> None: ...
 
-    def evaluate(self, batch: Batch, split: Split) -> Tally: ...
+    def evaluate(self, batch: Batch, split: Split, peers: Group) -> Tally: ...
 
-    def predict(self, batch: Batch, split: Split, call: Callable[[Any, Any], Any], padding: int) -> Any:
+    def predict(
+        self, batch: Batch, split: Split, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
+    ) -> Any:
         """`call(model, batch)` for all rows. Integer results of unequal length are filled up with `padding`."""

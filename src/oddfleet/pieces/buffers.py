@@ -50,7 +50,7 @@ class Snapshot:
         self._saved = [(slot, slot.tensor, slot.tensor.detach().clone()) for slot in slots if slot.tensor is not None]
 
     def changes(self) -> dict[str, Tensor]:
-        """New minus old, in float64, for each changed buffer but BatchNorm's."""
+        """New minus old, in float64, for each changed buffer but BatchNorm's. An infinite start counts as 0."""
         return {
             slot.name: _difference(now, old)
             for slot, _, old, now in self._tracked()
@@ -71,9 +71,9 @@ class Snapshot:
                 yield slot, tensor, old, now
 
 
-def widened(tensor: Tensor) -> Tensor:
+def in_float64(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def _difference(new: Tensor, old: Tensor) -> Tensor:
-    return torch.where(new == old, 0, widened(new) - widened(old))
+    return torch.where(new == old, 0, in_float64(new) - in_float64(old).nan_to_num(0, 0, 0))

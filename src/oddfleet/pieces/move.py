@@ -54,7 +54,7 @@ def move(group: Group, spread: Spread, held: Mapping[Box, Tensor], targets: Plac
         for source, owners in spread.places.items():
             if (part := overlap(source, target)) is None:
                 continue
-            have = inside(held[source], source, part) if group.rank in owners else None
+            have = inside(held[source], source, part) if source in held else None
             want = inside(result[target], target, part) if group.rank in receivers else None
             if have is not None and want is not None and target not in held:
                 want.copy_(have)

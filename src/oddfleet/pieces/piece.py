@@ -1,5 +1,6 @@
 """`Piece`: the one type in which layouts meet syncs, the optimizer and checkpoints."""
 
+import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -25,6 +26,16 @@ class Piece:
     @classmethod
     def whole(cls, name: str, tensor: Tensor, ranks: Iterable[int]) -> Self:
         return cls(name, tuple(tensor.shape), whole_box(tensor.shape), tuple(ranks), tensor)
+
+
+def in_parts(pieces: Sequence[Piece], ends: Sequence[float], *, keep_empty: bool = False) -> list[list[Piece]]:
+    """The pieces in order, in parts that end near these fractions of their bytes."""
+    total, done = sum(piece.tensor.nbytes for piece in pieces), 0
+    parts: list[list[Piece]] = [[] for _ in ends]
+    for piece in pieces:
+        parts[bisect.bisect_left(ends, (done + piece.tensor.nbytes / 2) / (total or 1))].append(piece)
+        done += piece.tensor.nbytes
+    return [part for part in parts if part or keep_empty]
 
 
 def whole_box(shape: Sequence[int]) -> Box:

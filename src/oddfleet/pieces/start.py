@@ -69,7 +69,8 @@ def start_alike(group: Group, model: nn.Module, optimizers: Sequence[Optimizer])
         return
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     tensors: dict[str, Tensor] = dict([*model.named_parameters(), *model.named_buffers()])
-    require_same(group, "their models", _described(tensors), "Build the same model on every rank.")
+    kinds = {name or "the model": f"a {type(module).__name__}" for name, module in model.named_modules()}
+    require_same(group, "their models", _described(tensors) | kinds, "Build the same model on every rank.")
 
     settings: dict[str, str] = {}
     state: dict[str, Tensor] = {}

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,12 @@ from torch.optim import Optimizer
 
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.errors import Error
+
+
+class Applied(NamedTuple):
+    updated: bool
+    grad_norm: float
+    grad_norms: dict[str, float]
 
 
 class Update:
@@ -36,28 +42,40 @@ class Update:
             )
         return [piece for piece in found if piece.tensor.requires_grad]
 
-    def apply(self, pieces: Sequence[Piece], divisor: float, loss: float) -> tuple[float, bool]:
-        """Update by the gradients over `divisor`, if they and the loss are finite. Returns their norm, and if so."""
+    def apply(self, pieces: Sequence[Piece], divisor: float, loss: float, weight: float) -> Applied:
+        """Update by the gradients over `divisor`, clipped and then times `weight`, if they and the loss are finite."""
         factor = 1 / divisor if divisor else math.nan
-        gradients = [_values(piece.tensor) for piece in pieces if piece.tensor.grad is not None]
-        norm = _norm(gradients) * factor
+        seen: set[int] = set()
+        named = {piece.name: _values(piece.tensor, seen) for piece in pieces if piece.tensor.grad is not None}
+        gradients = list(named.values())
+        norms = {name: norm * factor for name, norm in zip(named, norms_of(gradients), strict=True)}
+        norm = math.hypot(*norms.values())
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            return norm, False
-        if not gradients:
+            return Applied(False, norm, norms)
+        if not gradients and weight:
             raise Error(
                 "The loss depends on no parameter that the optimizer trains. Compute it from the model that the loss "
                 "is passed, without detach() or no_grad()."
             )
         if self._clip_norm is not None:
             factor *= min(1.0, self._clip_norm / (norm + 1e-6))  # As torch.nn.utils.clip_grad_norm_ has it.
-        if not math.isclose(factor, 1, rel_tol=1e-15):
-            torch._foreach_mul_(gradients, factor)
-        if self._clip_value is not None:
-            torch._foreach_clamp_min_(gradients, -self._clip_value)
-            torch._foreach_clamp_max_(gradients, self._clip_value)
-        for stepper in [*self.optimizers, *self.schedulers]:
-            stepper.step()
-        return norm, True
+        if gradients and not math.isclose(factor * weight, 1, rel_tol=1e-15):
+            torch._foreach_mul_(gradients, factor * weight)
+        if gradients and self._clip_value is not None:
+            torch._foreach_clamp_min_(gradients, -self._clip_value * weight)
+            torch._foreach_clamp_max_(gradients, self._clip_value * weight)
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return Applied(True, norm, norms)
+
+    def bytes_to_come(self, pieces: Sequence[Piece]) -> int:
+        """For gradients, and for two moments, as Adam has, where an optimizer has made no state yet."""
+        started = {id(key) for optimizer in self.optimizers for key, state in optimizer.state.items() if state}
+        return sum(piece.tensor.nbytes * (1 if id(piece.tensor) in started else 3) for piece in pieces)
+
+    def step_schedulers(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.step()
 
 
 def move_optimizer_state(optimizer: Optimizer) -> None:
@@ -67,22 +85,26 @@ def move_optimizer_state(optimizer: Optimizer) -> None:
             state.update({k: v.to(parameter.device) for k, v in state.items() if isinstance(v, Tensor) and v.dim()})
 
 
-def _values(parameter: Tensor) -> Tensor:
+def _values(parameter: Tensor, seen: set[int]) -> Tensor:
+    """What may be scaled in place. Autograd may have given two parameters the same memory."""
     assert parameter.grad is not None
     if parameter.grad.is_sparse:
         parameter.grad = parameter.grad.coalesce()
         return parameter.grad.values()
+    if parameter.grad.data_ptr() in seen:
+        parameter.grad = parameter.grad.clone()
+    seen.add(parameter.grad.data_ptr())
     return parameter.grad
 
 
-def _norm(gradients: list[Tensor]) -> float:
-    halves = [gradient for gradient in gradients if gradient.element_size() < 4]
-    others = [gradient for gradient in gradients if gradient.element_size() >= 4]
-    norms = [
-        *(torch._foreach_norm(halves, 2, dtype=torch.float32) if halves else ()),
-        *(torch._foreach_norm(others, 2) if others else ()),
-    ]
-    return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0
+def norms_of(tensors: list[Tensor]) -> list[float]:
+    """With one host synchronisation, and in 32 bits at least."""
+    norms: dict[int, Tensor] = {}
+    for narrow in (False, True):
+        if alike := {index: tensor for index, tensor in enumerate(tensors) if (tensor.element_size() < 4) == narrow}:
+            found = torch._foreach_norm(list(alike.values()), 2, dtype=torch.float32 if narrow else None)
+            norms |= zip(alike, found, strict=True)
+    return torch.stack([norms[index] for index in range(len(tensors))]).tolist() if tensors else []
 
 
 def _listed(value: Any) -> list[Any]:

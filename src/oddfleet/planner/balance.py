@@ -5,6 +5,7 @@ against the present ones on each recent step's own timings, so whatever slows al
 if they would have won clearly on each of the last few steps, or slightly but steadily over many.
 """
 
+import dataclasses
 import math
 import statistics
 from collections import deque
@@ -15,6 +16,7 @@ from oddfleet.spec.shares import Split, normalise, split_rows
 from oddfleet.spec.tally import Tally
 
 _SETTLING_STEPS = 4
+_MOST_POOLED = 1.25
 _FEW_STEPS, _CLEAR_GAIN = 6, 0.06
 _MANY_STEPS, _SLIGHT_GAIN, _STANDARD_ERRORS = 24, 0.025, 3.5
 _TRIAL_COST = 0.02  # The part of the time that may go to finding out whether an idle rank has recovered.
@@ -74,7 +76,7 @@ class Balance:
         self._steps += 1
         recent = list(self._history)[-_FEW_STEPS:]
         if self._steps <= _SETTLING_STEPS:
-            self._adopt(recent[1:] or recent)  # The first step is slowed by allocations.
+            self._adopt([dataclasses.replace(timing, paces=_settled_paces(recent)) for timing in recent])
         elif not self._fixed and (window := self._window_that_gains(recent)):
             self._adopt(window)
             self._history = deque(recent, maxlen=_MANY_STEPS)
@@ -114,6 +116,20 @@ def _typical(window: Sequence[_Timing]) -> _Timing:
     paces = tuple(statistics.median(column) for column in zip(*(timing.paces for timing in window), strict=True))
     rows = statistics.median_high(timing.rows for timing in window)
     return _Timing(rows, paces, statistics.median(timing.growth for timing in window), None)
+
+
+def _settled_paces(window: Sequence[_Timing]) -> tuple[float, ...]:
+    """From a few steps only. Noise can only slow a step, so each rank's best counts.
+
+    A rank whose best is within a faster rank's usual can't be told from that one, and gets the same pace.
+    """
+    best = [min(column) for column in zip(*(timing.paces for timing in window), strict=True)]
+    usual, leader = _typical(window).paces, None
+    for rank in sorted(range(len(best)), key=best.__getitem__):
+        if leader is None or best[rank] > min(usual[leader], _MOST_POOLED * best[leader]):
+            leader = rank
+        best[rank] = best[leader]
+    return tuple(best)
 
 
 def _leads(window: Sequence[_Timing]) -> tuple[float, ...]:

@@ -9,7 +9,6 @@ from oddfleet.comm.group import Group
 from oddfleet.pieces.piece import Piece
 from oddfleet.planner.balance import Balance
 from oddfleet.probe.links import probe_all_reduce
-from oddfleet.probe.memory import rank_memory
 from oddfleet.probe.rehearsal import rehearse
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.loss import Objective
@@ -17,7 +16,6 @@ from oddfleet.rows.memory import RowLimit
 from oddfleet.spec.fleet import Collective
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.profile import Profile
-from oddfleet.spec.shares import Split
 
 _FORWARD_PART = 1 / 3  # Of a step's computing. Gradients can travel during the rest.
 
@@ -41,17 +39,14 @@ class Planner:
             devices=tuple(f"{member.device} on {member.host}" for member in self._group.members),
         )
 
-    def split(self, batch: Batch, *, training: bool) -> Split:
-        return batch.loaded[0].split if batch.loaded else self.balance.split(batch.rows, training=training)
-
     def measure(
-        self, objective: Objective, batch: Batch, trained: Sequence[Piece], limit: RowLimit
+        self, objective: Objective, batch: Batch, trained: Sequence[Piece], limit: RowLimit, reserved_bytes: int
     ) -> tuple[Profile, Collective | None]:
         """Rehearse on every rank. Returns the profile that all agree on, and the link if buckets may follow it."""
         group = self._group
         gradient_bytes = sum(piece.tensor.nbytes for piece in trained)
         gradient_bytes = max(group.exchange("the start of the rehearsal", gradient_bytes))
-        mine = rehearse(objective, batch, trained, limit, rank_memory(group).free_bytes, group.size)
+        mine = rehearse(group, objective, batch, trained, limit, reserved_bytes)
         rehearsals = group.exchange("the end of the rehearsal", [dataclasses.asdict(mine), batch.rows])
         self.balance.start([rehearsal["seconds_per_row"] for rehearsal, _ in rehearsals], rehearsals[0][1])
         profile = _agreed([Profile(**rehearsal["profile"]) for rehearsal, _ in rehearsals if rehearsal["profile"]])

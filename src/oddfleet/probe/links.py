@@ -10,7 +10,7 @@ from torch import Tensor
 
 from oddfleet.comm.collectives import all_gather, all_to_all, send, start_sum
 from oddfleet.comm.device import synchronize
-from oddfleet.comm.group import Group
+from oddfleet.comm.group import BLOCKING, Group
 from oddfleet.spec.fleet import Collective, Link
 
 _FIRST_BYTES = 1 << 17
@@ -61,7 +61,7 @@ def _curve(group: Group, transfer: Transfer, most_bytes: float = math.inf) -> tu
 
 
 def _seconds(group: Group, transfer: Transfer, size_bytes: int, repeats: int) -> float:
-    tensor = torch.zeros(size_bytes // 4, dtype=torch.float32, device=group.lanes.blocking.device)
+    tensor = torch.zeros(size_bytes // 4, dtype=torch.float32, device=group.lane(BLOCKING).device)
     samples = []
     for _ in range(repeats):
         group.exchange("a timed transfer")

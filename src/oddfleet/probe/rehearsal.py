@@ -1,4 +1,4 @@
-"""Rehearsing the user's loss on a few rows of the first batch, on this rank alone.
+"""Rehearsing the user's loss on a few rows of the first batch, each rank for itself.
 
 It shows the order of the gradients, the memory and the time that a row takes, and whether the batch may be split.
 Buffers are put back and gradients dropped. The caller keeps the random generators private.
@@ -6,31 +6,37 @@ Buffers are put back and gradients dropped. The caller keeps the random generato
 
 import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oddfleet.comm.device import synchronize
+from oddfleet.comm.group import Group
 from oddfleet.pieces.buffers import Snapshot, buffer_slots
 from oddfleet.pieces.piece import Piece
+from oddfleet.probe.memory import rank_memory
 from oddfleet.probe.split_check import check_split
 from oddfleet.rows.backward import backward, graph_nodes
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.coupling import gathering
 from oddfleet.rows.loss import Objective, Outcome
 from oddfleet.rows.memory import RowLimit, free_caches, is_out_of_memory
+from oddfleet.rows.modes import local_forward, with_forwards
 from oddfleet.spec.errors import Error
 from oddfleet.spec.profile import Profile
+
+T = TypeVar("T")
 
 _FIRST_ROWS = 2  # The fewest that BatchNorm takes.
 _CHECKED_ROWS = 5
 _LONG_ENOUGH_SECONDS = 0.15
 _PEAK_OVER_SAVED = 1.5  # Backward needs room for its temporaries, beside the tensors that forward saved.
 _USABLE = 0.85  # Of the free memory. The rest is for fragmentation and for other programs.
-_COPIES_OF_TRAINED = 4  # Still to be allocated: a gradient, Adam's two moments, and the optimizer's temporaries.
+_LEAST_ROOM = 0.2  # Of the free memory, however much gradients and the optimizer are expected to take.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,27 +46,42 @@ class Rehearsal:
 
 
 def rehearse(
-    objective: Objective,
-    batch: Batch,
-    trained: Sequence[Piece],
-    limit: RowLimit,
-    free_bytes: int,
-    ranks: int,
+    group: Group, objective: Objective, batch: Batch, trained: Sequence[Piece], limit: RowLimit, reserved_bytes: int
 ) -> Rehearsal:
-    """Learn what can be learnt, and set `limit`'s estimate."""
-    while True:
-        try:
-            return _rehearse(objective, batch, trained, limit, free_bytes, ranks)
-        except _RanOut as full:
-            if full.rows == 1:  # This rank may never be given a row. If it is, that step says so.
-                return Rehearsal()
-            limit.ran_out(batch, full.rows, full)
-        except Error:
-            raise
-        except Exception:
-            # The loss may need more rows than these. If it is simply broken, the step itself will show that.
-            return Rehearsal()
-        free_caches(objective.device)
+    """Learn what can be learnt, and set `limit`'s estimate. `reserved_bytes` are yet to be allocated for the update."""
+    free_bytes = rank_memory(group).free_bytes
+    room_bytes = max(_USABLE * free_bytes - reserved_bytes, _LEAST_ROOM * free_bytes)
+
+    def first(rows: int) -> range:
+        return batch.held[: min(rows, limit.rows(batch))]
+
+    def observe() -> Profile:
+        rows = first(_FIRST_ROWS)
+        profile, saved_bytes = _observe(objective, batch, rows, trained)
+        limit.estimate = max(1.0, room_bytes * len(rows) / (_PEAK_OVER_SAVED * saved_bytes + 1)) * limit.growth(batch)
+        if group.size == 1 and limit.rows(batch) == batch.rows:
+            return profile
+        # Where a pass takes one row, two still fit without gradients. Otherwise the loss may take gradients itself.
+        with torch.set_grad_enabled(limit.rows(batch) > 1):
+            return check_split(objective, batch, batch.held[: max(2, len(first(_CHECKED_ROWS)))], profile)
+
+    def time_of(rows: int) -> tuple[int, float]:
+        return len(first(rows)), _time(objective, batch, first(rows))
+
+    norms = [module for module in objective.model.modules() if isinstance(module, nn.SyncBatchNorm)]
+    with with_forwards({norm: local_forward(norm) for norm in norms}):
+        profile, seconds_per_row = _if_possible(observe, batch, limit, objective.device), None
+        # Few rows overstate a row's time, most of all on a GPU. So take more, up to an even share. All ranks make
+        # the same number of passes, for the sake of a loss with collectives of its own.
+        wanted, most, more = _FIRST_ROWS, max(_FIRST_ROWS, batch.rows // group.size), group.size > 1
+        while more:
+            timed = profile and _if_possible(functools.partial(time_of, wanted), batch, limit, objective.device)
+            if timed:
+                seconds_per_row = timed[1] / timed[0] / limit.growth(batch)
+            too_short = bool(timed and timed[1] < _LONG_ENOUGH_SECONDS and timed[0] == wanted < most)
+            wanted = min(most, 4 * wanted) if too_short else wanted
+            more = any(group.exchange("a timed rehearsal", too_short))
+    return Rehearsal(profile, seconds_per_row)
 
 
 class _RanOut(Exception):
@@ -69,26 +90,20 @@ class _RanOut(Exception):
         self.rows = rows
 
 
-def _rehearse(
-    objective: Objective, batch: Batch, trained: Sequence[Piece], limit: RowLimit, free_bytes: int, ranks: int
-) -> Rehearsal:
-    def first(rows: int) -> range:
-        return batch.held[: min(rows, limit.rows(batch))]
-
-    rows = first(_FIRST_ROWS)
-    profile, saved_bytes = _observe(objective, batch, rows, trained)
-    room = _USABLE * free_bytes - _COPIES_OF_TRAINED * sum(piece.tensor.nbytes for piece in trained)
-    limit.estimate = max(1.0, room * len(rows) / (_PEAK_OVER_SAVED * saved_bytes + 1)) * limit.growth(batch)
-
-    if ranks > 1 or limit.rows(batch) < batch.rows:
-        profile = check_split(objective, batch, first(_CHECKED_ROWS), profile)
-    if ranks == 1:
-        return Rehearsal(profile)
-    # Few rows overstate a row's time, most of all on a GPU. So take more, up to an even share.
-    most = len(first(max(len(rows), batch.rows // ranks)))
-    while (seconds := _time(objective, batch, rows)) < _LONG_ENOUGH_SECONDS and len(rows) < most:
-        rows = first(min(most, 4 * len(rows)))
-    return Rehearsal(profile, seconds / len(rows) / limit.growth(batch))
+def _if_possible(attempt: Callable[[], T], batch: Batch, limit: RowLimit, device: torch.device) -> T | None:
+    while True:
+        try:
+            return attempt()
+        except _RanOut as full:
+            if full.rows == 1:  # This rank may never be given a row. If it is, that step says so.
+                return None
+            limit.ran_out(batch, full.rows, full)
+        except Error:
+            raise
+        except Exception:
+            # The loss may need more rows than these. If it is simply broken, the step itself will show that.
+            return None
+        free_caches(device)
 
 
 def _observe(objective: Objective, batch: Batch, rows: range, trained: Sequence[Piece]) -> tuple[Profile, int]:

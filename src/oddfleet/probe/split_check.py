@@ -16,6 +16,7 @@ from oddfleet.rows.batch import Batch
 from oddfleet.rows.generators import drew_since, generator_states
 from oddfleet.rows.loss import Objective
 from oddfleet.rows.modes import eval_mode
+from oddfleet.spec.errors import Error
 from oddfleet.spec.profile import BufferRule, Profile
 
 
@@ -34,26 +35,28 @@ def check_split(objective: Objective, batch: Batch, rows: range, profile: Profil
     if len(rows) < 2 or profile.couples_rows or any(norm.running_mean is None for norm in norms):
         return profile
     middle = (len(rows) - 1) // 2 or 1  # Unequal parts, so that a sum can't pass for a mean.
+    tolerance, rules = _tolerance(objective), dict[str, BufferRule | None]()
     for quiet in ([*norms, *dropouts], [model]):
         states = generator_states(objective.device)
         try:
             with eval_mode(quiet), warnings.catch_warnings(action="ignore"):  # They'd be about too few rows.
                 whole, *parts = (_try(objective, batch, part) for part in (rows, rows[:middle], rows[middle:]))
+        except Error:
+            raise
         except Exception:
             break
-        if not drew_since(states, objective.device):
-            tolerance = _tolerance(objective)
-            names = {name for trial in (whole, *parts) for name in trial.changes}
-            rules = {name: _rule(name, whole, parts, tolerance) for name in sorted(names)}
+        random = drew_since(states, objective.device)
+        for name in sorted({name for trial in (whole, *parts) for name in trial.changes}):
+            rules[name] = _rule(name, whole, parts, tolerance) or ("mean" if random else None)
+        if not random:
             return dataclasses.replace(profile, buffer_rules=rules, split_losses=_gap(whole, parts, tolerance))
-    return profile
+    return dataclasses.replace(profile, buffer_rules=rules)
 
 
 def _try(objective: Objective, batch: Batch, rows: range) -> _Trial:
     before = Snapshot(buffer_slots(objective.model))
     try:
-        with torch.enable_grad():  # The loss may take gradients itself.
-            outcome = objective(batch, rows)
+        outcome = objective(batch, rows)
         return _Trial(len(rows), float(outcome.mean.detach()), outcome.weight, before.changes())
     finally:
         before.restore()

@@ -1,5 +1,6 @@
 """What a trainer records of itself, if it has a run folder."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from oddfleet.report.run_folder import RunFolder
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import Evaluation, StepResult
 from oddfleet.spec.shares import Split
+
+_SUMMARY_STEPS = 100
 
 
 class Recorder:
@@ -41,8 +44,16 @@ class Recorder:
             figures = {name: value for name, value in vars(result).items() if name != "carry"}
             self._folder.add_line({"step": step, **figures, "rows": split})
             self._folder.write_plan(plan)
+            if step % _SUMMARY_STEPS == 1:
+                self._folder.write_timings()
 
     def evaluation(self, step: int, result: Evaluation, weights: str | None) -> None:
         if self._folder:
             prefix = f"eval_{weights}" if weights else "eval"
-            self._folder.add_to_step(step, {f"{prefix}_loss": result.loss, f"{prefix}_metrics": result.metrics})
+            self._folder.add_to_step(step, {f"{prefix}_{name}": value for name, value in vars(result).items()})
+            self._folder.write_timings()
+
+    def close(self) -> None:
+        if self._folder:
+            with contextlib.suppress(OSError):  # It may have been removed, and closing must not hide another error.
+                self._folder.write_timings()

@@ -1,4 +1,4 @@
-"""A run folder: `run.json`, `fleet.json`, `plan.json`, and a line a step in `metrics.jsonl`."""
+"""A run folder: `run.json`, `fleet.json`, `plan.json`, `timings.json`, and a line a step in `metrics.jsonl`."""
 
 import json
 import math
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oddfleet.report.timings import Timings
 from oddfleet.spec import stored
 from oddfleet.spec.errors import Error
 from oddfleet.spec.fleet import Fleet
@@ -28,14 +29,16 @@ class RunFolder:
         self._metrics = path / "metrics.jsonl"
         self._last: dict[str, Any] | None = None
         self._last_offset = self._end = 0
+        self._has_later_lines = False
         self._plan: Plan | None = None
+        self._timings = Timings()
         try:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise Error(f"The run folder {path} can't be made: {error.strerror}. Choose another.") from None
 
     def open(self, run_id: str, steps: int) -> None:
-        """Take a new folder, or go on in this run's own, without the lines that follow `steps`."""
+        """Take a new folder, or go on in this run's own. Lines that follow `steps` stay until a new step is taken."""
         owner = self._path / "run.json"
         if not owner.exists() and not self._metrics.exists():
             with owner.open("x") as file:
@@ -46,13 +49,15 @@ class RunFolder:
                 "the first step, to continue it."
             )
         self._last, self._last_offset, self._end = None, 0, 0
+        self._timings = Timings()
         self._metrics.touch()
-        with self._metrics.open("r+b") as file:
+        with self._metrics.open("rb") as file:
             for line in file:
                 if (record := _parsed(line)) is None or record["step"] > steps:
                     break
                 self._last, self._last_offset, self._end = record, self._end, self._end + len(line)
-            file.truncate(self._end)
+                self._timings.add(record)
+        self._has_later_lines = self._metrics.stat().st_size > self._end
 
     def write_fleet(self, fleet: Fleet) -> None:
         self._replace("fleet.json", fleet.to_json())
@@ -62,15 +67,23 @@ class RunFolder:
             self._replace("plan.json", plan_to_json(plan))
             self._plan = plan
 
+    def write_timings(self) -> None:
+        if self._timings.phases and not self._has_later_lines:
+            self._replace("timings.json", self._timings.to_json())
+
     def add_line(self, record: dict[str, Any]) -> None:
+        if self._has_later_lines and self._last is not None:
+            self._write_last()  # With what was added to it meanwhile.
+        self._has_later_lines = False
+        self._timings.add(record)
         self._last, self._last_offset = record, self._end
         self._write_last()
 
     def add_to_step(self, step: int, fields: dict[str, Any]) -> None:
         if self._last is None or self._last["step"] != step:
-            self.add_line({"step": step, **fields})
-        else:
-            self._last |= fields
+            self._last, self._last_offset = {"step": step}, self._end
+        self._last |= fields
+        if not self._has_later_lines:
             self._write_last()
 
     def _write_last(self) -> None:

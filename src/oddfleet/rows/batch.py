@@ -48,24 +48,37 @@ class Batch:
     def take(self, rows: range, device: torch.device) -> Any:
         """The user's batch, cut to some of its rows."""
 
-        def cut(tree: Any, first: int) -> Any:
-            def cut_leaf(_: str, leaf: Any) -> Any:
-                if isinstance(leaf, LoadedRows):
-                    return cut(leaf.data, leaf.held.start)
-                if not isinstance(leaf, Tensor):
-                    return leaf
-                part = _rows(leaf, rows.start - first, len(rows)) if leaf.dim() else leaf
-                # A copy, since a loss that edits its batch in place may be called again on the same rows.
-                return part.to(device, copy=True, non_blocking=device.type == "cuda")
+        def cut(_: str, leaf: Any) -> Any:
+            if isinstance(leaf, LoadedRows):
+                return map_leaves(place, cut_collated(leaf.data, leaf.held, rows))
+            return place(_, _rows(leaf, rows.start, len(rows)) if isinstance(leaf, Tensor) and leaf.dim() else leaf)
 
-            return map_leaves(cut_leaf, tree, is_leaf=is_loaded)
+        def place(_: str, leaf: Any) -> Any:
+            # A copy, since a loss that edits its batch in place may be called again on the same rows.
+            return leaf.to(device, copy=True, non_blocking=device.type == "cuda") if isinstance(leaf, Tensor) else leaf
 
-        return cut(self.tree, 0)
+        return map_leaves(cut, self.tree, is_leaf=is_loaded)
 
     def growth(self, reference: dict[str, int]) -> float:
         """How much larger these rows are than those of an earlier batch."""
         ratios = [size / reference[path] for path, size in self.row_sizes.items() if size and reference.get(path)]
         return max(ratios, key=lambda ratio: max(ratio, 1 / ratio), default=1.0)
+
+
+def cut_collated(data: Any, held: range, rows: range) -> Any:
+    """Some of the rows that a collate made. Its lists of strings and the like have an entry a row too."""
+
+    def by_rows(tree: Any) -> bool:
+        flat = isinstance(tree, list | tuple) and all(isinstance(entry, str | bytes | int | float) for entry in tree)
+        return (flat or getattr(tree, "ndim", 0) > 0) and len(tree) == len(held)
+
+    def cut(_: str, leaf: Any) -> Any:
+        start = rows.start - held.start
+        if not by_rows(leaf):
+            return leaf
+        return _rows(leaf, start, len(rows)) if isinstance(leaf, Tensor) else leaf[start : start + len(rows)]
+
+    return map_leaves(cut, data, is_leaf=by_rows)
 
 
 def is_loaded(leaf: Any) -> bool:

@@ -1,53 +1,47 @@
 """Joining what passes and ranks computed for their rows, such as a carry or a prediction, into one for all rows."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from numbers import Real
 from typing import Any
 
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from oddfleet.comm.collectives import all_gather
 from oddfleet.comm.group import Group
-from oddfleet.rows.tree import leaves, map_leaves
+from oddfleet.comm.raw import dtype_name, dtype_named, join_bytes, split_bytes
+from oddfleet.rows.tree import children_of, leaves, map_leaves, path_of, rebuilt
 from oddfleet.spec.errors import Error
 
 Part = tuple[int, Any]
 """A number of rows, and the tree that was computed for them."""
 
 
-def join_rows(group: Group, what: str, parts: Sequence[Part], like: Any, padding: float = 0) -> Any:
-    """One tree for the rows of all parts of all ranks, in order. `like` is a tree of the same structure.
+def join_rows(group: Group, what: str, parts: Sequence[Part], like: Any, padding: int | None = 0) -> Any:
+    """One tree for the rows of all parts of all ranks, in order. `like` is a tree with the containers' types.
 
-    Tensors are concatenated, and padded at the end where their other dimensions differ. Scalar tensors are averaged
-    by rows. Lists with a plain value a row are concatenated. Any other object can't travel, and becomes None.
+    Tensors and arrays are concatenated, and filled up with `padding` where their other dimensions differ. So are lists
+    with an entry a row. Scalars are averaged by rows. A model's cache, which is of some rows only, becomes None.
     """
-    mine = [dict(leaves(tree, what, _is_plain)) for _, tree in parts]
-    outlines = [
-        [rows, {path: _outline(leaf) for path, leaf in found.items()}]
-        for (rows, _), found in zip(parts, mine, strict=True)
-    ]
-    by_rank = group.exchange(what, outlines)
-    every = [outline for listed in by_rank for outline in listed]
-    _check(what, every)
-    if len(every) == 1 == group.size:
-        return map_leaves(lambda _, leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, parts[0][1])
-    if [path for path, _ in leaves(like, what, _is_plain)] != list(every[0][1]):
-        raise Error(f"The {what} changed its structure. Return the same tuples, lists and keys for every batch.")
-    counts = [rows for rows, _ in every]
+    if group.size == 1 and len(parts) == 1:
+        return detached(parts[0][1])
+    tensors: list[Tensor] = []
+    outlines = [[rows, _outline(tree, what, tensors)] for rows, tree in parts]
+    by_rank = group.exchange(what, [outlines, [[dtype_name(t.dtype), list(t.shape)] for t in tensors]])
+    message = join_bytes(tensors, group.device) if tensors else torch.empty(0, dtype=torch.uint8, device=group.device)
+    every: list[Part] = []
+    for (listed, kinds), data in zip(by_rank, all_gather(group, f"the tensors of the {what}", message), strict=True):
+        blanks = [torch.empty(shape, dtype=dtype_named(dtype), device="meta") for dtype, shape in kinds]
+        arrived = iter(split_bytes(data, blanks) if blanks else ())
+        every += [(rows, _filled(outline, arrived)) for rows, outline in listed]
+    return _join(what, like, [tree for _, tree in every], [rows for rows, _ in every], padding) if every else None
 
-    def join(path: str, _: Any) -> Any:
-        described = [found[path] for _, found in every]
-        if "shape" not in described[0]:
-            return _join_values([entry.get("value") for entry in described], counts)
-        own = [found[path].detach().flatten() for found in mine]
-        flats = all_gather(group, path, (torch.cat(own) if own else torch.empty(0)).to(group.device))
-        flat = torch.cat([flat for flat, listed in zip(flats, by_rank, strict=True) if listed])
-        shapes = [torch.Size(entry["shape"]) for entry in described]
-        runs = flat.split([shape.numel() for shape in shapes])
-        return _join_tensors([run.view(shape) for run, shape in zip(runs, shapes, strict=True)], counts, padding)
 
-    return map_leaves(join, like, what, _is_plain)
+def detached(tree: Any) -> Any:
+    return map_leaves(lambda _, leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def padding_of(model: object) -> int:
@@ -59,52 +53,102 @@ def padding_of(model: object) -> int:
     return 0
 
 
-def _is_plain(tree: Any) -> bool:
-    """Whether JSON keeps it as it is."""
-    if isinstance(tree, list):
-        return all(_is_plain(item) or (isinstance(item, dict) and _is_plain([*item, *item.values()])) for item in tree)
-    return isinstance(tree, str | int | float | None)
+def _outline(tree: Any, path: str, tensors: list[Tensor]) -> Any:
+    """The tree as JSON, without its tensors."""
+    if (children := children_of(tree)) is not None:
+        inner = [_outline(child, path_of(tree, path, key), tensors) for key, child in children.items()]
+        return (
+            ["list", inner]
+            if isinstance(tree, list)
+            else ["tuple", inner]
+            if isinstance(tree, tuple)
+            else ["dict", inner, list(children)]
+        )
+    if isinstance(tree, Tensor) or (isinstance(tree, numpy.ndarray) and tree.dtype.kind in "biufc"):
+        tensors.append(tree if isinstance(tree, Tensor) else torch.from_numpy(tree.copy()))
+        return ["tensor" if isinstance(tree, Tensor) else "array"]
+    if isinstance(tree, str | int | float | numpy.generic | None):
+        return ["value", tree.item() if isinstance(tree, numpy.generic) else tree]
+    if type(tree).__name__.endswith("Cache"):
+        return ["value", None]
+    raise Error(f"{path} is a {type(tree).__name__}, whose parts can't be joined. Return tensors, numbers or strings.")
 
 
-def _outline(leaf: Any) -> dict[str, Any]:
-    if isinstance(leaf, Tensor):
-        return {"shape": list(leaf.shape)}
-    return {"value": leaf} if _is_plain(leaf) else {}
+def _filled(outline: Any, tensors: Iterator[Tensor]) -> Any:
+    kind, *rest = outline
+    if kind in ("tensor", "array"):
+        return next(tensors) if kind == "tensor" else next(tensors).cpu().numpy()
+    if kind == "value":
+        return rest[0]
+    inner = [_filled(child, tensors) for child in rest[0]]
+    return inner if kind == "list" else tuple(inner) if kind == "tuple" else dict(zip(rest[1], inner, strict=True))
 
 
-def _check(what: str, outlines: Sequence[list[Any]]) -> None:
-    def structure(found: dict[str, Any]) -> list[tuple[str, int]]:
-        return [(path, len(entry["shape"]) if "shape" in entry else -1) for path, entry in found.items()]
+def _join(path: str, like: Any, parts: Sequence[Any], rows: Sequence[int], padding: int | None) -> Any:
+    first = parts[0]
+    if any(type(part) is not type(first) for part in parts) and not all(isinstance(part, Real) for part in parts):
+        raise Error(f"{path} has another type for some rows than for others. Return the same kind for all.")
+    if isinstance(first, Tensor):
+        return _join_tensors(path, parts, rows, padding)
+    if isinstance(first, numpy.ndarray):
+        return _join_tensors(path, [torch.from_numpy(part) for part in parts], rows, padding).numpy()
+    if isinstance(first, list | tuple) and _has_an_entry_a_row(path, parts, rows):
+        return type(first)(entry for part in parts for entry in part)
+    if (children := children_of(first)) is not None:
+        if any(list(children_of(part) or ()) != list(children) for part in parts):
+            raise Error(f"{path} has other entries for some rows than for others. Stack or pad them into a tensor.")
+        own = children_of(like) or {}
+        shape, own = (like, own) if list(own) == list(children) else (first, children)
+        joined = {
+            key: _join(path_of(shape, path, key), own[key], [p[key] for p in parts], rows, padding) for key in own
+        }
+        return rebuilt(shape, joined)
+    if all(part == first for part in parts):
+        return first
+    if any(isinstance(part, float) for part in parts):
+        return math.fsum(part * count for part, count in zip(parts, rows, strict=True)) / sum(rows)
+    raise Error(f"{path} is {first!r} for some rows and something else for others. Return a list with an entry a row.")
 
-    for rows, found in outlines:
-        if structure(found) != structure(outlines[0][1]):
-            raise Error(
-                f"The {what} has another structure for some rows than for others. Stack or pad it into tensors."
-            )
-        for path, entry in found.items():
-            if len(outlines) > 1 and entry.get("shape") and entry["shape"][0] % rows:
-                raise Error(
-                    f"{path} has the shape {tuple(entry['shape'])} for {rows} rows, so its parts can't be joined. "
-                    "Put rows in its first dimension; an LSTM's state needs .transpose(0, 1)."
-                )
+
+def _has_an_entry_a_row(path: str, parts: Sequence[Sequence[Any]], rows: Sequence[int]) -> bool:
+    """Otherwise the entries are several results, each for all rows."""
+    if any(len(part) % count or not part for part, count in zip(parts, rows, strict=True)):
+        return False
+    if len({len(part) for part in parts}) > 1:
+        return all(len(part) * rows[0] == len(parts[0]) * count for part, count in zip(parts, rows, strict=True))
+    if isinstance(parts[0], tuple):
+        return all(isinstance(entry, str) for entry in parts[0])
+    sizes = {
+        len(x) == n for part, n in zip(parts, rows, strict=True) for _, x in leaves(part, "") if getattr(x, "ndim", 0)
+    }
+    if sizes == {True} and len(set(rows)) == 1 and len(parts[0]) == rows[0]:
+        raise Error(
+            f"{path} may hold a tensor a row, or several tensors of rows. Stack the first; make the second a tuple."
+        )
+    return sizes != {True} and len(set(rows)) == 1
 
 
-def _join_tensors(tensors: Sequence[Tensor], rows: Sequence[int], padding: float) -> Tensor:
-    if not tensors[0].dim():
-        if all(torch.equal(tensor, tensors[0]) for tensor in tensors):
-            return tensors[0]
+def _join_tensors(path: str, tensors: Sequence[Tensor], rows: Sequence[int], padding: int | None) -> Tensor:
+    first = tensors[0]
+    if not any(tensor.dim() for tensor in tensors):
+        if all(torch.equal(tensor, first) for tensor in tensors):
+            return first
         return torch.stack([tensor * count for tensor, count in zip(tensors, rows, strict=True)]).sum(0) / sum(rows)
-    sizes = [max(tensor.shape[dim] for tensor in tensors) for dim in range(tensors[0].dim())]
-    value = 0 if tensors[0].is_floating_point() or tensors[0].dtype == torch.bool else padding
+    for tensor, count in zip(tensors, rows, strict=True):
+        if tensor.dim() != first.dim() or len(tensor) % count or len(tensor) * rows[0] != len(first) * count:
+            raise Error(
+                f"{path} has the shape {tuple(tensor.shape)} for {count} rows, so its parts can't be joined. "
+                "Put rows in its first dimension; an LSTM's state needs .transpose(0, 1)."
+            )
+    sizes = [max(tensor.shape[dim] for tensor in tensors) for dim in range(first.dim())]
 
     def padded(tensor: Tensor) -> Tensor:
         widths = [width for dim in range(tensor.dim() - 1, 0, -1) for width in (0, sizes[dim] - tensor.shape[dim])]
+        if any(widths) and padding is None:
+            raise Error(
+                f"The ranks padded their rows differently, so the parts of {path} don't line up. Pass a whole batch."
+            )
+        value = 0 if tensor.is_floating_point() or tensor.dtype == torch.bool else padding
         return F.pad(tensor, widths, value=value) if any(widths) else tensor
 
     return torch.cat([padded(tensor) for tensor in tensors])
-
-
-def _join_values(values: Sequence[Any], rows: Sequence[int]) -> Any:
-    if all(isinstance(value, list) and len(value) % count == 0 for value, count in zip(values, rows, strict=True)):
-        return [item for value in values for item in value]
-    return values[0] if all(value == values[0] for value in values) else None

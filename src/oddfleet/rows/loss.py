@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from oddfleet.rows.batch import Batch
+from oddfleet.rows.tree import leaves
 from oddfleet.spec.errors import Error
 
 
@@ -76,6 +77,12 @@ def _checked(answer: object, rows: int) -> Outcome:
     for name, value in (metrics or {}).items():
         if not isinstance(name, str) or not _is_scalar(value):
             raise Error(f"The metric {name!r} is {_described(value)}. Return a scalar mean under a string.")
+    for path, leaf in leaves(carry, "carry"):
+        if isinstance(leaf, Tensor) and leaf.dim() and len(leaf) != rows:
+            raise Error(
+                f"{path} has the shape {tuple(leaf.shape)} for {rows} rows. Put rows in its first dimension; an "
+                "LSTM's state needs .transpose(0, 1)."
+            )
     detached = {name: value.detach() if isinstance(value, Tensor) else value for name, value in (metrics or {}).items()}
     return Outcome(mean.reshape(()), weight, detached, carry)
 

@@ -28,7 +28,7 @@ class RowLimit:
     def __init__(self, microbatch_size: int | None) -> None:
         self.estimate: float | None = None
         self._microbatch_size = microbatch_size
-        self._learnt = math.inf
+        self._learnt: dict[str, float] = {}  # By the kind of work: what `generate` needs says nothing of training.
         self._first_sizes: dict[str, int] | None = None
 
     def growth(self, batch: Batch) -> float:
@@ -36,18 +36,20 @@ class RowLimit:
             self._first_sizes = batch.row_sizes
         return batch.growth(self._first_sizes)
 
-    def rows(self, batch: Batch, *, cautious: bool = True) -> int:
+    def rows(self, batch: Batch, kind: str = "training", *, cautious: bool = True) -> int:
         """Without caution, only a limit that was set or hit counts."""
         estimated = self.estimate if cautious and self._microbatch_size is None else None
-        fitting = min(self._learnt, math.inf if estimated is None else estimated) / self.growth(batch)
+        fitting = min(self._learnt.get(kind, math.inf), math.inf if estimated is None else estimated) / self.growth(
+            batch
+        )
         return max(1, int(min(fitting, self._microbatch_size or math.inf, batch.rows) + 1e-9))
 
-    def ran_out(self, batch: Batch, rows: int, error: BaseException) -> None:
+    def ran_out(self, batch: Batch, rows: int, error: BaseException, kind: str = "training") -> None:
         """Halve the pass. A single row gets a second try, since freeing caches may be enough."""
         growth = self.growth(batch)
-        if rows == 1 and self._learnt < growth:
+        if rows == 1 and self._learnt.get(kind, math.inf) < growth:
             raise Error(
                 f"Not even one row fits in this device's memory ({error}). Use shorter rows, a smaller model or "
                 "gradient checkpointing, or give this rank a share of 0."
             ) from error
-        self._learnt = (math.ceil(rows / 2) if rows > 1 else 0.5) * growth
+        self._learnt[kind] = (math.ceil(rows / 2) if rows > 1 else 0.5) * growth

@@ -1,9 +1,12 @@
-"""Eval mode for a while."""
+"""Changing how some modules behave, for a while."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 
 @contextlib.contextmanager
@@ -18,3 +21,22 @@ def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
         for module, training in modes.items():  # Parents come first, so that each child has the last word.
             if module.training != training:
                 module.train(training)
+
+
+@contextlib.contextmanager
+def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    own = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, earlier in own.items():
+            vars(module).pop("forward", None)
+            if earlier is not None:
+                vars(module)["forward"] = earlier
+
+
+def local_forward(layer: _BatchNorm) -> Callable[..., Any]:
+    """SyncBatchNorm's own would use the default process group."""
+    return functools.partial(_BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else layer.forward

@@ -9,26 +9,26 @@ from typing import Any
 
 def leaves(tree: Any, path: str, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[tuple[str, Any]]:
     """Each leaf, with the Python expression that reaches it from `path`."""
-    children = None if is_leaf and is_leaf(tree) else _children(tree)
+    children = None if is_leaf and is_leaf(tree) else children_of(tree)
     if children is None:
         yield path, tree
         return
     for key, child in children.items():
-        yield from leaves(child, _step(tree, path, key), is_leaf)
+        yield from leaves(child, path_of(tree, path, key), is_leaf)
 
 
 def map_leaves(
     function: Callable[[str, Any], Any], tree: Any, path: str = "", is_leaf: Callable[[Any], bool] | None = None
 ) -> Any:
     """A tree of the same types, with `function(path, leaf)` for each leaf."""
-    children = None if is_leaf and is_leaf(tree) else _children(tree)
+    children = None if is_leaf and is_leaf(tree) else children_of(tree)
     if children is None:
         return function(path, tree)
-    mapped = {key: map_leaves(function, child, _step(tree, path, key), is_leaf) for key, child in children.items()}
-    return _rebuilt(tree, mapped)
+    mapped = {key: map_leaves(function, child, path_of(tree, path, key), is_leaf) for key, child in children.items()}
+    return rebuilt(tree, mapped)
 
 
-def _children(tree: Any) -> dict[Any, Any] | None:
+def children_of(tree: Any) -> dict[Any, Any] | None:
     if isinstance(tree, Mapping):
         return dict(tree.items())
     if isinstance(tree, tuple | list):
@@ -38,24 +38,24 @@ def _children(tree: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _step(tree: Any, path: str, key: Any) -> str:
+def path_of(tree: Any, path: str, key: Any) -> str:
     return f"{path}[{key!r}]" if isinstance(tree, Mapping | tuple | list) else f"{path}.{key}"
 
 
-def _rebuilt(tree: Any, children: dict[Any, Any]) -> Any:
+def rebuilt(tree: Any, children: dict[Any, Any]) -> Any:
     if isinstance(tree, tuple | list):
         kind: Any = type(tree)
         return kind._make(children.values()) if hasattr(kind, "_make") else kind(children.values())
     if isinstance(tree, MutableMapping):
         # A shallow copy of a wrapper would share the dict inside it.
         wraps = not isinstance(tree, dict | UserDict)
-        rebuilt = copy.deepcopy(tree, {id(child): child for child in tree.values()}) if wraps else copy.copy(tree)
+        twin = copy.deepcopy(tree, {id(child): child for child in tree.values()}) if wraps else copy.copy(tree)
         for key, child in children.items():
-            rebuilt[key] = child
-        return rebuilt
+            twin[key] = child
+        return twin
     if isinstance(tree, Mapping):
         return children
-    rebuilt = copy.copy(tree)
+    twin = copy.copy(tree)
     for key, child in children.items():
-        object.__setattr__(rebuilt, key, child)  # Frozen dataclasses too, and without running __post_init__ again.
-    return rebuilt
+        object.__setattr__(twin, key, child)  # Frozen dataclasses too, and without running __post_init__ again.
+    return twin

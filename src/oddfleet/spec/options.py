@@ -1,13 +1,12 @@
-"""The names that `layout=`, `sync=` and `ema=` take, each a frozen class of options.
+"""Options: the frozen classes behind the names that `layout=`, `sync=` and `ema=` take. They check their own values."""
 
-As text, options follow the name: `"exact:bucket_mb=4"`.
-"""
-
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+import types
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import ClassVar, TypeVar, get_args, get_type_hints
+from typing import Any, ClassVar, Literal, Union, get_args, get_origin, get_type_hints
 
 from oddfleet.spec.errors import Error
 
@@ -20,13 +19,62 @@ def check_positive(name: str, value: object, *, whole: bool = False) -> None:
         raise Error(f"{name} must be a {'whole ' if whole else ''}number above 0, not {value!r}.")
 
 
+def bounded(default: Any, **bounds: float) -> Any:
+    """A field whose value is `above`, `at_least`, `below` or `at_most` some numbers."""
+    return dataclasses.field(default=default, metadata=bounds)
+
+
+@functools.cache
+def option_types(cls: type) -> dict[str, tuple[Any, ...]]:
+    """The types that each option may have."""
+    hints = get_type_hints(cls)
+    return {
+        field.name: get_args(hint) if get_origin(hint := hints[field.name]) in (Union, types.UnionType) else (hint,)
+        for field in dataclasses.fields(cls)
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     name: ClassVar[str]
 
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, kinds = getattr(self, field.name), option_types(type(self))[field.name]  # type: ignore[arg-type]
+            if not any(_is_of(value, kind) for kind in kinds) or not _is_within(value, field.metadata):
+                limits = " and ".join(f"{word.replace('_', ' ')} {bound:g}" for word, bound in field.metadata.items())
+                wanted = ", ".join(filter(None, [_wanted(kinds[0]), limits]))
+                raise Error(f"The option {field.name} of {self.name} takes {wanted}, not {value!r}.")
+
     def __str__(self) -> str:
-        given = [f"{f.name}={getattr(self, f.name)}" for f in fields(self) if getattr(self, f.name) != f.default]
+        # Options within options come last, since theirs run to the end of the text.
+        fields = sorted(dataclasses.fields(self), key=lambda field: isinstance(getattr(self, field.name), Options))
+        given = [f"{f.name}={getattr(self, f.name)}" for f in fields if getattr(self, f.name) != f.default]
         return f"{self.name}:{','.join(given)}" if given else self.name
+
+
+def _is_of(value: object, kind: Any) -> bool:
+    if get_origin(kind) is Literal:
+        return value in get_args(kind)
+    if kind in (int, float):
+        return isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    return kind is Any or isinstance(value, kind)
+
+
+def _is_within(value: Any, bounds: Any) -> bool:
+    if not isinstance(value, Real):
+        return True
+    number = float(value)
+    strictly = bounds.get("above", -math.inf) < number < bounds.get("below", math.inf)
+    return bool(strictly and bounds.get("at_least", -math.inf) <= number <= bounds.get("at_most", math.inf))
+
+
+def _wanted(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return " or ".join(map(str, get_args(kind)))
+    return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(
+        kind
+    ) or f"a {kind.__name__}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,29 +92,11 @@ class Data(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exact(Options):
-    """Replicas sum their gradients, uncompressed."""
-
-    name = "exact"
-    bucket_mb: float | None = None
-    """Megabytes of gradients in one message. Default: sized from the measured link."""
-
-    def __post_init__(self) -> None:
-        check_positive("bucket_mb", self.bucket_mb)
-        if self.bucket_mb == math.inf:
-            raise Error("bucket_mb must be finite. For a single bucket, give the size of the model or more.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class Decay(Options):
     """An average in which the past fades: average = rate · average + (1 − rate) · weights."""
 
     name = "decay"
-    rate: float = 0.999
-
-    def __post_init__(self) -> None:
-        if isinstance(self.rate, bool) or not isinstance(self.rate, Real) or not 0 <= float(self.rate) < 1:
-            raise Error(f"The decay of ema must be at least 0 and below 1, such as 0.999, not {self.rate!r}.")
+    rate: float = bounded(0.999, at_least=0, below=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,52 +104,5 @@ class Mean(Options):
     """A plain mean of the weights after each update."""
 
     name = "mean"
-    restart: int | None = None
+    restart: int | None = bounded(None, at_least=1)
     """The mean starts afresh after this many updates. Default: never."""
-
-    def __post_init__(self) -> None:
-        check_positive("restart", self.restart, whole=True)
-
-
-OptionsT = TypeVar("OptionsT", bound=Options)
-
-
-def parse_layout(value: object) -> Auto | Data:
-    known: list[type[Auto | Data]] = [Auto, Data]
-    return _parse("layout", value, known)
-
-
-def parse_sync(value: object) -> Exact:
-    return _parse("sync", value, [Exact])
-
-
-def parse_ema(value: object) -> Decay | Mean:
-    known: list[type[Decay | Mean]] = [Decay, Mean]
-    return Decay(rate=value) if isinstance(value, int | float) else _parse("ema", value, known)
-
-
-def _parse(argument: str, value: object, known: Sequence[type[OptionsT]]) -> OptionsT:
-    for cls in known:
-        if isinstance(value, cls):
-            return value
-    by_name = {cls.name: cls for cls in known}
-    name, _, listed = value.partition(":") if isinstance(value, str) else (repr(value), "", "")
-    if (name := name.strip()) not in by_name:
-        raise Error(f"Unknown {argument} '{name}'. The known ones: {', '.join(by_name)}.")
-    cls = by_name[name]
-    hints = get_type_hints(cls)
-    types = {field.name: (get_args(hints[field.name]) or [hints[field.name]])[0] for field in fields(cls)}
-    given = {}
-    for item in filter(str.strip, listed.split(",")):
-        key, _, text = (part.strip() for part in item.partition("="))
-        if key not in types:
-            offer = f"The known ones: {', '.join(types)}." if types else "It takes none."
-            raise Error(f"Unknown option '{key}' of the {argument} {name}. {offer}")
-        if key in given:
-            raise Error(f"The option {key} of the {argument} {name} is given twice. Keep one.")
-        try:
-            given[key] = types[key](text)
-        except ValueError:
-            kind = "a whole number" if types[key] is int else "a number"
-            raise Error(f"The option {key} takes {kind}, as in '{name}:{key}=4', not '{text}'.") from None
-    return cls(**given)

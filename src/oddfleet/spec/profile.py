@@ -1,8 +1,16 @@
 """What a rehearsal on the first batch reveals about the user's model and loss."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol, TypeVar
 
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+NamedT = TypeVar("NamedT", bound=_Named)
 BufferRule = Literal["mean", "sum"]
 """How the changes that parts of a batch make to a buffer add up to the change that the whole batch makes."""
 
@@ -23,3 +31,9 @@ class Profile:
     """The buffers that a pass changes, BatchNorm's aside. None: no rule gives the unsplit result."""
     split_losses: tuple[float, float] | None = None
     """The loss of a few rows, unsplit and split, if the two disagree."""
+
+    def by_arrival(self, pieces: Sequence[NamedT]) -> list[NamedT]:
+        """Those with dense gradients, in the order in which these are ready. Unseen ones come last, last first."""
+        places = {name: place for place, name in enumerate(self.gradient_order)}
+        dense = [piece for piece in reversed(pieces) if piece.name not in self.sparse]
+        return sorted(dense, key=lambda piece: places.get(piece.name, len(places)))

@@ -1,4 +1,4 @@
-"""What `step` and `evaluate` return. Both are the same on every rank, times and bytes aside."""
+"""What `step` and `evaluate` return. Both are the same on every rank, but for what each rank measures of itself."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,3 +26,5 @@ class StepResult:
 class Evaluation:
     loss: float
     metrics: dict[str, float]
+    diagnostics: dict[str, float]
+    """This rank's bytes and messages in all steps so far, and its distance from the agreed model."""

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oddfleet.spec.options import Auto, Data, Decay, Exact, Mean, check_positive, parse_ema, parse_layout, parse_sync
+from oddfleet.spec.options import Auto, Data, Decay, Mean, check_positive
+from oddfleet.spec.parse import parse_ema, parse_layout, parse_sync
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.shares import check_shares
+from oddfleet.spec.syncs import SyncOptions
 
 _LONGEST_SECONDS = 1e7  # Backends count milliseconds in few bits, so "for ever" is some months.
 
@@ -13,7 +15,7 @@ _LONGEST_SECONDS = 1e7  # Backends count milliseconds in few bits, so "for ever"
 @dataclass(frozen=True)
 class Settings:
     layout: Auto | Data
-    sync: Exact
+    sync: SyncOptions
     shares: tuple[float, ...] | None
     clip_norm: float | None
     clip_value: float | None

@@ -23,6 +23,10 @@ class Tally:
     """The size of these rows over that of the first batch's."""
     busy_seconds: float = 0.0
     """Spent on passes, without the waits for other ranks."""
+    forward_seconds: float = 0.0
+    """The forward passes' part of that."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """The sync's own."""
     lead_seconds: float | None = None
     """From the last step's gradients to this step's first pass: the optimizer, and the user's loop."""
 

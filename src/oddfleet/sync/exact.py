@@ -5,7 +5,6 @@ fixed order, each as soon as it and those before it are full. What can't go that
 grows again after its bucket has left, is a stray, and follows at the end.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,19 +16,21 @@ from oddfleet.comm.collectives import all_gather, require_same, start_sum, summe
 from oddfleet.comm.group import Group
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.fleet import Collective
-from oddfleet.spec.options import Exact
 from oddfleet.spec.profile import Profile
+from oddfleet.spec.syncs import Exact
 from oddfleet.spec.tally import Tally
+from oddfleet.sync.protocol import Sync
 
 _UNMEASURED_BUCKET_BYTES = {"gloo": 1_000_000, "nccl": 16_000_000}
 
 
-class ExactSync:
+class ExactSync(Sync):
     def __init__(self, options: Exact, group: Group) -> None:
-        self._options, self._group = options, group
+        self._options, self.peers = options, group
         self._profile = Profile()
         self._link: Collective | None = None
         self._pieces: list[Piece] = []
+        self._elsewhere: frozenset[Piece] = frozenset()
         self._indices: dict[Piece, int] = {}
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[int, int] = {}
@@ -40,9 +41,12 @@ class ExactSync:
     def prepare(self, profile: Profile, link: Collective | None) -> None:
         self._profile, self._link = profile, link
 
-    def begin(self, pieces: Sequence[Piece]) -> None:
-        if list(pieces) != self._pieces:
-            self._arrange(list(pieces))
+    def begin(
+        self, pieces: Sequence[Piece], factor: float, seed: int, elsewhere: frozenset[Piece] = frozenset()
+    ) -> None:
+        """Another sync takes the gradients of the pieces that go `elsewhere`. Whatever it leaves is a stray."""
+        if list(pieces) != self._pieces or elsewhere != self._elsewhere:
+            self._arrange(list(pieces), elsewhere)
         self._filled, self._transfers = set(), []
         self._awaited = [set(bucket.views) for bucket in self._buckets]
 
@@ -67,9 +71,9 @@ class ExactSync:
             self._send_next()
         unfilled = sorted(self._bucket_of.keys() - self._filled) if tally.rows else None
         report = {"tally": vars(tally), "unfilled": unfilled, "strays": list(strays.items())}
-        reports = self._group.exchange("the end of the passes", report)
+        reports = self.peers.exchange("the end of the passes", report)
         for transfer in self._transfers:
-            self._group.wait(transfer)
+            self.peers.wait(transfer)
         self._transfers = []
 
         unused = set(self._bucket_of).intersection(*(r["unfilled"] for r in reports if r["unfilled"] is not None))
@@ -85,40 +89,31 @@ class ExactSync:
             self._pieces[index].tensor.grad = total
         return [Tally(**report["tally"]) for report in reports]
 
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """There is none."""
-
-    def _arrange(self, pieces: list[Piece]) -> None:
-        shared = {
-            index: piece
-            for index, piece in reversed(list(enumerate(pieces)))
-            if len(piece.ranks) > 1 and piece.name not in self._profile.sparse
-        }
-        arrivals = {name: place for place, name in enumerate(self._profile.gradient_order)}
-        order = sorted(shared, key=lambda index: arrivals.get(shared[index].name, math.inf))
+    def _arrange(self, pieces: list[Piece], elsewhere: frozenset[Piece]) -> None:
         facts = {piece.name: _memory_layout(piece.tensor) for piece in pieces}
-        require_same(self._group, "the parameters that they train", facts, "Freeze and thaw the same ones on all.")
+        require_same(self.peers, "the parameters that they train", facts, "Freeze and thaw the same ones on all.")
         self._pieces, self._buckets = [], []  # The old buckets go first, and a failure below leaves no half state.
-        total_bytes = sum(piece.tensor.nbytes for piece in shared.values())
-        self._buckets = make_buckets({index: shared[index].tensor for index in order}, self._bucket_bytes(total_bytes))
+        self._indices = {piece: index for index, piece in enumerate(pieces)}
+        shared = self._profile.by_arrival(
+            [piece for piece in pieces if len(piece.ranks) > 1 and piece not in elsewhere]
+        )
+        bucket_bytes = self._bucket_bytes(sum(piece.tensor.nbytes for piece in shared))
+        self._buckets = make_buckets({self._indices[piece]: piece.tensor for piece in shared}, bucket_bytes)
         self._bucket_of = {index: number for number, bucket in enumerate(self._buckets) for index in bucket.views}
-        self._pieces, self._indices = pieces, {piece: index for index, piece in enumerate(pieces)}
+        self._pieces, self._elsewhere = pieces, elsewhere
 
     def _bucket_bytes(self, total_bytes: int) -> float:
         if self._options.bucket_mb is not None:
             return self._options.bucket_mb * 1e6
         if self._link is None:
-            return _UNMEASURED_BUCKET_BYTES[self._group.backend]
+            return _UNMEASURED_BUCKET_BYTES[self.peers.backend]
         return best_bucket_bytes(total_bytes, self._link)
 
     def _send_next(self) -> None:
         bucket = self._buckets[len(self._transfers)]
         for index in bucket.views.keys() - self._filled:
             bucket.views[index].zero_()
-        self._transfers.append(start_sum(self._group, bucket.flat))
+        self._transfers.append(start_sum(self.peers, bucket.flat))
 
     def _sum_stray(self, piece: Piece, sparse: bool) -> Tensor:
         gradient = piece.tensor.grad
@@ -126,11 +121,11 @@ class ExactSync:
             return gradient
         if not sparse:
             dense = torch.zeros_like(piece.tensor) if gradient is None else gradient.to_dense()
-            return summed(self._group, f"the gradient of {piece.name}", dense)
+            return summed(self.peers, f"the gradient of {piece.name}", dense)
         none = piece.tensor.new_empty(0)
         own = gradient.coalesce() if gradient is not None else None
-        indices = all_gather(self._group, f"rows of {piece.name}", none if own is None else own.indices())
-        values = all_gather(self._group, f"the gradient of {piece.name}", none if own is None else own.values())
+        indices = all_gather(self.peers, f"rows of {piece.name}", none if own is None else own.indices())
+        values = all_gather(self.peers, f"the gradient of {piece.name}", none if own is None else own.values())
         used = [rank for rank, part in enumerate(indices) if part.dim() == 2]
         joined = torch.cat([indices[rank] for rank in used], dim=1), torch.cat([values[rank] for rank in used])
         return torch.sparse_coo_tensor(*joined, piece.tensor.shape, check_invariants=False)

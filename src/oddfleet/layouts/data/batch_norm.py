@@ -4,9 +4,9 @@ Forward exchanges each rank's count, mean and variance. Backward exchanges Σ dy
 values a channel in all: dx = γ / σ · (dy − Σ dy / N − x̂ · Σ dy · x̂ / N). Ioffe and Szegedy, 2015.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,28 +18,27 @@ from torch.overrides import TorchFunctionMode
 
 from oddfleet.comm.collectives import DifferentiableSum, all_gather, summed
 from oddfleet.comm.group import Group
+from oddfleet.rows.modes import local_forward, with_forwards
+from oddfleet.spec.errors import Error
 
 
 def uses_batch(layer: _BatchNorm) -> bool:
     return layer.training or layer.running_mean is None
 
 
-@contextlib.contextmanager
-def global_statistics(group: Group, layers: Mapping[str, _BatchNorm], stand_in: bool) -> Iterator[None]:
-    """Within this, the layers normalise over all ranks. A stand-in's rows don't enter the statistics."""
-    own_forwards = {name: vars(layer).get("forward") for name, layer in layers.items()}
-    try:
-        for name, layer in layers.items():
-            # SyncBatchNorm would use the default process group, and count a stand-in's rows.
-            plain = functools.partial(_BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else None
-            site = _Site(group, f"the BatchNorm {name}", stand_in)
-            vars(layer)["forward"] = functools.partial(_under, _Intercept(site), plain or layer.forward)
-        yield
-    finally:
-        for name, layer in layers.items():
-            vars(layer).pop("forward", None)
-            if own_forwards[name] is not None:
-                vars(layer)["forward"] = own_forwards[name]
+def global_statistics(group: Group, layers: Mapping[str, _BatchNorm], stand_in: bool) -> AbstractContextManager[None]:
+    """Within this, the layers normalise over the group's ranks. A stand-in's rows don't enter the statistics."""
+    forwards: dict[nn.Module, Callable[..., Any]] = {layer: local_forward(layer) for layer in layers.values()}
+    for name, layer in layers.items() if group.size > 1 else ():
+        mode = _Intercept(_Site(group, f"the BatchNorm {name}", stand_in))
+        forwards[layer] = functools.partial(_uncompiled(_under), mode, forwards[layer])
+    return with_forwards(forwards)
+
+
+@functools.cache
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Or torch.compile would trace its way into the sockets. Not a decorator, which would import Dynamo early."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,10 @@ def _statistics(site: _Site, x: Tensor) -> tuple[float, Tensor, Tensor]:
     parts = torch.stack(all_gather(site.group, site.topic, own))
     counts, means, variances = parts.split([1, x.shape[1], x.shape[1]], dim=1)
     if (count := float(counts.sum())) < 2:
-        raise ValueError(f"Expected more than 1 value per channel when training, and {site.topic} got {count:g}")
+        raise Error(
+            f"In one pass {site.topic} got a single value a channel, and it needs two. Use larger batches or "
+            "microbatches, and drop a last batch of one row."
+        )
     mean = (counts * means).sum(0) / count
     return count, mean, (counts * (variances + (means - mean) ** 2)).sum(0) / count
 

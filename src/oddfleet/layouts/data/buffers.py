@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from oddfleet.comm.collectives import summed
 from oddfleet.comm.group import Group
-from oddfleet.pieces.buffers import Snapshot, buffer_slots, widened
+from oddfleet.pieces.buffers import Snapshot, buffer_slots, in_float64
 from oddfleet.spec.errors import Error
 from oddfleet.spec.profile import BufferRule
 from oddfleet.spec.tally import Tally
@@ -20,8 +20,8 @@ from oddfleet.spec.tally import Tally
 class BufferChanges:
     """Of one attempt at a step."""
 
-    def __init__(self, model: nn.Module, rules: dict[str, BufferRule | None]) -> None:
-        self._rules = rules
+    def __init__(self, group: Group, model: nn.Module, rules: dict[str, BufferRule | None]) -> None:
+        self._group, self._rules = group, rules
         self._slots = {slot.name: slot for slot in buffer_slots(model) if slot.persistent or slot.name in rules}
         self._before = Snapshot(self._slots.values())
         self.sums: dict[str, Tensor] = {}
@@ -41,12 +41,13 @@ class BufferChanges:
         if changes:
             self._before.restore(batch_norm=False)
 
-    def commit(self, group: Group, tallies: Sequence[Tally]) -> None:
+    def commit(self, tallies: Sequence[Tally]) -> None:
         for name in sorted({name for tally in tallies for name in tally.changed_buffers}):
             buffer = self._slots[name].tensor
             assert buffer is not None
-            old = widened(buffer)
-            new = old + summed(group, f"the buffer {name}", self.sums.get(name, torch.zeros_like(old)))
+            old = in_float64(buffer)
+            change = summed(self._group, f"the buffer {name}", self.sums.get(name, torch.zeros_like(old)))
+            new = torch.where(change == 0, old, old.nan_to_num(0, 0, 0) + change)
             buffer.detach().copy_(new if buffer.is_floating_point() or buffer.is_complex() else new.round())
 
     def roll_back(self) -> None:

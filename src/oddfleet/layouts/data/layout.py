@@ -1,25 +1,21 @@
 """The `data` layout. Its pieces are the model's own parameters, whole, so the optimizer needs no re-pointing."""
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
-
-from torch import Tensor
 
 from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.layouts.data.buffers import BufferChanges
 from oddfleet.layouts.data.passes import Pass, Passes
-from oddfleet.layouts.protocol import OnGradient
+from oddfleet.layouts.protocol import Listener
 from oddfleet.pieces.buffers import buffer_slots
 from oddfleet.pieces.piece import Piece
 from oddfleet.rows.backward import backward
 from oddfleet.rows.batch import Batch
-from oddfleet.rows.join import Part, join_rows
+from oddfleet.rows.join import Part, detached, join_rows
 from oddfleet.rows.loss import Objective, Outcome
 from oddfleet.rows.memory import RowLimit
-from oddfleet.rows.tree import map_leaves
 from oddfleet.spec.profile import Profile
 from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
@@ -52,20 +48,27 @@ class DataLayout:
             self._passes.coupled.add("training")
 
     def backward(
-        self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, on_gradient: OnGradient
+        self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
     ) -> Tally:
-        start, waited = time.monotonic(), self._group.waited_seconds
-        changes = self._changes = BufferChanges(self._model, self._profile.buffer_rules)
-        last_pass = False
+        start = self._group.working_seconds()
+        peers = listener.peers
+        changes = self._changes = BufferChanges(peers, self._model, self._profile.buffer_rules)
+        rows = batch.rows if peers.size > 1 else split[self._group.rank]
+        last_pass, count, forward_seconds = False, 0.0, 0.0
 
         def work(this: Pass) -> tuple[Pass, Outcome]:
-            nonlocal last_pass
+            nonlocal last_pass, count, forward_seconds
+            forward_start = self._group.working_seconds()
             outcome = self._objective(batch, this.rows)
-            last_pass = this.last
-            backward(outcome.mean, 0 if this.stand_in else outcome.weight * factor)
-            if this.own_rows < batch.rows or self._group.size > 1:
-                changes.collect(this.own_rows / batch.rows)
-            return this, outcome._replace(mean=outcome.mean.detach(), carry=_detached(outcome.carry))
+            forward_seconds += self._group.working_seconds() - forward_start
+            weight = 0 if this.stand_in else outcome.weight
+            last_pass, count = this.last, count + weight
+            if this.last:
+                listener.counted(count)
+            backward(outcome.mean, weight * factor)
+            if this.own_rows < max(rows, 1) or peers.size > 1:
+                changes.collect(this.own_rows / max(rows, 1))
+            return this, outcome._replace(mean=outcome.mean.detach(), carry=detached(outcome.carry))
 
         for piece in self._parameters:
             piece.tensor.grad = None
@@ -73,12 +76,12 @@ class DataLayout:
             for piece in trained:
                 if len(piece.ranks) > 1:
                     hook = piece.tensor.register_post_accumulate_grad_hook(
-                        lambda _, piece=piece: on_gradient(piece, last_pass)
+                        lambda _, piece=piece: listener.add(piece, last_pass)
                     )
                     hooks.callback(hook.remove)
             # A rank with no rows must have seen one carry, to know how the others' fit together.
             unseen = self._profile.carries and self._carry_like is None
-            results = self._passes.run("training", batch, split, work, at_least_one=unseen)
+            results = self._passes.run("training", batch, split, peers, work, at_least_one=unseen)
         synchronize(self._group.device)
 
         carries = [(this.own_rows, outcome.carry) for this, outcome in results if outcome.carry is not None]
@@ -90,12 +93,13 @@ class DataLayout:
             bool(carries),
             self._limit.growth(batch),
         )
-        tally.busy_seconds = time.monotonic() - start - (self._group.waited_seconds - waited)
+        tally.busy_seconds = self._group.working_seconds() - start
+        tally.forward_seconds = forward_seconds
         return tally
 
     def commit(self, tallies: Sequence[Tally]) -> None:
         if self._changes is not None:
-            self._changes.commit(self._group, tallies)
+            self._changes.commit(tallies)
         self._changes = None
 
     def roll_back(self) -> None:
@@ -104,7 +108,7 @@ class DataLayout:
         self._changes = None
 
     def carry(self, tallies: Sequence[Tally]) -> Any:
-        if not any(tally.carries for tally in tallies):
+        if not (self._profile.carries or any(tally.carries for tally in tallies)):
             return None
         return join_rows(self._group, "carry", self._carries, self._carry_like)
 
@@ -114,23 +118,21 @@ class DataLayout:
             piece.tensor.grad = None
         self._passes.recover(reasons)
 
-    def evaluate(self, batch: Batch, split: Split) -> Tally:
+    def evaluate(self, batch: Batch, split: Split, peers: Group) -> Tally:
         def work(this: Pass) -> tuple[Pass, Outcome]:
             return this, self._objective(batch, this.rows)._replace(carry=None)
 
-        return _tally(self._passes.run("evaluation", batch, split, work, at_least_one=False))
+        return _tally(self._passes.run("evaluation", batch, split, peers, work, at_least_one=False))
 
-    def predict(self, batch: Batch, split: Split, call: Callable[[Any, Any], Any], padding: int) -> Any:
+    def predict(
+        self, batch: Batch, split: Split, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
+    ) -> Any:
         def work(this: Pass) -> Part:
             with self._objective.autocast():
                 return this.own_rows, call(self._model, batch.take(this.rows, self._group.device))
 
-        parts = self._passes.run("prediction", batch, split, work, at_least_one=True)
-        return join_rows(self._group, "prediction", [part for part in parts if part[0]], parts[0][1], padding)
-
-
-def _detached(tree: Any) -> Any:
-    return map_leaves(lambda _, leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, tree)
+        parts = self._passes.run("prediction", batch, split, peers, work, at_least_one=True)
+        return join_rows(peers, "prediction", [part for part in parts if part[0]], parts[0][1], padding)
 
 
 def _tally(results: Sequence[tuple[Pass, Outcome]]) -> Tally:

@@ -4,7 +4,6 @@ Where a pass holds collectives (BatchNorm, `all_rows`), the ranks go in lockstep
 and a rank that has no rows for one runs it on a stand-in row, with no weight.
 """
 
-import contextlib
 import math
 import warnings
 from collections.abc import Callable
@@ -42,13 +41,18 @@ class Passes:
         self._norms = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
         self._warned = False
 
-    def run(self, kind: str, batch: Batch, split: Split, work: Callable[[Pass], T], at_least_one: bool) -> list[T]:
-        group, mine = self._group, rows_of(split, self._group.rank)
+    def run(
+        self, kind: str, batch: Batch, split: Split, group: Group, work: Callable[[Pass], T], at_least_one: bool
+    ) -> list[T]:
+        """`group` is those that work on the batch together."""
+        mine = rows_of(split, self._group.rank)
         norms = {name: layer for name, layer in self._norms.items() if uses_batch(layer)}
-        count = max(math.ceil(len(mine) / self._limit.rows(batch, cautious=kind not in self.coupled)), at_least_one)
+        count = max(
+            math.ceil(len(mine) / self._limit.rows(batch, kind, cautious=kind not in self.coupled)), at_least_one
+        )
         if norms or kind in self.coupled:
             count = max(group.exchange("the start of the passes", count))
-        if count > 1 and norms and not self._warned and group.rank == 0:
+        if count > 1 and norms and not self._warned and self._group.rank == 0:
             self._warned = True
             warnings.warn(
                 f"The batch runs as {count} microbatches, and BatchNorm takes its statistics from each alone. For "
@@ -59,14 +63,16 @@ class Passes:
         results = []
         for index, rows in enumerate(cut(mine, count) if count else []):
             this = Pass(rows or batch.held[:1], stand_in=not rows, last=index == count - 1)
-            shared = global_statistics(group, norms, this.stand_in) if group.size > 1 else contextlib.nullcontext()
             try:
-                with shared, gathering(self._gatherer(kind, this, count)):
+                with (
+                    global_statistics(group, norms, this.stand_in),
+                    gathering(self._gatherer(kind, group, this, count)),
+                ):
                     results.append(work(this))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self._limit.ran_out(batch, len(this.rows), error)
+                self._limit.ran_out(batch, len(this.rows), error, kind)
                 raise Retry("memory") from None
         return results
 
@@ -74,7 +80,7 @@ class Passes:
         self.coupled |= reasons - {"memory"}
         free_caches(self._group.device)
 
-    def _gatherer(self, kind: str, this: Pass, count: int) -> Callable[[Tensor], Tensor]:
+    def _gatherer(self, kind: str, group: Group, this: Pass, count: int) -> Callable[[Tensor], Tensor]:
         def gather(x: Tensor) -> Tensor:
             if kind not in self.coupled:
                 raise Retry(kind)
@@ -83,6 +89,6 @@ class Passes:
                     f"all_rows needs the batch in one pass, and this one takes {count}. Raise microbatch_size or "
                     "leave it out; if memory is the limit, use fewer rows, or shares that spare the full device."
                 )
-            return x if self._group.size == 1 else gather_rows(self._group, x[:0] if this.stand_in else x)
+            return x if group.size == 1 else gather_rows(group, x[:0] if this.stand_in else x)
 
         return gather

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNe
 from pydantic.dataclasses import dataclass
 
 from oddfleet.spec.errors import Error
-from oddfleet.spec.options import parse_ema, parse_layout, parse_sync
+from oddfleet.spec.parse import parse_ema, parse_layout, parse_sync
 from oddfleet.spec.shares import check_shares
 from oddfleet.zoo.tasks.options import TaskOptions
 

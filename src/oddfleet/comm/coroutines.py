@@ -1,0 +1,99 @@
+"""Several rounds of collectives that go on beside computing, with no thread.
+
+A method is an `async` function that awaits its collectives. Its `Job` is advanced wherever the step passes by, such
+as after each gradient. So every rank starts the collectives in the order in which they are written.
+"""
+
+import time
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed import Work
+
+from oddfleet.comm.group import Group
+from oddfleet.comm.raw import join_bytes, split_bytes
+
+T = TypeVar("T")
+
+LANE = "coroutines"
+"""A group must have opened this lane."""
+
+
+class Pause:
+    """Awaiting it stops a job until a collective is done, or until a condition holds."""
+
+    def __init__(self, until: Work | Callable[[], bool]) -> None:
+        self.until = until
+
+    def __await__(self) -> Generator["Pause", None, None]:
+        yield self
+
+
+class Job(Generic[T]):
+    def __init__(self, group: Group, coroutine: Coroutine[Any, None, T]) -> None:
+        self.busy_seconds = 0.0
+        self._group, self._coroutine = group, coroutine
+        self._pause: Pause | None = None
+        self._result: list[T] = []
+        self._resume()
+
+    def advance(self) -> None:
+        """Go on as far as is possible without waiting."""
+        while self._pause and (self._pause.until() if callable(self._pause.until) else _succeeded(self._pause.until)):
+            self._resume()
+
+    def finish(self) -> T:
+        """Every condition must hold by now."""
+        while self._pause:
+            if not callable(self._pause.until):
+                self._group.wait(self._pause.until)
+            self._resume()
+        return self._result[0]
+
+    def _resume(self) -> None:
+        start, self._pause = time.monotonic(), None
+        try:
+            with torch.no_grad():
+                self._pause = self._coroutine.send(None)
+        except StopIteration as end:
+            self._result.append(end.value)
+        self.busy_seconds += time.monotonic() - start
+
+
+def _succeeded(work: Work) -> bool:
+    """A failure is left for `finish`: its cause may be a rank that has rightly ended, if the result is never due."""
+    try:
+        return work.is_completed() and work.wait()
+    except RuntimeError:
+        return False
+
+
+async def sum_tensors(group: Group, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor's sum over the ranks, in one message for each dtype."""
+    sums: dict[int, Tensor] = {}
+    works = []
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype == dtype}
+        flat = torch.cat([tensor.reshape(-1).to(group.device) for tensor in alike.values()])
+        parts = flat.split([tensor.numel() for tensor in alike.values()])
+        sums |= {index: part.view(tensor.shape) for (index, tensor), part in zip(alike.items(), parts, strict=True)}
+        if group.size > 1:
+            group.count(2 * flat.nbytes * (group.size - 1) // group.size)
+            works.append(group.lane(LANE).all_reduce(flat))
+    for work in works:
+        await Pause(work)
+    return [sums[index] for index in range(len(tensors))]
+
+
+async def gather_tensors(group: Group, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Every rank's tensors, in one message. They have the same shapes and dtypes on all."""
+    if group.size == 1 or not tensors:
+        return [list(tensors)] * group.size
+    lane = group.lane(LANE)
+    mine = join_bytes(tensors, lane.device)
+    parts = [torch.empty_like(mine) for _ in range(group.size)]
+    group.count(mine.nbytes * (group.size - 1))
+    await Pause(lane.all_gather(parts, mine))
+    return [split_bytes(part.to(group.device), tensors) for part in parts]

@@ -1,0 +1,1 @@
+"""Reducers compress what replicas send to each other. One method a file."""

@@ -1,0 +1,100 @@
+"""Error feedback, around any reducer: compress M = g + e, and keep e = M − sent. Seide et al. 2014.
+
+Whatever a step changes is staged, and counts only on `commit`. So one that is skipped or retried leaves no trace.
+"""
+
+import copy
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oddfleet.comm.coroutines import LANE
+from oddfleet.comm.group import Group
+from oddfleet.reducers.matrices import as_matrix, compressible
+from oddfleet.reducers.protocol import Reducer, Reduction
+from oddfleet.rows.tree import map_leaves
+from oddfleet.spec.errors import Error
+from oddfleet.spec.syncs import ReducerOptions
+
+
+class Feedback:
+    def __init__(self, options: ReducerOptions, reducer: Reducer, group: Group) -> None:
+        self.reducer = reducer
+        self._group, self._decay = group, options.error_decay
+        self._on = reducer.error_feedback if options.error_feedback is None else options.error_feedback
+        self._residuals: dict[str, Tensor] = {}
+        self._state: dict[str, Any] = {}
+        self._number = 0
+        self._step: Reduction | None = None
+        self._staged: dict[str, Tensor] = {}
+        self._norms: dict[str, Tensor] = {}
+        group.open_lanes({LANE: range(group.size)})
+
+    def takes(self, tensor: Tensor) -> bool:
+        return compressible(tensor) and self.reducer.compresses(len(tensor), tensor[0].numel())
+
+    def begin(self, seed: int, weight: float) -> None:
+        self.discard()
+        self._step = Reduction(self._group, seed, self._number, weight, copy.deepcopy(self._state))
+
+    async def reduce(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The estimate of each tensor's mean over the ranks, as a matrix. The tensors are used up."""
+        assert self._step is not None
+        matrices = {name: as_matrix(tensor) for name, tensor in tensors.items()}
+        for name in matrices.keys() & self._residuals.keys():
+            matrices[name].add_(self._residuals[name], alpha=self._decay)
+        reduced = await self.reducer.reduce(dict(matrices), self._step)
+        means = {}
+        for name, matrix in matrices.items():
+            mean, sent = self._checked(reduced, name, matrix)
+            means[name] = mean.clone() if mean.data_ptr() == matrix.data_ptr() else mean
+            size = torch.linalg.vector_norm(matrix)
+            self._norms[name] = torch.stack([size, torch.linalg.vector_norm(matrix.sub_(sent))])
+            if self._on:
+                self._staged[name] = matrix
+        return means
+
+    def commit(self, unused: Collection[str] = ()) -> None:
+        """The estimates of `unused` tensors were thrown away, so their residuals stay."""
+        if self._step is not None:
+            self._residuals |= {name: residual for name, residual in self._staged.items() if name not in unused}
+            self._state, self._number, self._staged = self._step.state, self._number + 1, {}
+
+    def discard(self) -> None:
+        self._step, self._staged, self._norms = None, {}, {}
+
+    def diagnostics(self, detailed: bool) -> dict[str, float]:
+        """Of the latest reduction. The compression error is ‖M − sent‖ / ‖M‖ on this rank."""
+        if self._step is None or not self._norms:
+            return {}
+        norms = dict(zip(self._norms, torch.stack(list(self._norms.values())).tolist(), strict=True))
+        size, error = (math.hypot(*column) for column in zip(*norms.values(), strict=True))
+        figures = {"compression_error": error / (size or 1), "residual_norm": error if self._on else 0.0}
+        if detailed:
+            figures |= {f"compression_error/{name}": error / (size or 1) for name, (size, error) in norms.items()}
+        return figures | {name: float(value) for name, value in self._step.diagnostics.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"residuals": self._residuals, "reducer": self._state, "number": self._number}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """An empty one starts afresh."""
+        state = on_device(state, self._group.device)
+        self._residuals, self._state = state.get("residuals", {}), state.get("reducer", {})
+        self._number = state.get("number", 0)
+
+    def _checked(self, reduced: Any, name: str, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        pair = reduced.get(name) if isinstance(reduced, Mapping) else None
+        if not isinstance(pair, tuple) or [getattr(part, "shape", None) for part in pair] != [matrix.shape] * 2:
+            raise Error(
+                f"{type(self.reducer).__name__}.reduce gave no (mean, sent) of shape {tuple(matrix.shape)} for {name}. "
+                "Return a dict with such a pair for each matrix."
+            )
+        return pair
+
+
+def on_device(state: Any, device: torch.device) -> Any:
+    return map_leaves(lambda _, leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, state)

@@ -1,0 +1,48 @@
+"""Summing gradients as integers: z = clip(round(α g)) and ĝ = Σ z / (W α). The methods differ in how they find α."""
+
+import torch
+from torch import Tensor
+
+from oddfleet.reducers.bits import round_randomly
+from oddfleet.reducers.protocol import Reduced, Reducer, Reduction
+from oddfleet.spec.errors import Error
+from oddfleet.spec.syncs import HintQuant
+
+
+class IntegerReducer(Reducer):
+    error_feedback = False
+
+    def __init__(self, options: HintQuant) -> None:
+        self._bits, self._rounding = options.bits, options.rounding
+
+    def limit(self, step: Reduction) -> int:
+        """The most that a rank may send, so that no sum overflows."""
+        if not (limit := int(2 ** (self._bits - 1) - 1) // step.ranks):
+            raise Error(f"The sum of {step.ranks} ranks doesn't fit in {self._bits} bits. Use bits=32.")
+        return limit
+
+    async def largest(self, matrices: dict[str, Tensor], step: Reduction) -> float:
+        """The largest magnitude on any rank."""
+        own = torch.stack([matrix.abs().max().double() for matrix in matrices.values()]).max()
+        return max(float(value) for (value,) in await step.gather([own]))
+
+    async def sum_scaled(self, matrices: dict[str, Tensor], scale: float, step: Reduction) -> Reduced:
+        limit, sizes = self.limit(step), [matrix.numel() for matrix in matrices.values()]
+        flat = torch.cat([matrix.view(-1) for matrix in matrices.values()])
+        scaled = (flat.double() if self._bits == 32 else flat).mul_(scale)  # float32 can't tell that limit from 2³¹.
+        rounded = round_randomly(scaled, step.own_generator) if self._rounding == "random" else scaled.round_()
+        clipped = float((rounded.abs() > limit).sum())
+        (total,) = await step.sum([rounded.clamp_(-limit, limit).to(torch.int8 if self._bits == 8 else torch.int32)])
+
+        entries = step.diagnostics.get("integer_entries", 0)  # Of this step's earlier calls.
+        fraction = (step.diagnostics.get("clipped_fraction", 0) * entries + clipped) / (entries + len(flat))
+        step.diagnostics |= {
+            "integer_scale": scale,
+            "clipped_fraction": fraction,
+            "integer_entries": entries + len(flat),
+        }
+        means, sents = total.to(rounded.dtype).div_(scale * step.ranks).split(sizes), rounded.div_(scale).split(sizes)
+        return {
+            name: (mean.view_as(matrix).to(matrix.dtype), sent.view_as(matrix))
+            for (name, matrix), mean, sent in zip(matrices.items(), means, sents, strict=True)
+        }

@@ -1,0 +1,73 @@
+"""The mean of the replicas' models, and a replica's distance from it, in the parameters and in the whole state."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from oddfleet.comm.buckets import make_buckets
+from oddfleet.comm.collectives import summed
+from oddfleet.comm.group import Group
+from oddfleet.pieces.piece import Piece
+from oddfleet.reducers.matrices import in_chunks, widened
+
+_BUCKET_BYTES = 16_000_000
+_SKETCH_SIZE = 127  # A prime, so that it has no period in common with a matrix. A distance comes out within about 6%.
+
+
+@contextlib.contextmanager
+def averaged(
+    group: Group, state: Sequence[Piece], parameter_weight: float, buffer_weight: float
+) -> Iterator[dict[str, float]]:
+    """Put the weighted mean in place of each tensor, and give the distances. The weights sum to 1 over the ranks."""
+    tensors = dict(enumerate(piece.tensor for piece in state))
+    own = {index: tensor.data for index, tensor in tensors.items()}
+    wide = {index: widened(t) if t.is_floating_point() or t.is_complex() else t.double() for index, t in own.items()}
+    squares = {True: 0.0, False: 0.0}
+    try:
+        for bucket in make_buckets(wide, _BUCKET_BYTES):
+            for index, view in bucket.views.items():
+                is_parameter = isinstance(tensors[index], nn.Parameter)
+                torch.mul(wide[index], parameter_weight if is_parameter else buffer_weight, out=view)
+            bucket.flat.copy_(summed(group, "the average model", bucket.flat))
+            for index, mean in bucket.views.items():
+                if tensors[index].is_floating_point() or tensors[index].is_complex():
+                    squares[isinstance(tensors[index], nn.Parameter)] += float((mean - wide[index]).norm()) ** 2
+                else:
+                    mean.round_()
+                tensors[index].data = mean.to(own[index].dtype, copy=True)
+        yield _distances(squares[True], squares[False])
+    finally:
+        for index, tensor in tensors.items():
+            tensor.data = own[index]
+
+
+def sketch(state: Sequence[Piece]) -> Tensor:
+    """A few random sums of the parameters, and of the buffers, whose distances are about those of the models."""
+    sums = torch.zeros(2, _SKETCH_SIZE, dtype=torch.float64, device=state[0].tensor.device)
+    for number, piece in enumerate(state):
+        if piece.tensor.is_floating_point() and piece.tensor.numel():
+            chunks = in_chunks(widened(piece.tensor), _SKETCH_SIZE)
+            signs = _signs(len(chunks), number, chunks.device).to(chunks.dtype)
+            sums[int(not isinstance(piece.tensor, nn.Parameter))] += (signs @ chunks).roll(number)
+    return sums.float().cpu()
+
+
+def sketched_distances(sketches: Sequence[Tensor], rank: int) -> dict[str, float]:
+    stacked = torch.stack(list(sketches)).double()
+    return _distances(*(stacked[rank] - stacked.mean(0)).square().sum(1).tolist())
+
+
+@functools.cache
+def _signs(count: int, seed: int, device: torch.device) -> Tensor:
+    return (2 * torch.randint(2, (count,), generator=torch.Generator().manual_seed(seed)) - 1).to(device, torch.int8)
+
+
+def _distances(of_parameters: float, of_buffers: float) -> dict[str, float]:
+    return {
+        "consensus_distance": math.sqrt(of_parameters),
+        "state_consensus_distance": math.sqrt(of_parameters + of_buffers),
+    }
