@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch, torch.distributed as dist
 
-from oddfleet.bench.contenders import PEERS, Arena, alone, find_contender
+from oddfleet.bench.contenders import Arena, alone, find_contender
 from oddfleet.bench.workload import make_workload
 
 dist.init_process_group("gloo")
@@ -19,7 +19,7 @@ def build():
 
 with ExitStack() as cleanup:
     arena = Arena(replace(workload, build=build), torch.device("cpu"), rank, 2, cleanup)
-    for contender in [alone, *map(find_contender, [*PEERS, "oddfleet"])]:
+    for contender in [alone, *map(find_contender, ["ddp", "ddp-1mb", "oddfleet"])]:
         step = contender(arena)
         step(0), step(1)
 if rank == 0:

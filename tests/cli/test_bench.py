@@ -6,10 +6,11 @@ TINY = ["--model", "gpt", "--batch-size", "4", "--length", "8", "--rounds", "1"]
 
 
 def test_two_ranks_time_every_contender(oddfleet):
-    status, out, err = oddfleet("bench", *TINY, "--devices", "cpu,cpu", "--json")
+    names = ["oddfleet", "ddp", "ddp-1mb", "ddp-fp16", "ddp-powersgd", "oddfleet=data+powersgd:rank=16"]
+    status, out, err = oddfleet("bench", *names, *TINY, "--devices", "cpu,cpu", "--json")
     assert status == 0, err
     figures = json.loads(out)
-    assert list(figures["seconds"]) == ["oddfleet", "ddp", "ddp-1mb", "alone", "limit"]
+    assert list(figures["seconds"]) == [*names, "alone", "limit"]
     assert 0 < figures["seconds"]["limit"] < figures["seconds"]["alone"]
     assert (figures["devices"], figures["rows"]) == (["cpu", "cpu"], 4)
     assert err.count("Round 1 of 1") == 1

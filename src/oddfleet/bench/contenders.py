@@ -4,15 +4,19 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from oddfleet.bench.workload import Workload, loss, optimizer_for
 from oddfleet.spec.errors import Error
 from oddfleet.spec.parse import parse_layout, parse_sync
 from oddfleet.trainer import Trainer
+
+_ONE_BUCKET_MB = 1_000_000
 
 Step = Callable[[int], object]
 """Makes one update on the batch with that number."""
@@ -37,15 +41,25 @@ def alone(arena: Arena) -> Step:
     return _plain_step(arena, arena.workload.model().to(arena.device), slice(None))
 
 
-def _ddp(arena: Arena, bucket_mb: int | None = None) -> Step:
+def _ddp(arena: Arena, bucket_mb: int | None = None, hook: tuple[object, Callable[..., Any]] | None = None) -> Step:
     model = arena.workload.model().to(arena.device)
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mb)
+    if hook:
+        wrapped.register_comm_hook(*hook)
     return _plain_step(arena, wrapped, slice(arena.rank, None, arena.size))
+
+
+def _ddp_powersgd(arena: Arena) -> Step:
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=16, start_powerSGD_iter=2)
+    # With several buckets, this hook's collectives can cross on Gloo and abort the process.
+    return _ddp(arena, _ONE_BUCKET_MB, (state, powerSGD_hook.powerSGD_hook))
 
 
 PEERS: Mapping[str, Contender] = {
     "ddp": _ddp,
     "ddp-1mb": partial(_ddp, bucket_mb=1),
+    "ddp-fp16": partial(_ddp, bucket_mb=1, hook=(None, default_hooks.fp16_compress_hook)),
+    "ddp-powersgd": _ddp_powersgd,
 }
 
 
