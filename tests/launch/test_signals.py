@@ -56,6 +56,13 @@ def test_each_rank_gets_the_signal_once_and_time_to_save(launch, tmp_path, numbe
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.parametrize(("statuses", "is_quiet"), [((130, 130), True), ((143, 143), True), ((143, 0), False)])
+def test_ranks_that_all_leave_for_a_signal_to_one_have_not_failed(launch, statuses, is_quiet):
+    launcher, _ = launch(f'note(f"ready{{rank}}"); time.sleep(0.3 * rank); sys.exit({statuses}[rank])')
+    assert (launcher.communicate()[1] == "") == is_quiet
+    assert launcher.returncode == statuses[0]
+
+
 def test_a_second_ctrl_c_kills(launch, tmp_path):
     launcher, pids = launch(SAVES_FIRST)
     os.killpg(launcher.pid, signal.SIGINT)

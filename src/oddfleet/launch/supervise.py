@@ -20,6 +20,7 @@ _SETTLE_SECONDS = 5.0  # For a failed rank to flush its files, and for the cause
 _SAVE_SECONDS = 900.0  # For interrupted ranks to save a checkpoint.
 _STORE_SECONDS = 2.0  # How long the store stays after the first interrupted rank has left.
 _ECHO_SECONDS = 0.2  # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has delivered already.
+_STOPPED_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,8 @@ def supervise(ranks: Sequence[Rank], warden: Warden, store: LoopbackStore | None
         launch = _Launch(warden, processes)
         while interruption.number is None:
             ended = not launch.running()
-            if launch.cause():
-                return _settle(launch)
+            if cause := launch.cause():
+                return _stopped(launch, cause) or _settle(launch)
             if ended:
                 return Outcome(0)
             time.sleep(_POLL_SECONDS)
@@ -110,6 +111,16 @@ def _numbering(rank: int, size: int) -> dict[str, str]:
     for prefix in ("", "LOCAL_", "ROLE_"):
         variables |= {f"{prefix}RANK": rank, f"{prefix}WORLD_SIZE": size}
     return {name: str(value) for name, value in variables.items()}
+
+
+def _stopped(launch: _Launch, cause: Failure) -> Outcome | None:
+    """If all ranks leave in good order for a signal that only one of them got, nothing has failed."""
+    if cause.rank is None or launch.processes[cause.rank].returncode not in _STOPPED_STATUSES:
+        return None
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while launch.running() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return Outcome(cause.status) if all(process.returncode == cause.status for process in launch.processes) else None
 
 
 def _settle(launch: _Launch) -> Outcome:
