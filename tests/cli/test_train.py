@@ -16,6 +16,14 @@ from tests.zoo.tasks.conftest import cache, text_file  # noqa: F401
 # ruff: noqa: F811  Imported fixtures are named again as arguments.
 
 TRAIN = [sys.executable, "-m", "oddfleet", "train"]
+OWN_REDUCER = """
+import oddfleet
+
+class Plain(oddfleet.Reducer):
+    async def reduce(self, matrices, step):
+        sums = await step.sum([matrix.clone() for matrix in matrices.values()])
+        return {name: (total / step.ranks, matrices[name]) for name, total in zip(matrices, sums)}
+"""
 
 
 @pytest.fixture
@@ -71,6 +79,30 @@ def test_json_is_all_that_is_printed_and_flags_override_the_file(oddfleet, small
     assert not (tmp_path / "a" / "tensorboard").exists()
 
 
+def test_a_comparison_prints_one_table_and_each_warning_once(oddfleet, small, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "own_reducers", raising=False)
+    (tmp_path / "own_reducers.py").write_text(OWN_REDUCER)
+    (tmp_path / "run.toml").write_text('sync = ["exact", "own_reducers.Plain"]\nsteps = 2')
+    status, out, err = oddfleet("train", "--devices", "cpu", "--config", "run.toml", "--out", "a", *small)
+    header, exact, own = (line.split() for line in out.splitlines()[:3])
+    assert (status, header[:4]) == (0, ["sync", "held-out", "loss", "accuracy"])
+    assert exact[:2] == ["exact", f"{losses(tmp_path / 'a' / 'exact')[-1][2]:.4f}"]
+    assert own[:2] == ["own_reducers.Plain", exact[1]]
+    (warning,) = (line for line in err.splitlines() if "Warning" in line)
+    assert warning.startswith("Warning: The sync own_reducers.Plain has no replicas")
+
+    status, out, _ = oddfleet("train", "--devices", "cpu", "--resume", "--out", "a", "--json")
+    assert json.loads(out) == json.loads((tmp_path / "a" / "comparison.json").read_text())
+    assert [f"{run['eval']['loss']:.4f}" for run in json.loads(out)["runs"]] == [exact[1]] * 2
+
+
+def test_the_help_shows_switches_whole(oddfleet):
+    out = oddfleet("train", "--help", COLUMNS="80").out
+    assert "--gradient-checkpointing " in out
+    assert "…" not in out
+    assert "<bool>" not in out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -79,6 +111,9 @@ def test_json_is_all_that_is_printed_and_flags_override_the_file(oddfleet, small
         (["--steps", "1", "--epochs", "1"], "Keep one"),
         (["--shares", "1,2,3"], "3 entries for 2 ranks"),
         (["--layout", "fancy"], "The known ones: auto, data"),
+        (["--sync", "exact", "--sync", "powersgd:rnak=2"], "Unknown option 'rnak'"),
+        (["--sync", "exact", "--sync", "gossip:topology=2x2"], "doesn't fit 2 ranks"),
+        (["--sync", "half", "--sync", "half:dtype=bf16"], "half is given twice"),
         (["--decay-epochs", "3"], "--schedule step"),
         (["--config", "missing.toml"], "no file missing.toml"),
         (["--resume"], "--out"),

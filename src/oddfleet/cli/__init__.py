@@ -13,6 +13,7 @@ import typer
 from oddfleet.cli.bench import bench
 from oddfleet.cli.emulate import emulate
 from oddfleet.cli.export import export
+from oddfleet.cli.help import Command, Commands
 from oddfleet.cli.invocation import Invocation
 from oddfleet.cli.probe import probe
 from oddfleet.cli.run import run
@@ -26,14 +27,12 @@ _PASSES_ON_ARGUMENTS = {"allow_interspersed_args": False}
 
 
 def _build_app() -> typer.Typer:
-    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+    app = typer.Typer(cls=Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
-    app.command()(train)
-    app.command(context_settings=_PASSES_ON_ARGUMENTS)(run)
-    app.command()(export)
-    app.command()(probe)
-    app.command()(bench)
-    app.command(context_settings=_PASSES_ON_ARGUMENTS)(emulate)
+    for function in (train, run, export, probe, bench, emulate):
+        app.command(cls=Command, context_settings=_PASSES_ON_ARGUMENTS if function in (run, emulate) else None)(
+            function
+        )
     return app
 
 

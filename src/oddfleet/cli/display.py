@@ -6,6 +6,8 @@ import shlex
 import sys
 import textwrap
 import time
+import warnings
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console
@@ -14,7 +16,20 @@ from rich.table import Column
 
 from oddfleet.spec.text import format_seconds
 from oddfleet.zoo.job import events
-from oddfleet.zoo.job.events import EpochEnded, Evaluated, Event, Figures, Planned, Speed, Started, Stepped, Summary
+from oddfleet.zoo.job.comparison import Comparison, format_figure
+from oddfleet.zoo.job.events import (
+    Compared,
+    EpochEnded,
+    Evaluated,
+    Event,
+    Figures,
+    Planned,
+    Speed,
+    Started,
+    Stepped,
+    Summary,
+    Turn,
+)
 
 _LINE_SECONDS = 5.0  # Between progress lines, where there is no terminal.
 _TEXT_COLUMNS = 70  # With room for the echo of a Ctrl-C, which would wrap a full line and leave it behind.
@@ -36,39 +51,67 @@ class Display:
         )
         self._is_live = console.is_interactive
         self._total_steps, self._line_time = 0, -math.inf
+        self._task = self._bar.add_task("")
+        self._compares = self._steps_apart = False
+        self._warned: set[str] = set()
+        self._warnings = warnings.catch_warnings()
 
     def __enter__(self) -> Self:
+        self._warnings.__enter__()
+        warnings.showwarning = self._warn
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._warnings.__exit__(None, None, None)
         self._hide_bar()
 
     def show(self, event: Event) -> None:
+        """In a comparison, the table is the only result, and all else is progress."""
         match event:
             case Started():
-                self._print(_opening(event), is_result=True)
-                self._total_steps = event.total_steps
-                self._bar.add_task("", total=event.total_steps, completed=event.step)
+                self._print(_opening(event), is_result=not self._compares)
+                self._total_steps, self._steps_apart = event.total_steps, event.steps_apart
+                self._bar.reset(self._task, total=event.total_steps, completed=event.step)
             case Planned(plan):
-                self._print(f"{plan}\n", is_result=True)
+                self._print(f"{plan}\n", is_result=not self._compares)
             case Stepped():
                 self._step(event)
             case EpochEnded(epoch, step, figures):
                 self._print(f"Epoch {epoch}, step {step}: training {_figures(figures)}")
-            case Evaluated(step, figures, ema_figures) if step < self._total_steps:
-                average = f"; averaged weights: {_figures(ema_figures)}" if ema_figures else ""
-                self._print(f"Step {step}: held-out {_figures(figures)}{average}")
-            case Summary():
+            case Evaluated() if event.step < self._total_steps or self._compares:
+                self._print(_evaluation(event))
+            case Summary() if not self._compares:
+                self._end(event, _closing(event), is_result=not event.stopped_by)
+            case Turn(sync, number, count):
+                self._compares = True
+                self._print(f"Run {number} of {count}: {sync}")
+            case Compared(entry):
                 self._hide_bar()
-                self._print(_closing(event), is_result=not event.stopped_by)
-                if self._as_json:
-                    print(events.as_json(event, indent=1), flush=True)
+                self._print(f"{entry.sync}: {entry.status}\n")
+            case Comparison():
+                self._print(str(event), is_result=True)
+                if event.stopped_by:
+                    self._end(event, f"\nStopped by {event.stopped_by}.\n{_how_to_resume(event.folder)}", False)
+                else:
+                    self._end(event, f"\nRuns: {event.folder}", True)
+
+    def _end(self, result: Summary | Comparison, text: str, is_result: bool) -> None:
+        self._hide_bar()
+        self._print(text, is_result)
+        if self._as_json:
+            print(events.as_json(result, indent=1), flush=True)
+
+    def _warn(self, message: Warning | str, *_: object, **__: object) -> None:
+        """Once, without the place in the code. The main rank speaks for all."""
+        if (text := " ".join(str(message).split())) not in self._warned and _is_main():
+            self._warned.add(text)
+            self._print(f"Warning: {text}")
 
     def _step(self, event: Stepped) -> None:
         loss = "not finite, skipped" if event.result.skipped else f"loss {event.result.loss:.3f}"
-        text = f"{loss}  {_speed(event.speed, '  ')}"
+        text = f"{'rank 0: ' * self._steps_apart}{loss}  {_speed(event.speed, '  ')}"
         if self._is_live:
-            self._bar.update(self._bar.task_ids[0], completed=event.step, description=text)
+            self._bar.update(self._task, completed=event.step, description=text)
             self._bar.start()  # Only now, since libraries print their warnings in the first step.
         elif time.monotonic() > self._line_time + _LINE_SECONDS or event.step == self._total_steps:
             self._line_time = time.monotonic()
@@ -94,12 +137,15 @@ class Display:
         return was_shown
 
 
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def quieten_hugging_face() -> None:
     """Before it is imported. Every rank would print the same bars and warnings, and bars need a terminal."""
-    is_main = os.environ.get("RANK", "0") == "0"
-    if not is_main:
+    if not _is_main():
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not (is_main and sys.stderr.isatty()):
+    if not (_is_main() and sys.stderr.isatty()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
@@ -113,11 +159,30 @@ def _opening(started: Started) -> str:
     )
 
 
+def _evaluation(event: Evaluated) -> str:
+    parts = [f"Step {event.step}: held-out {_figures(event.figures)}"]
+    if event.ema_figures:
+        parts.append(f"averaged weights: {_figures(event.ema_figures)}")
+    if event.local_figures:
+        parts.append(f"ranks' own weights: {_spread(event.local_figures, event.diagnostics['consensus_distance'])}")
+    return "; ".join(parts)
+
+
+def _spread(by_rank: list[Figures], distance: float | None) -> str:
+    losses = [figures["loss"] for figures in by_rank]
+    most = math.nan if any(map(math.isnan, losses)) else max(losses)
+    return f"loss {min(losses):.4f} to {most:.4f}, consensus distance {distance:.3g}"
+
+
+def _how_to_resume(folder: Path) -> str:
+    return f"To go on: oddfleet train --resume --out {shlex.quote(str(folder))}"
+
+
 def _closing(summary: Summary) -> str:
     if summary.stopped_by:
         return (
             f"Stopped by {summary.stopped_by} after step {summary.steps}, and saved {summary.checkpoint}\n"
-            f"To go on: oddfleet train --resume --out {shlex.quote(str(summary.folder))}"
+            f"{_how_to_resume(summary.folder)}"
         )
     lines = [""]
     if summary.speed:
@@ -125,6 +190,8 @@ def _closing(summary: Summary) -> str:
     lines.append(f"Held-out {_figures(summary.eval or {})}")
     if summary.eval_ema:
         lines.append(f"Averaged weights: held-out {_figures(summary.eval_ema)}")
+    if summary.eval_local:
+        lines.append(f"Ranks' own weights: held-out {_spread(summary.eval_local, summary.consensus_distance)}")
     if summary.sample:
         lines += ["", "Sample:", textwrap.indent(summary.sample.strip("\n"), "  ")]
     return "\n".join([*lines, "", f"Checkpoint: {summary.checkpoint}", f"Weights:    {summary.weights}"])
@@ -139,5 +206,4 @@ def _speed(speed: Speed, separator: str) -> str:
 
 
 def _figures(figures: Figures) -> str:
-    formats = {"accuracy": ".1%", "perplexity": ".5g"}
-    return ", ".join(f"{name} {value:{formats.get(name, '.4f')}}" for name, value in figures.items()) or "skipped"
+    return ", ".join(f"{name} {format_figure(name, value)}" for name, value in figures.items()) or "skipped"

@@ -39,10 +39,10 @@ def _flags() -> Iterator[inspect.Parameter]:
     for field in dataclasses.fields(Config):
         panel = _PANELS.get(field.name, panel)
         kind, metavar, choices = _flag_type(hints[field.name])
-        default = f"Default: {field.default}." if field.default and kind is not bool else ""
+        value = ", ".join(field.default) if isinstance(field.default, tuple) else field.default
+        default = f"Default: {'on' if value is True else value}." if value else ""
         text = " ".join(filter(None, [choices, helps.get(field.name), default])).replace("`", "")
-        # A switch's two names would leave its neighbours' help no room.
-        place = "Switches" if kind is bool else panel
+        place = "Switches: --no-NAME turns one off" if kind is bool else panel
         option = typer.Option(help=text, metavar=metavar, rich_help_panel=place, show_default=False)
         annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
         yield inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

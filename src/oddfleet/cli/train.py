@@ -33,7 +33,7 @@ def train(
     as_json: Json = False,
     **settings: Any,
 ) -> None:
-    """Train a built-in or Hugging Face model."""
+    """Train a built-in or Hugging Face model, or compare syncs on it."""
     flags = {name: value for name, value in settings.items() if value not in (None, [])}
     request = Request(flags=flags, config_file=config, out=out, resume=resume, timeout_seconds=check_timeout(timeout))
     # Ranks that are there already check together, lest the others wait for one that has left.
@@ -41,9 +41,9 @@ def train(
         check_request(request, len(devices.split(",")) if devices else ranks)
         become_rank(context, ranks, devices, backend)
     quieten_hugging_face()
-    from oddfleet.zoo.job.run import run_job
+    from oddfleet.zoo.job.start import run_job
 
     with Display(as_json) as display:
-        summary = run_job(request, display.show)
-    if summary.stopped_by:
-        raise typer.Exit(128 + signal.Signals[summary.stopped_by])
+        result = run_job(request, display.show)
+    if result.stopped_by:
+        raise typer.Exit(128 + signal.Signals[result.stopped_by])

@@ -5,7 +5,7 @@ import signal
 
 from oddfleet.zoo.job.events import Stepped
 from oddfleet.zoo.job.request import Request
-from oddfleet.zoo.job.run import run_job
+from oddfleet.zoo.job.start import run_job
 
 
 def job(out, data=None, *, resume=False, at=None, **flags):

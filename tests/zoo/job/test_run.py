@@ -14,6 +14,7 @@ from oddfleet.spec.errors import Error
 from oddfleet.zoo.job import loop, run
 from oddfleet.zoo.job.checkpoints import checkpoint_at, saved_steps
 from oddfleet.zoo.job.request import Request
+from oddfleet.zoo.job.start import run_job
 from oddfleet.zoo.tasks.load import load_task
 from tests.zoo.job.running import contents, crash, job, lines, losses, terminate
 from tests.zoo.tasks.running import batch_of, load, mean_loss
@@ -115,7 +116,7 @@ def test_flags_extend_a_finished_run_and_change_its_rate(out, text_file):
 
 def test_the_stored_config_repeats_the_run(tmp_path, out, text_file):
     job(out, text_file, steps=2, seed=5, precision="bf16", override=["tokens.*:lr=0"])
-    again = run.run_job(Request(config_file=out / "config.toml", out=tmp_path / "again"))
+    again = run_job(Request(config_file=out / "config.toml", out=tmp_path / "again"))
     assert losses(again.folder) == losses(out)
     assert again.trained_parameters < again.parameters
 

@@ -72,13 +72,15 @@ class Config(TaskOptions):
     """The most that the gradient's norm may be, or 0 for no limit."""
     clip_value: NonNegativeFloat = 0.0
     """The most that any element of the gradient may be, or 0 for no limit."""
+    unit_filters: bool = False
+    """Keep each filter of the convolutions at unit norm."""
     ema: Annotated[float | str | None, BeforeValidator(_number)] = None
     """Keep and evaluate an average of the weights: a decay such as 0.999, or mean:restart=100."""
 
     layout: str = "auto"
     """Where parameters and work go."""
-    sync: str = "exact"
-    """How replicas agree."""
+    sync: Annotated[tuple[str, ...], BeforeValidator(_texts)] = ("exact",)
+    """How replicas agree. Repeat it to train with each, and compare them."""
     shares: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_numbers)] = ()
     """Each rank's fixed part of the rows, as in 3,1. Default: measured, and followed."""
     precision: Literal["none", "bf16", "fp16"] = "none"
@@ -104,7 +106,11 @@ class Config(TaskOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         parse_layout(self.layout)
-        parse_sync(self.sync)
+        names = [str(parse_sync(text)) for text in self.sync]
+        if not names:
+            raise Error('The list of syncs is empty. Name one, as in: sync = "exact"')
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise Error(f"The sync {repeated[0]} is given twice. Keep one.")
         if self.ema is not None:
             parse_ema(self.ema)
         if self.shares:

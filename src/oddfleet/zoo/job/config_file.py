@@ -75,6 +75,8 @@ def checked(settings: Mapping[str, Any], path: Path | None = None) -> dict[str, 
 
 def to_toml(config: Config) -> str:
     settings = {name: value for name in _KEYS if (value := getattr(config, name)) not in (None, ())}
+    if len(config.sync) == 1:
+        settings["sync"] = config.sync[0]
     return tomli_w.dumps({"version": VERSION, **settings})
 
 

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import StepResult
+from oddfleet.zoo.job.comparison import Comparison, Entry
 
 Figures = dict[str, float]
 
@@ -24,6 +25,8 @@ class Started:
     """Above 0 if the run resumes."""
     total_steps: int
     epoch_batches: int
+    steps_apart: bool
+    """Whether each rank steps a model of its own, so that a step's figures are the main rank's."""
 
 
 @dataclass(frozen=True)
@@ -56,16 +59,20 @@ class EpochEnded:
     figures: Figures
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluated:
     step: int
     figures: Figures
     ema_figures: Figures | None
+    local_figures: list[Figures] | None
+    """Of each rank's own model, where ranks step apart."""
+    diagnostics: Figures
+    """The ranks' means: of bytes and messages so far, and of the distance from the agreed model."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """The last event. Every rank gets it as the job's result too."""
+    """The last event of a run."""
 
     folder: Path
     steps: int
@@ -74,13 +81,18 @@ class Summary:
     trained_parameters: int
     plan: Plan
     seconds: float
-    bytes_sent: int
-    """By this rank. It and `seconds` count from the latest start."""
+    """Since the latest start."""
+    training_seconds: float
+    """In all of the run's steps, on the slowest rank."""
+    bytes_sent: int | None
+    """By a rank in all of the run's steps, on average. It is known at an evaluation."""
     speed: Speed | None
     train: Figures
     """The means of the latest epoch, so far."""
     eval: Figures | None
     eval_ema: Figures | None
+    eval_local: list[Figures] | None
+    consensus_distance: float | None
     sample: str | None
     checkpoint: Path
     weights: Path | None
@@ -88,7 +100,23 @@ class Summary:
     """The name of the signal, if one cut the run short."""
 
 
-Event = Started | Planned | Stepped | EpochEnded | Evaluated | Summary
+@dataclass(frozen=True)
+class Turn:
+    """The next run of a comparison begins."""
+
+    sync: str
+    number: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Compared:
+    """It has ended, one way or another."""
+
+    entry: Entry
+
+
+Event = Started | Planned | Stepped | EpochEnded | Evaluated | Summary | Turn | Compared | Comparison
 Watch = Callable[[Event], None]
 
 

@@ -8,14 +8,17 @@ import os
 import re
 import shutil
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.parse import parse_sync
 
-CONFIG, EPOCHS = "config.toml", "epochs.jsonl"
+CONFIG, EPOCHS, COMPARISON = "config.toml", "epochs.jsonl", "comparison.json"
 ASSETS, CHECKPOINTS, MODEL, TENSORBOARD = "assets", "checkpoints", "model", "tensorboard"
 _RECORDS = ("run.json", "metrics.jsonl")
+_LONGEST_NAME = 80
 
 
 def check_unused(folder: Path) -> None:
@@ -24,7 +27,7 @@ def check_unused(folder: Path) -> None:
         raise Error(f"Can't write a run to {folder}: {nearest} is no folder that you may write to. Choose another.")
     if (folder / CONFIG).exists():
         raise Error(f"{folder} already holds a run's {CONFIG}. Continue it with --resume, or choose another --out.")
-    for name in (*_RECORDS, EPOCHS, ASSETS, CHECKPOINTS, MODEL, TENSORBOARD):
+    for name in (*_RECORDS, EPOCHS, COMPARISON, ASSETS, CHECKPOINTS, MODEL, TENSORBOARD):
         if (folder / name).exists():
             raise Error(f"{folder} already holds {name}, which a run would overwrite. Choose another --out.")
 
@@ -39,6 +42,13 @@ def make_fresh(model: str) -> Path:
                 folder.mkdir()
                 return folder
             folder = Path("runs", f"{name}-{next(numbers)}")
+
+
+def folder_of(comparison: Path, sync: str) -> Path:
+    """That of one run. It follows from the sync alone, so a comparison may resume with more syncs, or fewer."""
+    text = str(parse_sync(sync)).replace(":", "-")
+    name = re.sub(r"[^\w.,=-]", "_", text)[:_LONGEST_NAME]
+    return comparison / (name if name == text else f"{name}-{zlib.crc32(text.encode()):08x}")
 
 
 @contextlib.contextmanager

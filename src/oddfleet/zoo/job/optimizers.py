@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.job.config import Config, Override, parse_override
+from oddfleet.zoo.job.filters import normalise_filters, trained_convolutions
 from oddfleet.zoo.tasks.task import Task
 
 _SGD_RATE = 0.1
@@ -20,6 +21,8 @@ class Optimization(NamedTuple):
     optimizer: torch.optim.Optimizer
     settings: list[dict[str, Any]]
     """Each group's, with its peak learning rate."""
+    filters: list[Tensor]
+    """The weights whose filters every update leaves at unit norm."""
 
     def set_rates(self, factor: float) -> None:
         """Sets the rest as well: a checkpoint brings back the settings of its time, which flags may override."""
@@ -53,7 +56,13 @@ def make_optimization(model: nn.Module, config: Config) -> Optimization:
     if not groups:
         raise Error("The overrides freeze every parameter, so nothing would train. Narrow their patterns.")
     adam = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
-    optimization = Optimization(adam(groups, fused=True) if is_adam else torch.optim.SGD(groups), settings)
+    optimizer = adam(groups, fused=True) if is_adam else torch.optim.SGD(groups)
+    filters = trained_convolutions(model) if config.unit_filters else []
+    if filters:
+        normalise_filters(filters)
+        # In the optimizer's step, so that gossip, DiLoCo and the running average take in the projected update.
+        optimizer.register_step_post_hook(lambda *_: normalise_filters(filters))
+    optimization = Optimization(optimizer, settings, filters)
     optimization.set_rates(1.0)
     return optimization
 

@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.local_syncs import Gossip
+from oddfleet.spec.parse import parse_sync
 from oddfleet.spec.shares import check_shares
+from oddfleet.spec.topology import make_topology
 from oddfleet.zoo.job.config import Config
 from oddfleet.zoo.job.config_file import checked, read_settings
 from oddfleet.zoo.job.folder import CONFIG, check_unused
@@ -21,7 +24,7 @@ PATHS = ("model", "data", "eval_data", "tokens")
 # With another value for one of these, a checkpoint's weights, optimizer state or place in the data mean something else.
 _FIXED = (
     *("model", "lora", "tokens", "length", "text_field", "image_size", "augment"),
-    *("batch_size", "seed", "optimizer", "override", "ema"),
+    *("batch_size", "seed", "optimizer", "override", "unit_filters", "ema"),
 )
 
 
@@ -69,8 +72,8 @@ def settle(request: Request, stored: Mapping[str, Any], ranks: int | None, *, is
     config = Config(**settings)
     if stored:
         _check_same_run(Config(**stored), config, is_main)
-    if config.shares and ranks is not None:
-        check_shares(config.shares, ranks)
+    if ranks is not None and ranks > 0:
+        _check_fit(config, ranks)
     if config.decay_epochs and config.schedule != "step":
         raise Error(f"--decay-epochs does not apply to the schedule {config.schedule}. Add --schedule step.")
     for name in ("data", "eval_data"):
@@ -89,7 +92,19 @@ def _absolute(name: str, value: Any) -> Any:
     return path if os.path.lexists(path) else value
 
 
+def _check_fit(config: Config, ranks: int) -> None:
+    if config.shares:
+        check_shares(config.shares, ranks)
+    for options in map(parse_sync, config.sync):
+        if isinstance(options, Gossip):
+            make_topology(options.topology, ranks)
+
+
 def _check_same_run(stored: Config, config: Config, is_main: bool) -> None:
+    if len(stored.sync) > 1 and len(config.sync) == 1:
+        raise Error("The folder holds a comparison. Leave --sync out, or give --out the folder of one of its runs.")
+    if len(stored.sync) == 1 and len(config.sync) > 1:
+        raise Error("The folder holds a single run. Give one --sync, or start a comparison in another folder.")
     for name in _FIXED:
         then, now = getattr(stored, name), getattr(config, name)
         if then != now and (is_main or name not in PATHS):  # Other machines may keep the same files elsewhere.

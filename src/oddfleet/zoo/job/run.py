@@ -1,23 +1,20 @@
-"""One rank's part of a job, from the request to exported weights.
-
-The ranks may share no disk, so whatever depends on the run folder is decided where the folder is, and told to the rest
-through a group of the job's own.
-"""
+"""One rank's part of one run, from its settings to exported weights."""
 
 import contextlib
 import dataclasses
+import math
 import time
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from oddfleet.comm.collectives import require_same
-from oddfleet.comm.connect import connect
 from oddfleet.comm.group import Group
 from oddfleet.rows.generators import private_generators
 from oddfleet.spec.errors import Error, PeerError
-from oddfleet.spec.settings import check_timeout
 from oddfleet.trainer import Trainer
 from oddfleet.zoo.job import folder as files
 from oddfleet.zoo.job.checkpoints import checkpoint_at, saved_steps
@@ -26,10 +23,10 @@ from oddfleet.zoo.job.config_file import to_toml
 from oddfleet.zoo.job.events import Event, Started, Summary, Watch
 from oddfleet.zoo.job.loop import Loop, epoch_batches
 from oddfleet.zoo.job.optimizers import Optimization, make_optimization, with_optimizer_defaults
-from oddfleet.zoo.job.progress import Progress
-from oddfleet.zoo.job.request import PATHS, Request, check_folder, settle, stored_settings
+from oddfleet.zoo.job.progress import Account, Progress, merged
+from oddfleet.zoo.job.request import PATHS, Request
 from oddfleet.zoo.job.schedule import total_steps, with_schedule_defaults
-from oddfleet.zoo.job.stop import Stop
+from oddfleet.zoo.job.stop import Signals, Stop
 from oddfleet.zoo.job.tensorboard import tensorboard_watch
 from oddfleet.zoo.tasks.load import load_task
 from oddfleet.zoo.tasks.task import Task
@@ -38,22 +35,40 @@ _OF_THE_MACHINE = (*PATHS, "workers", "microbatch_size", "gradient_checkpointing
 _FINGERPRINT_ROWS = 16
 
 
-def run_job(request: Request, watch: Watch = lambda event: None) -> Summary:
-    """Call it on every rank. `watch` is called on the main rank."""
-    start = time.monotonic()
-    with connect(check_timeout(request.timeout_seconds)) as group, group.call("train"), contextlib.ExitStack() as stack:
-        config, task = _prepare(group, request)
-        optimization = make_optimization(task.model, config)
-        progress = Progress(_fingerprint(task))
-        facts = {name: str(value) for name, value in vars(config).items() if name not in _OF_THE_MACHINE}
-        require_same(group, "their settings", facts | {"the data": progress.data}, "Give every rank the same ones.")
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    """With its defaults filled in, so that a run resumes with the values that it began with."""
+    task: Task
+    optimization: Optimization
+    data: str
+    """The training data's fingerprint."""
+    started_at: float
 
-        stop = stack.enter_context(Stop(group))
-        folder, saved = _open_folder(group, request, config, stack)
-        trainer = stack.enter_context(_make_trainer(config, task, optimization, folder, request.timeout_seconds))
+
+def prepare(group: Group, config: Config) -> Run:
+    """Load the data, and build the model and its optimizer. Nothing is written."""
+    start = time.monotonic()
+    torch.manual_seed(config.seed)
+    task = load_task(config)
+    config = with_optimizer_defaults(dataclasses.replace(config, batch_size=task.batch_size), task)
+    config = with_schedule_defaults(config, epoch_batches(task))
+    run = Run(config, task, make_optimization(task.model, config), _fingerprint(task), start)
+    facts = {name: str(value) for name, value in vars(config).items() if name not in _OF_THE_MACHINE}
+    require_same(group, "their settings", facts | {"the data": run.data}, "Give every rank the same ones.")
+    return run
+
+
+def train(group: Group, request: Request, run: Run, signals: Signals, watch: Watch) -> Summary:
+    config, task = run.config, run.task
+    with contextlib.ExitStack() as stack:
+        folder = claim_folder(group, request, config, stack)
+        saved = _find_checkpoints(group, folder) if request.resume else []
+        trainer = stack.enter_context(make_trainer(run, config.sync[0], folder, request.timeout_seconds))
+        progress = Progress(run.data, [Account() for _ in range(group.size)])
         if saved:
-            progress = _resume(trainer, folder, saved, progress.data)
-        watches = [watch] if trainer.is_main else []
+            progress = Progress.from_extra(_resume(trainer, folder, saved, run.data), group.size)
+        watches = [watch]
         if trainer.is_main:
             _write_start(folder, config, task, progress)
             if config.tensorboard:
@@ -63,36 +78,22 @@ def run_job(request: Request, watch: Watch = lambda event: None) -> Summary:
             for each in watches:
                 each(event)
 
-        started = _started(config, task, folder, trainer.steps)
-        tell(started)
         loop = Loop(
+            group=group,
             config=config,
             task=task,
             trainer=trainer,
-            optimization=optimization,
+            optimization=run.optimization,
             progress=progress,
             folder=folder,
-            stop=stop,
+            stop=Stop(group, signals),
             watch=tell,
         )
-        summary = _finish(loop, loop.run(), started, start)
+        started = _started(loop)
+        tell(started)
+        summary = _finish(loop, loop.run(), started, run.started_at)
         tell(summary)
-        stack.close()
-        group.exchange("the end")  # Once one rank exits with a signal's status, a launcher ends the rest.
     return summary
-
-
-def _prepare(group: Group, request: Request) -> tuple[Config, Task]:
-    """The config has its defaults filled in, so that a run resumes with the values that it began with."""
-    stored = next(filter(None, group.exchange("the stored settings", stored_settings(request))), None)
-    if group.rank == 0:
-        check_folder(request, stored)
-    config = settle(request, stored or {}, group.size, is_main=group.rank == 0)
-    group.exchange("the check of the settings")
-    torch.manual_seed(config.seed)
-    task = load_task(config)
-    config = with_optimizer_defaults(dataclasses.replace(config, batch_size=task.batch_size), task)
-    return with_schedule_defaults(config, epoch_batches(task)), task
 
 
 def _fingerprint(task: Task) -> str:
@@ -105,8 +106,7 @@ def _fingerprint(task: Task) -> str:
     return f"{rows} rows with checksum {zlib.crc32(str(whole_numbers).encode()):08x}"
 
 
-def _open_folder(group: Group, request: Request, config: Config, stack: contextlib.ExitStack) -> tuple[Path, list[int]]:
-    """The run folder, and the steps at which some rank has a checkpoint in it."""
+def claim_folder(group: Group, request: Request, config: Config, stack: contextlib.ExitStack) -> Path:
     folder = request.out
     if group.rank == 0:
         folder = folder or files.make_fresh(config.model)
@@ -114,22 +114,26 @@ def _open_folder(group: Group, request: Request, config: Config, stack: contextl
         if not request.resume:
             files.check_unused(folder)  # Again, since another run may have begun while the data loaded.
     name = group.exchange("the run folder", str(folder))[0]
-    folder = folder or Path(name)
-    found = group.exchange("the checkpoints", saved_steps(folder) if request.resume else [])
-    saved = sorted({step for steps in found for step in steps})
-    if group.rank == 0 and request.resume and not saved:
+    return folder or Path(name)
+
+
+def _find_checkpoints(group: Group, folder: Path) -> list[int]:
+    """The steps at which some rank has one."""
+    saved = sorted({step for steps in group.exchange("the checkpoints", saved_steps(folder)) for step in steps})
+    if group.rank == 0 and not saved:
         files.start_over(folder)
     group.exchange("the start")
-    return folder, saved
+    return saved
 
 
-def _make_trainer(config: Config, task: Task, optimization: Optimization, folder: Path, timeout: float) -> Trainer:
+def make_trainer(run: Run, sync: str, folder: Path | None, timeout: float) -> Trainer:
+    config = run.config
     return Trainer(
-        task.model,
-        optimization.optimizer,
-        task.loss,
+        run.task.model,
+        run.optimization.optimizer,
+        run.task.loss,
         layout=config.layout,
-        sync=config.sync,
+        sync=sync,
         shares=config.shares or None,
         clip_norm=config.clip_norm or None,
         clip_value=config.clip_value or None,
@@ -141,7 +145,7 @@ def _make_trainer(config: Config, task: Task, optimization: Optimization, folder
     )
 
 
-def _resume(trainer: Trainer, folder: Path, saved: list[int], data: str) -> Progress:
+def _resume(trainer: Trainer, folder: Path, saved: list[int], data: str) -> dict[str, Any]:
     checkpoint = checkpoint_at(folder, saved[-1])
     try:
         extra = trainer.load(checkpoint)
@@ -156,7 +160,7 @@ def _resume(trainer: Trainer, folder: Path, saved: list[int], data: str) -> Prog
             f"The run in {folder} was trained on other data: {extra['data']}, where now there are {data}. Give --data "
             "the same data, or start a new run in another folder."
         )
-    return Progress(**extra)
+    return extra
 
 
 def _write_start(folder: Path, config: Config, task: Task, progress: Progress) -> None:
@@ -167,21 +171,24 @@ def _write_start(folder: Path, config: Config, task: Task, progress: Progress) -
         task.save_assets(folder / files.ASSETS)
 
 
-def _started(config: Config, task: Task, folder: Path, step: int) -> Started:
+def _started(loop: Loop) -> Started:
+    config, task = loop.config, loop.task
     return Started(
         model=config.model,
-        folder=folder,
+        folder=loop.folder,
         parameters=sum(parameter.numel() for parameter in task.model.parameters()),
         trained_parameters=sum(parameter.numel() for parameter in task.model.parameters() if parameter.requires_grad),
         batch_size=task.batch_size,
-        step=step,
+        step=loop.trainer.steps,
         total_steps=total_steps(config, epoch_batches(task)),
         epoch_batches=epoch_batches(task),
+        steps_apart=loop.steps_apart,
     )
 
 
 def _finish(loop: Loop, is_complete: bool, started: Started, start: float) -> Summary:
-    trainer, weights = loop.trainer, loop.folder / files.MODEL
+    trainer, weights, last = loop.trainer, loop.folder / files.MODEL, loop.evaluation
+    can_write = is_complete and last is not None and math.isfinite(last.figures["loss"])
     if is_complete:
         trainer.export(weights)
         if trainer.is_main:
@@ -194,12 +201,15 @@ def _finish(loop: Loop, is_complete: bool, started: Started, start: float) -> Su
         trained_parameters=started.trained_parameters,
         plan=trainer.plan,
         seconds=time.monotonic() - start,
-        bytes_sent=loop.bytes_sent,
+        training_seconds=merged(loop.progress.accounts).seconds,
+        bytes_sent=round(last.diagnostics["total_bytes_sent"]) if last else None,
         speed=loop.speed,
         train=loop.train_figures(),
-        eval=loop.evaluation.figures if loop.evaluation else None,
-        eval_ema=loop.evaluation.ema_figures if loop.evaluation else None,
-        sample=loop.task.sample(trainer.predict) if is_complete else None,
+        eval=last.figures if last else None,
+        eval_ema=last.ema_figures if last else None,
+        eval_local=last.local_figures if last else None,
+        consensus_distance=last.diagnostics.get("consensus_distance") if last else None,
+        sample=loop.task.sample(trainer.predict) if can_write else None,
         checkpoint=checkpoint_at(loop.folder, trainer.steps),
         weights=weights if is_complete else None,
         stopped_by=loop.stop.signal.name if loop.stop.signal else None,

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C, on any rank, into a stop that all ranks make at the same step."""
+"""Turns SIGTERM, Ctrl-C or divergence, on any rank, into a stop that all ranks make at the same step."""
 
 import contextlib
 import itertools
@@ -6,10 +6,10 @@ import multiprocessing
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self, TypeVar
 
-from oddfleet.comm.group import Group
+from oddfleet.comm.group import Group, Posted
 
 T = TypeVar("T")
 
@@ -19,17 +19,12 @@ _VOTE_SECONDS = (0.25, 5.0)  # The least and the most time between votes.
 _VOTE_COST = 0.01
 
 
-class Stop:
+class Signals:
     """Catches the signals while it is entered. A second Ctrl-C doesn't wait."""
 
-    def __init__(self, group: Group) -> None:
-        self.signal: signal.Signals | None = None
-        """The one that the ranks have agreed to stop for."""
-        self._group = group
-        self._caught, self._caught_at = 0, 0.0
+    def __init__(self) -> None:
+        self.caught, self._caught_at = 0, 0.0
         self._restore = contextlib.ExitStack()
-        self._interval = self._countdown = 1
-        self._voted_at, self._waited_seconds = time.monotonic(), 0.0
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -40,31 +35,52 @@ class Stop:
     def __exit__(self, *_: object) -> None:
         self._restore.close()
 
-    def poll(self) -> bool:
-        """Whether to stop. Every rank calls it after every batch.
+    def _catch(self, number: int, _frame: object) -> None:
+        if not self.caught:
+            self.caught, self._caught_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > self._caught_at + _ECHO_SECONDS:
+            raise KeyboardInterrupt
 
-        A vote makes a fast rank wait for a slow one's optimizer, so votes are spaced to cost a hundredth of the time.
-        """
+
+class Stop:
+    """The ranks' votes. Each is counted when the next is cast, so only a rank that is that far ahead has to wait."""
+
+    def __init__(self, group: Group, signals: Signals) -> None:
+        self.signal: signal.Signals | None = None
+        """The one that the ranks have agreed to stop for."""
+        self._group, self._signals = group, signals
+        self._cast: Posted | None = None
+        self._interval = self._countdown = 1
+        self._voted_at, self._waited_seconds = time.monotonic(), 0.0
+
+    def poll(self, trouble: bool = False) -> bool:
+        """Whether to stop, for a signal or for some rank's `trouble`. Every rank calls it after every batch."""
         self._countdown -= 1
-        if self.signal is None and (self._countdown == 0 or self._group.size == 1):
-            self._vote()
-        return self.signal is not None
+        if self._group.size == 1:
+            return self.settle() is not None or trouble
+        return self.signal is not None or (self._countdown == 0 and self._vote(trouble))
 
-    def _vote(self) -> None:
+    def settle(self) -> signal.Signals | None:
+        """Wait for all ranks, and agree on any signal that has come so far."""
+        self._agree(self._group.exchange("the signals", self._signals.caught))
+        return self.signal
+
+    def _vote(self, trouble: bool) -> bool:
+        """Votes are spaced so that waiting for them costs a hundredth of the time."""
         start = time.monotonic()
         seconds = min(max(self._waited_seconds / _VOTE_COST, _VOTE_SECONDS[0]), _VOTE_SECONDS[1])
         wish = int(self._interval * seconds / max(start - self._voted_at, 1e-6))
-        caught, wishes = zip(*self._group.exchange("the vote on stopping", [self._caught, wish]), strict=True)
-        self.signal = signal.Signals(max(caught)) if any(caught) else None
+        earlier, self._cast = self._cast, self._group.post("the vote", [self._signals.caught, trouble, wish], b"")
+        votes = [message.head["value"] for message in self._group.collect(earlier)] if earlier else [[0, False, 1]]
+        caught, troubles, wishes = zip(*votes, strict=True)
+        self._agree(caught)
         self._interval = self._countdown = max(1, min(max(wishes), 2 * self._interval))
         self._voted_at = time.monotonic()
         self._waited_seconds = self._voted_at - start
+        return self.signal is not None or any(troubles)
 
-    def _catch(self, number: int, _frame: object) -> None:
-        if not self._caught:
-            self._caught, self._caught_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() > self._caught_at + _ECHO_SECONDS:
-            raise KeyboardInterrupt
+    def _agree(self, caught: Sequence[int]) -> None:
+        self.signal = signal.Signals(max(caught)) if any(caught) else None
 
 
 @contextlib.contextmanager

@@ -23,9 +23,11 @@ def tensorboard_watch(folder: Path, step: int) -> Iterator[Watch]:
                 write("step", {"seconds": result.seconds, "bytes_sent": result.bytes_sent, **result.diagnostics}, step)
             case EpochEnded(_, step, figures):
                 write("epoch", figures, step)
-            case Evaluated(step, figures, ema_figures):
-                write("eval", figures, step)
-                write("eval_ema", ema_figures or {}, step)
+            case Evaluated(step=step):
+                write("eval", event.figures | event.diagnostics, step)
+                write("eval_ema", event.ema_figures or {}, step)
+                for rank, figures in enumerate(event.local_figures or ()):
+                    write(f"eval_local/{rank}", figures, step)
 
     with SummaryWriter(str(folder), purge_step=step + 1) as writer:
         yield watch

@@ -30,6 +30,7 @@ class TaskOptions:
     lora: int | None = None
     """The rank of LoRA adapters, which then train in place of the weights."""
     gradient_checkpointing: bool = False
+    """Recompute a Hugging Face model's activations, to save memory."""
 
     def __post_init__(self) -> None:
         for name, least in {"batch_size": 1, "length": 2, "image_size": 1, "lora": 1}.items():

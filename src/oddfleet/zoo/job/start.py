@@ -1,0 +1,45 @@
+"""Where a rank enters a job: it joins the others, agrees on the settings, and makes one run or a comparison.
+
+The ranks may share no disk, so whatever depends on the run folder is decided where the folder is, and told to the rest
+through a group of the job's own.
+"""
+
+from oddfleet.comm.collectives import require_same
+from oddfleet.comm.connect import connect
+from oddfleet.comm.group import Group
+from oddfleet.spec.settings import check_timeout
+from oddfleet.zoo.job.compare import compare
+from oddfleet.zoo.job.comparison import Comparison
+from oddfleet.zoo.job.config import Config
+from oddfleet.zoo.job.events import Event, Summary, Watch
+from oddfleet.zoo.job.request import Request, check_folder, settle, stored_settings
+from oddfleet.zoo.job.run import prepare, train
+from oddfleet.zoo.job.stop import Signals
+
+
+def _ignore(event: Event) -> None:
+    return
+
+
+def run_job(request: Request, watch: Watch = _ignore) -> Summary | Comparison:
+    """Call it on every rank. `watch` is called on the main rank."""
+    result: Summary | Comparison
+    with connect(check_timeout(request.timeout_seconds)) as group, group.call("train"):
+        config, watch = _agree(group, request), watch if group.rank == 0 else _ignore
+        if len(config.sync) > 1:
+            result = compare(group, request, config, watch)
+        else:
+            run = prepare(group, config)
+            with Signals() as signals:
+                result = train(group, request, run, signals, watch)
+        group.exchange("the end")  # Once one rank exits with a signal's status, a launcher ends the rest.
+    return result
+
+
+def _agree(group: Group, request: Request) -> Config:
+    stored = next(filter(None, group.exchange("the stored settings", stored_settings(request))), None)
+    if group.rank == 0:
+        check_folder(request, stored)
+    config = settle(request, stored or {}, group.size, is_main=group.rank == 0)
+    require_same(group, "their settings", {"sync": str(config.sync)}, "Give every rank the same ones.")
+    return config
