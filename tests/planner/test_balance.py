@@ -66,3 +66,10 @@ def test_fixed_shares_stay_and_an_idle_rank_is_never_tried():
     balance = Balance(2, (1.0, 0.0))
     assert set(run(balance, [9, 1], 600)) == {(1, 0)}
     assert balance.split(96) == (96, 0)
+
+
+def test_equal_ranks_settle_on_equal_shares_on_a_noisy_machine():
+    balance = Balance(2, None)
+    for seconds in [(0.72, 0.77), (1.02, 0.66), (0.69, 1.3), (0.95, 0.86)]:
+        balance.observe([Tally(rows=16, busy_seconds=each) for each in seconds])
+    assert balance.shares == (0.5, 0.5)

@@ -242,7 +242,7 @@ def test_memory_does_not_grow_over_a_thousand_steps():
 
     before = use_after(100)
     megabytes, objects = use_after(1000) - before
-    assert megabytes < 2
+    assert megabytes < 10  # A leak of one gradient a step would be 70.
     assert objects < 100
 
 

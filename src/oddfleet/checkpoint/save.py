@@ -127,19 +127,19 @@ class _Contents:
 
     def _weights(self, state: TrainingState) -> dict[str, Any]:
         """Add the agreed model and its running average. Returns this replica's own, where they differ from those."""
-        pieces = {}
+        entries = []
         for live, piece in zip(state.weights.pieces(), state.pieces(), strict=True):
-            pieces[f"model/{piece.name}"] = live, piece
+            entries.append((f"model/{piece.name}", live, piece))
             if state.average and (average := state.average.tensors.get((live.name, live.box))) is not None:
                 tensor = nn.Parameter(average) if isinstance(live.tensor, nn.Parameter) else average.detach()
-                pieces[f"ema/{piece.name}"] = dataclasses.replace(live, tensor=tensor), piece
-        own = {name: live.tensor.detach() for name, (live, _) in pieces.items()}
-        with state.sync.agreed([live for live, _ in pieces.values()]):
-            for name, (live, piece) in pieces.items():
+                entries.append((f"ema/{piece.name}", dataclasses.replace(live, tensor=tensor), piece))
+        own, replica = [live.tensor.detach() for _, live, _ in entries], {}
+        with state.sync.agreed([live for _, live, _ in entries]):
+            for (name, live, piece), tensor in zip(entries, own, strict=True):
                 self._cut_like(piece, name, live.tensor.detach())
-            return {
-                name: own[name] for name, (live, _) in pieces.items() if live.tensor.data_ptr() != own[name].data_ptr()
-            }
+                if live.tensor.data_ptr() != tensor.data_ptr():
+                    replica[name] = tensor
+        return replica
 
     def _encode(self, value: Any, name: str, of: Piece | None = None) -> Any:
         """A tensor with the shape of the piece that it is `of` is cut like it. Any other is whole."""
