@@ -293,8 +293,7 @@ class Trainer:
             tallies = sync.peers.retrying(lambda: self._gradients(rows, split, trained, factor, meter), layout.recover)
             carry = layout.carry(tallies)
             loss, count = mean_loss(tallies), total_count(tallies)
-            # Replicas that step apart weigh as their rows do. For those that step together, this is 1.
-            weight = sum(tally.rows for tally in tallies) * group.size / (rows.rows * sync.peers.size)
+            weight = sync.gradient_weight(sum(tally.rows for tally in tallies) / rows.rows)
             with meter.phase("optimizer"):
                 applied = self._update.apply(trained, factor * count, loss, weight)
             if applied.updated:

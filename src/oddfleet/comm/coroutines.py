@@ -14,6 +14,7 @@ from torch.distributed import Work
 
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import join_bytes, split_bytes
+from oddfleet.spec.errors import Error
 
 T = TypeVar("T")
 
@@ -59,6 +60,9 @@ class Job(Generic[T]):
                 self._pause = self._coroutine.send(None)
         except StopIteration as end:
             self._result.append(end.value)
+        else:
+            if not isinstance(self._pause, Pause):
+                raise Error("A reducer awaited something foreign. It may await step.sum, step.mean and step.gather.")
         self.busy_seconds += time.monotonic() - start
 
 

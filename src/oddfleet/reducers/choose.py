@@ -34,6 +34,10 @@ def make_reducer(options: ReducerOptions) -> Reducer:
 
 
 def _users_own(options: Custom) -> Reducer:
+    if isinstance(options.reducer, type):
+        raise Error(f"The reducer {options.reducer.__name__} is a class. Pass an instance of it, or its dotted path.")
+    if options.arguments and not isinstance(options.reducer, str):
+        raise Error(f"The reducer {options} is made already, so it takes no arguments. Pass them to its class.")
     reducer = _by_path(options.reducer, options.arguments) if isinstance(options.reducer, str) else options.reducer
     if not isinstance(reducer, Reducer) or not inspect.iscoroutinefunction(reducer.reduce):
         raise Error(f"{options} is no instance of oddfleet.Reducer with an `async def reduce`. Derive it from that.")
@@ -51,7 +55,8 @@ def _by_path(path: str, arguments: str) -> object:
         ) from error
     finally:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index("")]
-    given = {key: _literal(text) for key, _, text in (item.partition("=") for item in arguments.split(",") if item)}
+    items = (item.partition("=") for item in filter(str.strip, arguments.split(",")))
+    given = {key.strip(): _literal(text.strip()) for key, _, text in items}
     try:
         return cls(**given)
     except TypeError as error:

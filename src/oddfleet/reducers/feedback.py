@@ -14,10 +14,12 @@ from torch import Tensor
 from oddfleet.comm.coroutines import LANE
 from oddfleet.comm.group import Group
 from oddfleet.reducers.matrices import as_matrix, compressible
-from oddfleet.reducers.protocol import Reducer, Reduction
-from oddfleet.rows.tree import map_leaves
+from oddfleet.reducers.protocol import Reduced, Reducer, Reduction, compare_ranks
+from oddfleet.rows.tree import leaves, map_leaves
 from oddfleet.spec.errors import Error
-from oddfleet.spec.syncs import ReducerOptions
+from oddfleet.spec.syncs import Custom, ReducerOptions
+
+_CHECKED_REDUCTIONS = 2  # Of a user's reducer. A check costs a message for each of its own.
 
 
 class Feedback:
@@ -25,6 +27,7 @@ class Feedback:
         self.reducer = reducer
         self._group, self._decay = group, options.error_decay
         self._on = reducer.error_feedback if options.error_feedback is None else options.error_feedback
+        self._custom = isinstance(options, Custom)
         self._residuals: dict[str, Tensor] = {}
         self._state: dict[str, Any] = {}
         self._number = 0
@@ -38,7 +41,7 @@ class Feedback:
 
     def begin(self, seed: int, weight: float) -> None:
         self.discard()
-        self._step = Reduction(self._group, seed, self._number, weight, copy.deepcopy(self._state))
+        self._step = Reduction(self._group, seed, self._number, weight, copy.deepcopy(self._state), self._is_on_trial())
 
     async def reduce(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The estimate of each tensor's mean over the ranks, as a matrix. The tensors are used up."""
@@ -47,10 +50,11 @@ class Feedback:
         for name in matrices.keys() & self._residuals.keys():
             matrices[name].add_(self._residuals[name], alpha=self._decay)
         reduced = await self.reducer.reduce(dict(matrices), self._step)
+        if self._custom:
+            reduced = await self._vetted(reduced, matrices, self._step)
         means = {}
         for name, matrix in matrices.items():
-            mean, sent = self._checked(reduced, name, matrix)
-            means[name] = mean.clone() if mean.data_ptr() == matrix.data_ptr() else mean
+            means[name], sent = reduced[name]
             size = torch.linalg.vector_norm(matrix)
             self._norms[name] = torch.stack([size, torch.linalg.vector_norm(matrix.sub_(sent))])
             if self._on:
@@ -75,7 +79,7 @@ class Feedback:
         figures = {"compression_error": error / (size or 1), "residual_norm": error if self._on else 0.0}
         if detailed:
             figures |= {f"compression_error/{name}": error / (size or 1) for name, (size, error) in norms.items()}
-        return figures | {name: float(value) for name, value in self._step.diagnostics.items()}
+        return figures | self._step.diagnostics
 
     def state_dict(self) -> dict[str, Any]:
         return {"residuals": self._residuals, "reducer": self._state, "number": self._number}
@@ -86,14 +90,40 @@ class Feedback:
         self._residuals, self._state = state.get("residuals", {}), state.get("reducer", {})
         self._number = state.get("number", 0)
 
-    def _checked(self, reduced: Any, name: str, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    def _is_on_trial(self) -> bool:
+        return self._custom and self._number < _CHECKED_REDUCTIONS
+
+    async def _vetted(self, reduced: Any, matrices: Mapping[str, Tensor], step: Reduction) -> Reduced:
+        """What a user's reducer gave, checked, and sharing no memory with anything that is edited from here on."""
+        who = type(self.reducer).__name__
+        pairs = {name: self._pair(reduced, name, matrix) for name, matrix in matrices.items()}
+        inputs = {matrix.untyped_storage().data_ptr() for matrix in matrices.values()}
+        kept = [leaf for _, leaf in leaves(step.state, "") if isinstance(leaf, Tensor) and not leaf.is_sparse]
+        if any(leaf.untyped_storage().data_ptr() in inputs for leaf in kept):
+            step.state.update(copy.deepcopy(step.state))
+        for name, value in step.diagnostics.items():
+            try:
+                step.diagnostics[name] = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise Error(f"The diagnostic {name} of {who} is a {type(value).__name__}. Give one number.") from None
+        if self._is_on_trial():
+            size = math.hypot(*(float(torch.linalg.vector_norm(mean)) for mean, _ in pairs.values()))
+            sizes = await compare_ranks(self._group, "the end of reduce", size)
+            if max(sizes) - min(sizes) > 1e-3 * max(sizes):
+                raise Error(
+                    f"{who}.reduce gave the ranks different means, so their models would drift apart. Return "
+                    "(mean, sent) in that order, and build the mean from collectives and step.shared_generator alone."
+                )
+        return pairs
+
+    def _pair(self, reduced: Any, name: str, matrix: Tensor) -> tuple[Tensor, Tensor]:
         pair = reduced.get(name) if isinstance(reduced, Mapping) else None
         if not isinstance(pair, tuple) or [getattr(part, "shape", None) for part in pair] != [matrix.shape] * 2:
             raise Error(
                 f"{type(self.reducer).__name__}.reduce gave no (mean, sent) of shape {tuple(matrix.shape)} for {name}. "
                 "Return a dict with such a pair for each matrix."
             )
-        return pair
+        return torch.empty_like(matrix).copy_(pair[0]), pair[1].to(matrix)
 
 
 def on_device(state: Any, device: torch.device) -> Any:

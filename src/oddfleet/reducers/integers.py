@@ -8,6 +8,8 @@ from oddfleet.reducers.protocol import Reduced, Reducer, Reduction
 from oddfleet.spec.errors import Error
 from oddfleet.spec.syncs import HintQuant
 
+_LARGEST_SCALE = 2.0**100  # That of a vanishing gradient would be infinite in float32.
+
 
 class IntegerReducer(Reducer):
     error_feedback = False
@@ -28,6 +30,7 @@ class IntegerReducer(Reducer):
 
     async def sum_scaled(self, matrices: dict[str, Tensor], scale: float, step: Reduction) -> Reduced:
         limit, sizes = self.limit(step), [matrix.numel() for matrix in matrices.values()]
+        scale = min(scale, _LARGEST_SCALE)
         flat = torch.cat([matrix.view(-1) for matrix in matrices.values()])
         scaled = (flat.double() if self._bits == 32 else flat).mul_(scale)  # float32 can't tell that limit from 2³¹.
         rounded = round_randomly(scaled, step.own_generator) if self._rounding == "random" else scaled.round_()

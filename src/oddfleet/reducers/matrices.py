@@ -46,11 +46,19 @@ def orthonormal(factors: Sequence[Tensor]) -> list[Tensor]:
     bases: dict[int, Tensor] = {}
     for kind in dict.fromkeys((factor.shape, factor.dtype) for factor in factors):
         alike = [index for index, factor in enumerate(factors) if (factor.shape, factor.dtype) == kind]
-        q, r = torch.linalg.qr(F.normalize(torch.stack([factors[index] for index in alike]), dim=1, eps=1e-30))
-        diagonal = r.diagonal(dim1=1, dim2=2)
-        kept = diagonal.abs() > 100 * torch.finfo(q.dtype).eps
-        bases |= zip(alike, q * (diagonal.sign() * kept)[:, None], strict=True)
+        columns = F.normalize(torch.stack([factors[index] for index in alike]), dim=1, eps=1e-30)
+        q, kept = _decomposed(columns)
+        if (kept[:, 1:] > kept[:, :-1]).any():  # A made-up column has bent those after it, so it must go last.
+            q, _ = _decomposed(columns.take_along_dim((~kept).byte().argsort(dim=1, stable=True)[:, None], dim=2))
+        bases |= zip(alike, q, strict=True)
     return [bases[index] for index in range(len(factors))]
+
+
+def _decomposed(columns: Tensor) -> tuple[Tensor, Tensor]:
+    q, r = torch.linalg.qr(columns)
+    diagonal = r.diagonal(dim1=1, dim2=2)
+    kept = diagonal.abs() > 100 * torch.finfo(q.dtype).eps
+    return q * (diagonal.sign() * kept)[:, None], kept
 
 
 def revived(factor: Tensor | None, rows: int, rank: int, generator: torch.Generator, like: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """`Reducer`, the one small protocol behind every compressed sync, and `Reduction`, what it has to work with."""
 
+import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from oddfleet.comm.coroutines import gather_tensors, sum_tensors
 from oddfleet.comm.group import Group
 from oddfleet.rows.generators import derive_seed
+from oddfleet.spec.errors import Error
 
 Reduced = dict[str, tuple[Tensor, Tensor]]
 
@@ -16,7 +19,9 @@ Reduced = dict[str, tuple[Tensor, Tensor]]
 class Reduction:
     """One step, as a reducer sees it. All ranks must await the same collectives, on tensors of the same shapes."""
 
-    def __init__(self, group: Group, seed: int, number: int, weight: float, state: dict[str, Any]) -> None:
+    def __init__(
+        self, group: Group, seed: int, number: int, weight: float, state: dict[str, Any], checked: bool = False
+    ) -> None:
         self.rank, self.ranks = group.rank, group.size
         self.number = number
         """How many reductions have counted before this one."""
@@ -30,18 +35,38 @@ class Reduction:
         """Draws the same numbers on all ranks. It is on the CPU, since a GPU would draw others."""
         self.own_generator = torch.Generator(group.device).manual_seed(derive_seed(seed, number, group.rank))
         """Draws other numbers on each rank, on its device."""
-        self._group = group
+        self._group, self._checked = group, checked
 
     async def sum(self, tensors: list[Tensor]) -> list[Tensor]:
         """Each tensor's sum over the ranks, in one message."""
-        return await sum_tensors(self._group, tensors)
+        return await sum_tensors(self._group, await self._listed("a sum", tensors))
 
     async def mean(self, tensors: list[Tensor]) -> list[Tensor]:
         return [total.div_(self.ranks) for total in await self.sum(tensors)]
 
     async def gather(self, tensors: list[Tensor]) -> list[list[Tensor]]:
         """Each rank's list, by rank, in one message. The tensors may have different dtypes."""
-        return await gather_tensors(self._group, tensors)
+        return await gather_tensors(self._group, await self._listed("a gather", tensors))
+
+    async def _listed(self, collective: str, tensors: Iterable[Tensor]) -> list[Tensor]:
+        listed = list(tensors)
+        if isinstance(tensors, Tensor) or not all(isinstance(each, Tensor) for each in listed):
+            raise Error("A reducer's collectives take a list of tensors, as in `(total,) = await step.sum([x])`.")
+        if self._checked:
+            await compare_ranks(self._group, f"{collective} of {[(tuple(t.shape), t.dtype) for t in listed]}")
+        return listed
+
+
+async def compare_ranks(group: Group, point: str, value: float = 0) -> list[float]:
+    """Every rank's value, if all are at this point. A backend that is given unequal messages ends the process."""
+    mine = torch.tensor([zlib.crc32(point.encode()), value], dtype=torch.float64)
+    marks, values = zip(*(message.tolist() for (message,) in await gather_tensors(group, [mine])), strict=True)
+    if len(set(marks)) > 1:
+        raise Error(
+            f"The ranks' reducers went different ways, and that of rank {group.rank} reached {point[:200]}. All must "
+            "await the same collectives on tensors of the same shapes: pad what varies to a fixed size."
+        )
+    return list(values)
 
 
 class Reducer(ABC):

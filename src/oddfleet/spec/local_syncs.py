@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from oddfleet.spec.errors import Error
 from oddfleet.spec.options import Options, bounded
-from oddfleet.spec.syncs import CODECS, QSGD, ReducerOptions, SignNorm, SyncOptions
+from oddfleet.spec.syncs import CODECS, QSGD, Custom, ReducerOptions, SignNorm, SyncOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +81,8 @@ class DiLoCo(SyncOptions):
     """What compresses the change. Default: nothing."""
 
     def __post_init__(self) -> None:
+        if hasattr(self.reducer, "reduce"):
+            object.__setattr__(self, "reducer", Custom(reducer=self.reducer))
         super().__post_init__()
         fragments, delay = self.timetable()
         if fragments > self.every or delay > self.every // fragments:

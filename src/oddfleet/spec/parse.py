@@ -64,7 +64,9 @@ def _parse(argument: str, value: object, known: Sequence[type[OptionsT]]) -> Opt
     inner = next((field for field in dataclasses.fields(cls) if ReducerOptions in types[field.name]), None)
     if inner and (text := given.get(inner.name) or (str(inner.default) if inner.default and unknown else "")):
         method, _, own = text.partition(":")
-        text = f"{method}:{','.join(f'{k}={v}' for k, v in (_pairs(method, own) | unknown).items())}"
+        if inner.name not in given:  # The default's own options give way.
+            own = ",".join(f"{key}={value}" for key, value in _pairs(method, own).items() if key not in unknown)
+        text = f"{method}:{','.join([own, *(f'{key}={value}' for key, value in unknown.items())])}"
         try:
             values[inner.name] = _custom(text) or _parse(inner.name, text, REDUCERS)
         except Error as error:

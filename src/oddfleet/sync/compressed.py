@@ -56,7 +56,8 @@ class CompressedSync(Sync):
             if self._updates >= self._exact_steps and self._feedback.takes(piece.tensor)
         ]
         overlaps = self._feedback.reducer.overlaps and sum(piece.tensor.nbytes for piece in taken) > _OVERLAP_BYTES
-        buckets = in_parts(taken, _BUCKET_ENDS if overlaps else [1])
+        # Random draws follow the order in a bucket, and a resumed run may have seen gradients arrive in another.
+        buckets = [sorted(part, key=lambda p: p.name) for part in in_parts(taken, _BUCKET_ENDS if overlaps else [1])]
         self._exact.begin(pieces, factor, seed, elsewhere=frozenset(taken))
         self._pieces, self._factor = pieces, factor
         self._attempt = _Attempt(self.peers, self._feedback, self._momentum, buckets, factor, seed)
@@ -88,8 +89,10 @@ class CompressedSync(Sync):
         for piece in self._pieces:
             tensor, exact = piece.tensor, piece.tensor.grad
             if piece.name in means and piece.name not in self._unused:
-                estimate = _like(tensor, _times(means[piece.name], scale))
-                tensor.grad = estimate if exact is None else estimate + exact
+                estimate = means[piece.name].reshape(tensor.shape)
+                if exact is not None and scale:
+                    estimate = estimate + self._momentum.apply_late(piece.name, widened(exact.to_dense()) / scale)
+                tensor.grad = _like(tensor, _times(estimate, scale))
             elif exact is not None and not exact.is_sparse and self._momentum.active and scale:
                 # Both are linear, so for what is sent whole they may as well come after the sum.
                 tensor.grad = _like(tensor, self._momentum.apply(piece.name, widened(exact) / scale, tensor) * scale)

@@ -7,7 +7,7 @@ al. 2025). When it lands, a replica moves to the new anchor and keeps what it ha
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,13 +23,15 @@ from oddfleet.spec.local_syncs import DiLoCo
 from oddfleet.sync.local import LocalSync
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Flight:
     due: int
     left_at: dict[str, Tensor]
     """This replica's weights when the fragment left."""
-    job: Job[dict[str, Tensor]]
-    failures: int
+    change: dict[str, Tensor] = field(default_factory=dict)
+    """The mean over the replicas, once it has arrived."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """Of its compression."""
 
 
 class DiLoCoSync(LocalSync):
@@ -43,7 +45,9 @@ class DiLoCoSync(LocalSync):
         self._counts = [0.0] * self._fragments
         """The weight of this rank's terms since each fragment last left."""
         self._flight: _Flight | None = None
-        self._landed = False
+        self._job: Job[dict[str, Tensor]] | None = None
+        self._failures = 0
+        self._figures: dict[str, float] = {}
 
     def begin(self, pieces: Sequence[Piece], factor: float, seed: int) -> None:
         super().begin(pieces, factor, seed)
@@ -52,12 +56,12 @@ class DiLoCoSync(LocalSync):
                 self._anchors[piece.name] = widened(piece.tensor).clone()
 
     def add(self, piece: Piece, last_pass: bool) -> None:
-        if flight := self._under_way():
-            flight.job.advance()
+        if job := self._under_way():
+            job.advance()
 
     def exchange_weights(self, count: float) -> None:
         self._counts = [earlier + count for earlier in self._counts]
-        self._landed = False
+        self._figures = {}
         self._land_if_due()
         every = self._options.every
         for number in range(self._fragments):
@@ -65,41 +69,47 @@ class DiLoCoSync(LocalSync):
                 self._send(number)
                 self._land_if_due()
 
+    def settle(self) -> None:
+        """A fragment that arrives early still lands at its own step."""
+        if (job := self._under_way()) and self._flight:
+            self._flight.change, self._job = job.finish(), None
+            if self._feedback:
+                self._flight.figures = self._feedback.diagnostics(detailed=True)
+                self._feedback.commit()
+                self._feedback.discard()
+
     def diagnostics(self, detailed: bool) -> dict[str, float]:
-        compression = self._feedback.diagnostics(detailed) if self._feedback and self._landed else {}
+        compression = {name: value for name, value in self._figures.items() if detailed or "/" not in name}
         return compression | super().diagnostics(detailed)
 
     def method_state(self) -> dict[str, Any]:
-        flight = self._under_way()
-        # A fragment under way is stored as it arrives, and still lands at its own step.
-        stored = flight and {"due": flight.due, "left_at": flight.left_at, "change": flight.job.finish()}
-        state = {"anchors": self._anchors, "momentum": self._momentum, "counts": self._counts, "flight": stored}
-        return state | {"feedback": self._feedback.state_dict() if self._feedback else {}}
+        self.settle()
+        state = {"anchors": self._anchors, "momentum": self._momentum, "counts": self._counts}
+        feedback = self._feedback.state_dict() if self._feedback else {}
+        return state | {"flight": self._flight and vars(self._flight), "feedback": feedback}
 
     def load_method_state(self, state: Mapping[str, Any]) -> None:
-        async def arrived(change: dict[str, Tensor]) -> dict[str, Tensor]:
-            return change
-
-        if flight := self._under_way():
-            flight.job.finish()  # Or the ranks would have started different numbers of collectives.
+        self.settle()  # Or the ranks would have started different numbers of collectives.
         self._anchors, self._momentum = state.get("anchors", {}), state.get("momentum", {})
-        self._counts, self._flight = state.get("counts", [0.0] * self._fragments), None
-        if stored := state.get("flight"):
-            job = Job(self.group, arrived(stored["change"]))
-            self._flight = _Flight(stored["due"], stored["left_at"], job, self.group.failures)
+        self._counts = state.get("counts", [0.0] * self._fragments)
+        self._flight = _Flight(**state["flight"]) if state.get("flight") else None
         if self._feedback:
             self._feedback.load_state_dict(state.get("feedback", {}))
 
-    def _under_way(self) -> _Flight | None:
+    def _under_way(self) -> Job[dict[str, Tensor]] | None:
         """A failure ends a flight. Its change is still between the anchor and the weights, for its next turn."""
-        return self._flight if self._flight and self._flight.failures == self.group.failures else None
+        if self._job and self._failures != self.group.failures:
+            self._job = self._flight = None
+            if self._feedback:
+                self._feedback.discard()
+        return self._job
 
     def _send(self, number: int) -> None:
         ends = [(part + 1) / self._fragments for part in range(self._fragments)]
         if fragment := in_parts(self.pieces, ends, keep_empty=True)[number]:
             left_at = {piece.name: widened(piece.tensor).clone() for piece in fragment}
-            job = Job(self.group, self._mean_change(left_at, self._counts[number]))
-            self._flight = _Flight(self.round + self._delay, left_at, job, self.group.failures)
+            self._job = Job(self.group, self._mean_change(left_at, self._counts[number]))
+            self._flight, self._failures = _Flight(self.round + self._delay, left_at), self.group.failures
         self._counts[number] = 0
 
     async def _mean_change(self, weights: dict[str, Tensor], count: float) -> dict[str, Tensor]:
@@ -116,23 +126,21 @@ class DiLoCoSync(LocalSync):
         if self._feedback and taken:
             self._feedback.begin(self.seed, weight)
             means |= await self._feedback.reduce(taken)
-            self._feedback.commit()
         return means
 
     def _land_if_due(self) -> None:
-        if (flight := self._under_way()) is None:
+        if job := self._under_way():
+            job.advance()
+        if (flight := self._flight) is None or flight.due > self.round:
             return
-        if flight.due > self.round:
-            flight.job.advance()
-            return
-        self._flight, self._landed = None, True
-        tensors, beta = {piece.name: piece.tensor.detach() for piece in self.pieces}, self._options.outer_momentum
-        for name, mean in flight.job.finish().items():
+        self.settle()
+        self._flight, self._figures = None, self._figures | flight.figures
+        tensors, beta = {piece.name: piece.tensor.detach() for piece in self.state}, self._options.outer_momentum
+        for name, mean in flight.change.items():
             anchor = self._anchors[name]
             step = change = mean.reshape(anchor.shape)
             if beta:
                 momentum = self._momentum.setdefault(name, torch.zeros_like(anchor)).mul_(beta).add_(change)
                 step = change.add(momentum, alpha=beta) if self._options.nesterov else momentum
             anchor.sub_(step, alpha=self._options.outer_lr)
-            if name in tensors:
-                tensors[name].copy_(anchor + (widened(tensors[name]) - flight.left_at[name]))
+            tensors[name].copy_(anchor + (widened(tensors[name]) - flight.left_at[name]))

@@ -6,6 +6,8 @@ steps later, when the method's own transfers have made sure that all have posted
 
 import contextlib
 import dataclasses
+import math
+import warnings
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,7 +45,9 @@ class LocalSync(Sync):
         self._checks: dict[int, Posted] = {}
         self._fleet: list[Tally] = []
         self._distances: dict[str, float] = {}
-        self._state: Sequence[Piece] = ()
+        self.state: Sequence[Piece] = ()
+        """All parameters and buffers."""
+        self._exchanging = self._apart = False
 
     @abstractmethod
     def exchange_weights(self, count: float) -> None:
@@ -54,6 +58,13 @@ class LocalSync(Sync):
 
     @abstractmethod
     def load_method_state(self, state: Mapping[str, Any]) -> None: ...
+
+    def settle(self) -> None:
+        """All ranks have met. Whatever is under way should arrive now, out of the reach of a later failure."""
+        return
+
+    def gradient_weight(self, share: float) -> float:
+        return float(share > 0)
 
     def parameter_weight(self, share: float) -> float:
         """This replica's weight in the agreed model, given its share of all terms so far."""
@@ -66,6 +77,12 @@ class LocalSync(Sync):
             require_same(self.group, "the parameters that they train", facts, "Freeze and thaw the same ones on all.")
             self._moving |= facts.keys()
         self.pieces, self.seed = pieces, seed
+        if self._apart:
+            with self.agreed(pieces):
+                means = [piece.tensor.detach() for piece in pieces]
+            for piece, mean in zip(pieces, means, strict=True):
+                piece.tensor.detach().copy_(mean)
+            self._apart = False
 
     def finish(self, tally: Tally) -> list[Tally]:
         if not self._fleet:  # The ranks have only just met, so this one check can come before the update.
@@ -81,8 +98,10 @@ class LocalSync(Sync):
 
     def conclude(self, tallies: list[Tally], updated: bool, state: Sequence[Piece]) -> list[list[Tally]]:
         count = total_count(tallies) if updated and tallies[0].rows else 0
-        self.round, self._count, self._state, self._distances = self.round + 1, self._count + count, state, {}
+        self.round, self._count, self.state, self._distances = self.round + 1, self._count + count, state, {}
+        self._exchanging = True
         self.exchange_weights(count)
+        self._exchanging = False
         if self.round % self._check_every == 0:
             body = bytes(host_bytes(sketch(self._changing(state))))
             self._checks[self.round + self._check_delay] = self.group.post("a check", [*map(vars, self._recent)], body)
@@ -93,7 +112,7 @@ class LocalSync(Sync):
         steps = [list(step) for step in zip(*map(reversed, by_rank), strict=False)][::-1]
         for step in steps:
             require_same_batch(self.group, [tally.fingerprint for tally in step], f"shortly before step {self.round}")
-        self._fleet = steps[-1]
+        self._fleet = next((step for step in reversed(steps) if math.isfinite(mean_loss(step))), self._fleet)
         self._distances = sketched_distances(
             [from_bytes(m.body, torch.float32, (2, -1)) for m in messages], self.group.rank
         )
@@ -102,22 +121,35 @@ class LocalSync(Sync):
     def diagnostics(self, detailed: bool) -> dict[str, float]:
         if not detailed:
             return self._distances
-        with self.agreed(self._state) as distances:
+        with self.agreed(self.state) as distances:
             return distances
 
     @contextlib.contextmanager
     def agreed(self, state: Sequence[Piece]) -> Iterator[dict[str, float]]:
         total = sum(self.group.exchange("the average model", self._count))
+        self.settle()
         share = self._count / total if total else 1 / self.group.size
         with averaged(self.group, self._changing(state), self.parameter_weight(share), share) as distances:
             yield distances
 
     def state_dict(self) -> dict[str, Any]:
-        return {"round": self.round, "count": self._count, "moving": sorted(self._moving), **self.method_state()}
+        state = {"count": self._count, "moving": sorted(self._moving)}
+        # A failure stops each rank wherever it is, and then their states don't fit together.
+        rounds = self.group.exchange("the round", None if self._exchanging or self._apart else self.round)
+        if None in rounds or len(set(rounds)) > 1:
+            return state | {"apart": True}
+        return state | {"round": self.round, **self.method_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.round, self._count = state.get("round", 0), state.get("count", 0.0)
         self.pieces, self._moving, self._checks, self._fleet = (), set(state.get("moving", ())), {}, []
+        self._exchanging, self._apart = False, state.get("apart", False)
+        if self._apart and self.group.rank == 0:
+            warnings.warn(
+                "The checkpoint was saved after a failure, with the ranks at different steps. The sync starts afresh, "
+                "from the replicas' average model.",
+                stacklevel=5,
+            )
         self.load_method_state(on_device(state, self.group.device))
 
     def _changing(self, state: Sequence[Piece]) -> list[Piece]:

@@ -29,6 +29,15 @@ class Momentum:
             buffer.add_(self.buffers[name], alpha=beta)
         return gradient.add_(buffer, alpha=beta) if kind == "nesterov" else gradient.copy_(buffer)
 
+    def apply_late(self, name: str, gradient: Tensor) -> Tensor:
+        """For a part of the ranks' mean gradient that came after `apply`. Every rank's buffer takes all of it."""
+        beta, kind = self._options.momentum, self._options.momentum_kind
+        if not beta:
+            return gradient
+        addition = gradient * (1 - beta if kind == "average" else 1)
+        self._staged[name].add_(addition)
+        return gradient.add(addition, alpha=beta) if kind == "nesterov" else addition
+
     def commit(self, unused: Collection[str]) -> None:
         self.buffers = {**self.buffers, **{name: b for name, b in self._staged.items() if name not in unused}}
         self.discard()

@@ -43,6 +43,10 @@ class Sync(Protocol):
     def finish(self, tally: Tally) -> list[Tally]:
         """Leave the peers' sum in each piece's `grad`, or None if none of them used it, and return their tallies."""
 
+    def gradient_weight(self, share: float) -> float:
+        """What the optimizer's gradient is multiplied by, if the peers had this share of the batch's rows."""
+        return 1
+
     def conclude(self, tallies: list[Tally], updated: bool, state: Sequence[Piece]) -> list[list[Tally]]:
         """After the optimizer. Returns all ranks' tallies of any steps that have now become known.
 

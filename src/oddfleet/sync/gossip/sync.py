@@ -36,6 +36,10 @@ class GossipSync(LocalSync):
         self._neighbours, self._mixer = Neighbours(group, topology), _MIXERS[options.name](options)
         self._mixer_state: dict[str, Any] = {}
 
+    def gradient_weight(self, share: float) -> float:
+        """So that the mean of the models moves along the whole batch's gradient."""
+        return share * self.group.size
+
     def parameter_weight(self, share: float) -> float:
         """Mixing keeps the plain mean."""
         return 1 / self.group.size
