@@ -78,6 +78,7 @@ class Group:
         self._posted: deque[Posted] = deque()
         self._meanwhile: Callable[[], None] | None = None
         self._call: str | None = None
+        self._skipped: str | None = None
         self._aborted = False
         self._release = weakref.finalize(self, _release, lines, self._lanes, os.getpid())
 
@@ -117,7 +118,7 @@ class Group:
             raise Error(f"{name} was called after close(). Make a new trainer.")
         if self._call is not None:
             raise Error(f"{name} was called inside {self._call}. Call it from the training loop.")
-        self._call = name
+        self._call, self._skipped = name, None
         try:
             self._resume()
             self._lines.calls += 1
@@ -153,6 +154,10 @@ class Group:
         if any(isinstance(message.head["value"], str) and message.head["value"] == _LARGE for message in messages):
             messages = self.collect(self.post(topic, value, body))
         return messages
+
+    def skip(self, topic: str) -> None:
+        """This rank leaves out that exchange in this call, so one that waits in it would wait in vain."""
+        self._skipped = topic
 
     def post(self, topic: str, value: Any, body: bytes) -> Posted:
         """The first half of an exchange, which doesn't wait. The second may come in a later call."""
@@ -198,7 +203,8 @@ class Group:
                 self._explain("Another rank gave up.", _NEWS_SECONDS)
             if len(line.messages) > len(self._posted):
                 head = line.messages[len(self._posted)].head
-                if head["calls"] < calls or (head["calls"] == calls and head["call"] != self._call):
+                astray = head["call"] != self._call or head["topic"] == self._skipped
+                if head["calls"] < calls or (head["calls"] == calls and astray):
                     self._check_alike(rank, head, self.rank, {"call": self._call, "topic": "no such point"})
 
     def wait(self, work: Work) -> None:

@@ -27,6 +27,7 @@ from oddfleet.sync.consensus import averaged, sketch, sketched_distances
 from oddfleet.sync.protocol import Sync
 
 _CHECKED_STEPS = 6
+_TRAINED = "the parameters that they train"
 
 
 class LocalSync(Sync):
@@ -74,8 +75,10 @@ class LocalSync(Sync):
         self.group.glance()
         if list(pieces) != list(self.pieces):
             facts = dict.fromkeys((piece.name for piece in pieces), "trained")
-            require_same(self.group, "the parameters that they train", facts, "Freeze and thaw the same ones on all.")
+            require_same(self.group, _TRAINED, facts, "Freeze and thaw the same ones on all.")
             self._moving |= facts.keys()
+        else:
+            self.group.skip(_TRAINED)
         self.pieces, self.seed = pieces, seed
         if self._apart:
             with self.agreed(pieces):
