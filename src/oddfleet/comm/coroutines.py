@@ -56,7 +56,7 @@ class Job(Generic[T]):
     def _resume(self) -> None:
         start, self._pause = time.monotonic(), None
         try:
-            with torch.no_grad():
+            with torch.no_grad(), torch.autocast(self._group.device.type, enabled=False):
                 self._pause = self._coroutine.send(None)
         except StopIteration as end:
             self._result.append(end.value)

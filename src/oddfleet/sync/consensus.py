@@ -58,7 +58,8 @@ def sketch(state: Sequence[Piece]) -> Tensor:
         if piece.tensor.is_floating_point() and piece.tensor.numel():
             chunks = in_chunks(_measurable(widened(piece.tensor), piece.tensor), _SKETCH_SIZE)
             signs = _signs(len(chunks), number, chunks.device).to(chunks.dtype)
-            sums[int(not isinstance(piece.tensor, nn.Parameter))] += (signs @ chunks).roll(number)
+            with torch.autocast(chunks.device.type, enabled=False):
+                sums[int(not isinstance(piece.tensor, nn.Parameter))] += (signs @ chunks).roll(number)
     return sums.float().cpu()
 
 

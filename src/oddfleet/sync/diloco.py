@@ -113,19 +113,18 @@ class DiLoCoSync(LocalSync):
         self._counts[number] = 0
 
     async def _mean_change(self, weights: dict[str, Tensor], count: float) -> dict[str, Tensor]:
-        (total,) = await sum_tensors(self.group, [torch.tensor(count, dtype=torch.float64)])
-        if not float(total):
-            return {}
-        weight = self.group.size * count / float(total)
-        changes = {name: (self._anchors[name] - tensor).mul_(weight) for name, tensor in weights.items()}
+        changes = {name: (self._anchors[name] - tensor).mul_(count) for name, tensor in weights.items()}
         taken = {
             name: changes.pop(name) for name in list(changes) if self._feedback and self._feedback.takes(changes[name])
         }
-        sums = await sum_tensors(self.group, list(changes.values()))
-        means = {name: summed.div_(self.group.size) for name, summed in zip(changes, sums, strict=True)}
+        # What goes whole leaves at once, beside the count. Anything later has to wait for this rank to pass by.
+        counted, *sums = await sum_tensors(self.group, [torch.tensor(count, dtype=torch.float64), *changes.values()])
+        if not (total := float(counted)):
+            return {}
+        means = {name: summed.div_(total) for name, summed in zip(changes, sums, strict=True)}
         if self._feedback and taken:
-            self._feedback.begin(self.seed, weight)
-            means |= await self._feedback.reduce(taken)
+            self._feedback.begin(self.seed, self.group.size * count / total)
+            means |= await self._feedback.reduce({name: t.mul_(self.group.size / total) for name, t in taken.items()})
         return means
 
     def _land_if_due(self) -> None:

@@ -103,7 +103,8 @@ class LocalSync(Sync):
         count = total_count(tallies) if updated and tallies[0].rows else 0
         self.round, self._count, self.state, self._distances = self.round + 1, self._count + count, state, {}
         self._exchanging = True
-        self.exchange_weights(count)
+        with torch.autocast(self.group.device.type, enabled=False):
+            self.exchange_weights(count)
         self._exchanging = False
         if self.round % self._check_every == 0:
             body = bytes(host_bytes(sketch(self._changing(state))))

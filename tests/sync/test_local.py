@@ -1,0 +1,278 @@
+"""What gossip and DiLoCo share: an agreed model, no waiting for the fleet, and failures that still reach all."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import oddfleet
+from tests import toy
+from tests.exactness import table
+from tests.exactness.test_exactness import in_one_process, with_oddfleet
+from tests.ranks import assert_refused, attempt, distributed, on_ranks, outcomes, rank
+from tests.sync import runs
+from tests.trainer.test_measuring import Device
+
+GOSSIP = "powergossip:rank=1,topology=0-1/1-2"
+DILOCO = "diloco:every=4,fragments=2,delay=2,reducer=powersgd,rank=2"
+both = pytest.mark.parametrize("sync", [GOSSIP, DILOCO], ids=["gossip", "diloco"])
+SHARES = (2, 0, 1)
+
+
+def states_of_all(trainer, weights="local"):
+    return {name: runs.of_all_ranks(trainer, t) for name, t in trainer.state_dict(weights=weights).items()}
+
+
+def averaged(states, sync):
+    """Gossip keeps the plain mean of the parameters. All else weighs as the ranks' rows do."""
+    by_rows = torch.tensor(SHARES).double() / 3
+    return {
+        name: each.mean(0)
+        if sync == GOSSIP and name.endswith(("weight", "bias"))
+        else torch.tensordot(by_rows, each.double(), 1).to(each.dtype if each.is_floating_point() else torch.float64)
+        for name, each in states.items()
+    }
+
+
+@both
+@distributed(3)
+def test_users_get_the_average_model_or_ask_for_their_own(sync, tmp_path):
+    net, twin = runs.model(nn.BatchNorm1d(8)), runs.model(nn.BatchNorm1d(8)).eval()
+    trainer = toy.trainer(net, sync=sync, shares=SHARES, ema="mean")
+    history = []
+    for step in range(5):
+        trainer.step(toy.batch(step))
+        history.append(states_of_all(trainer))
+    runs.assert_equal(trainer.state_dict(weights="local"), net.state_dict())
+    assert not torch.allclose(*history[-1]["0.weight"][:2])
+
+    means = {name: sum(states[name] for states in history) / 5 for name in history[0]}
+    means["5.num_batches_tracked"] = history[-1]["5.num_batches_tracked"]
+    expected = {None: averaged(history[-1], sync), "ema": averaged(means, sync), "local": toy.snapshot(net)}
+    for weights, state in expected.items():
+        twin.load_state_dict({name: t.round() if "tracked" in name else t for name, t in state.items()})
+        batch = toy.batch(9)
+        assert trainer.evaluate([batch], weights=weights).loss == pytest.approx(toy.loss(twin, batch).item(), 1e-9)
+        toy.assert_close(trainer.predict(batch[0], weights=weights), twin(batch[0]).detach())
+        trainer.export(tmp_path / str(weights), weights=weights)
+        given = trainer.state_dict(weights=weights)
+        if rank() == 0:
+            toy.assert_close(given, twin.state_dict())
+            toy.assert_close(load_file(tmp_path / str(weights) / "model.safetensors"), dict(twin.state_dict()))
+
+
+@both
+@distributed(3)
+def test_looking_at_the_model_does_not_disturb_training(sync, tmp_path):
+    def loss(model, batch):
+        if not model.training and len(batch[0]) > 40:  # All ranks then start that batch afresh.
+            raise torch.OutOfMemoryError("full")
+        return toy.loss(model, batch)
+
+    ends = []
+    for looks in (False, True):
+        with toy.trainer(net := runs.model(nn.BatchNorm1d(8)), loss, runs.adam, sync=sync, shares=SHARES) as trainer:
+            for step in range(8):
+                trainer.step(toy.batch(step))
+                if looks and step in (1, 3, 4):
+                    trainer.evaluate([toy.batch(rows=90)])
+                    trainer.evaluate([toy.batch()], weights="local")
+                    trainer.state_dict()
+                    trainer.save(tmp_path / "saved")
+        ends.append(toy.snapshot(net))
+    runs.assert_equal(*ends)
+
+
+@distributed(3)
+def test_constants_stay_as_they_are_in_the_average_even_if_infinite():
+    def loss(model, batch):
+        model.least.copy_(model.least.minimum(batch[0].min() * 0 + 3))
+        return toy.loss(model, batch)
+
+    net = toy.model()
+    net.register_buffer("mask", torch.tensor([-math.inf, torch.finfo().min, 0.1, 0.7, 1.1]))
+    net.register_buffer("seed", torch.tensor(2**62 + 1))
+    net.register_buffer("least", torch.tensor(math.inf))
+    start = toy.snapshot(net)
+    trainer = toy.trainer(net, loss, sync="diloco:every=2,fragments=1,delay=0", shares=SHARES)
+    runs.assert_equal(trainer.state_dict(), start if rank() == 0 else {})
+    assert math.isfinite(runs.train(trainer, 2)[-1].diagnostics["state_consensus_distance"])
+    assert math.isfinite(trainer.evaluate([toy.batch()]).diagnostics["state_consensus_distance"])
+    if state := trainer.state_dict():
+        runs.assert_equal([state["mask"], state["seed"]], [start["mask"], start["seed"]])
+        assert state["least"] == pytest.approx(3)
+
+
+@both
+@distributed(3)
+def test_loaded_weights_replace_every_replica_and_what_was_under_way(sync):
+    ends = []
+    for earlier_steps in (0, 6):
+        with toy.trainer(net := runs.model(), optimizer=runs.bare_sgd, sync=sync, shares=SHARES) as trainer:
+            runs.train(trainer, earlier_steps)
+            trainer.load_state_dict(runs.model(seed=1).state_dict())
+            runs.train(trainer, 6)
+        ends.append(runs.flat(net))
+    runs.assert_equal(*ends)
+
+
+@pytest.mark.parametrize(
+    ("sync", "shares"), [("gossip:gamma=1", (3, 1)), ("diloco:every=1,outer_lr=1,outer_momentum=0", (3, 0, 1))]
+)
+def test_awkward_jobs_end_as_in_one_process_if_every_step_is_averaged(sync, shares):
+    for states in on_ranks(len(shares), awkward_jobs, sync, shares):
+        for name, state in states.items():
+            toy.assert_close(state, in_one_process(name, "sgd")["state"])
+
+
+def awkward_jobs(sync, shares):
+    names = ["out of memory in backward", "thawing and edited groups", "carried state in microbatches"]
+    for name in names:
+        table.JOBS[name] = dataclasses.replace(table.JOBS[name], options=table.JOBS[name].options | {"sync": sync})
+    return {name: with_oddfleet("data", shares, name, "sgd")["state"] for name in names}
+
+
+def await_file(path):
+    deadline = time.monotonic() + 60
+    while not path.exists():
+        assert time.monotonic() < deadline, f"{path.name} never came: a rank waits for one that is held"
+        time.sleep(0.005)
+
+
+@distributed(2)
+def test_under_diloco_a_rank_goes_on_while_another_is_held(tmp_path):
+    trainer = toy.trainer(sync="diloco:every=6,fragments=1,delay=3,reducer=powersgd,rank=1")
+    runs.train(trainer, 1)
+    if rank() == 1:
+        await_file(tmp_path / "gate")
+    runs.train(trainer, range(1, 8))  # Past the step at which the model leaves, up to the one before it lands.
+    (tmp_path / "gate").touch()
+    runs.train(trainer, range(8, 10))
+    assert math.isfinite(trainer.evaluate([toy.batch()]).loss)
+
+
+@distributed(4)
+def test_under_gossip_a_rank_gets_ahead_of_a_held_one_by_their_distance(tmp_path):
+    trainer = toy.trainer(sync="gossip:topology=0-1/1-2/2-3")
+    runs.train(trainer, 3)
+    if rank() == 3:
+        await_file(tmp_path / "gate")
+    runs.train(trainer, range(3, 5))  # A check is posted on the way.
+    if rank() == 0:
+        (tmp_path / "gate").touch()
+    runs.train(trainer, range(5, 9))
+
+
+def finish_first(folder):
+    sync = "diloco:every=2,fragments=1,delay=2,reducer=powersgd,rank=1"
+    with toy.trainer(net := toy.model(), sync=sync, shares=(1, 1, 1)) as trainer:
+        runs.train(trainer, 4)
+        if folder and rank():
+            await_file(folder / "gate")
+        runs.train(trainer, [4])
+    if folder:
+        (folder / "gate").touch()
+    return runs.flat(net)
+
+
+def test_a_rank_that_leaves_with_a_fragment_in_flight_harms_no_one(tmp_path):
+    runs.assert_equal(on_ranks(3, finish_first, tmp_path), on_ranks(3, finish_first, None))
+
+
+def faulty(sync, fault, folder):
+    with toy.trainer(net := toy.model(), sync=sync, shares=(1, 1, 1), timeout=60) as trainer:
+        for step in range(20):
+            culprit = step == 5 and rank() == (0 if fault == "save alone" else 2)
+            if culprit and fault == "raise":
+                raise ValueError("the disk is on fire")
+            if culprit and fault == "die":
+                os._exit(1)
+            if culprit and fault == "save alone":
+                trainer.save(folder)
+            if culprit and fault == "freeze alone":
+                net[0].requires_grad_(False)
+            trainer.step(toy.batch(step + 99 * (culprit and fault == "another batch")))
+
+
+FAULTS = {
+    "raise": "the disk is on fire",
+    "save alone": "Make every call",
+    "freeze alone": "same",
+    "another batch": "another batch",
+}
+
+
+def all_faults(sync, folder):
+    return {fault: attempt(faulty, sync, fault, folder) for fault in FAULTS}
+
+
+@both
+def test_a_failure_ends_every_rank_with_its_cause(sync, tmp_path):
+    results = on_ranks(3, all_faults, sync, tmp_path / "saved")
+    for fault, words in FAULTS.items():
+        assert_refused([result[fault] for result in results[: 2 if fault == "raise" else 3]], words)
+
+
+@both
+def test_a_rank_that_dies_is_named(sync):
+    assert_refused(outcomes(3, faulty, sync, "die", None, silent=[2])[:2], "Rank 2", "gone")
+
+
+@both
+@distributed(3)
+def test_a_checkpoint_saved_after_a_failure_resumes_from_the_average(sync, tmp_path):
+    def loss(model, batch):
+        if rank() == 2 and trainer.steps == 5:
+            await_file(tmp_path / "gate")
+            raise oddfleet.Error("no luck")
+        return toy.loss(model, batch)
+
+    trainer = toy.trainer(runs.model(), loss, sync=sync, shares=(1, 1, 1))
+    with contextlib.suppress(oddfleet.Error):
+        for step in range(20):
+            if rank() == 0 and step == 5:
+                (tmp_path / "gate").touch()
+            trainer.step(toy.batch(step))
+    trainer.save(tmp_path / "saved")
+    average = trainer.state_dict()
+
+    trainer = toy.trainer(net := runs.model(), sync=sync, shares=(1, 1, 1))
+    with pytest.warns(UserWarning, match="after a failure") if rank() == 0 else contextlib.nullcontext():
+        trainer.load(tmp_path / "saved")
+    trainer._update.optimizers[0].param_groups[0]["lr"] = 0
+    runs.train(trainer, 9)
+    if rank() == 0:
+        toy.assert_close(net.state_dict(), average)
+
+
+@pytest.mark.parametrize("sync", ["gossip", "diloco:every=4,fragments=2,delay=1"])
+@distributed(2)
+def test_shares_follow_the_speeds(sync):
+    def shares_after(steps):
+        runs.train(trainer, steps, lambda step: toy.batch(step, rows=32))
+        return trainer.plan.shares
+
+    device = Device([10, 30][rank()])
+    trainer = toy.trainer(loss=device, sync=sync)
+    assert shares_after(10) == pytest.approx((0.75, 0.25), abs=0.01)
+    device.seconds_per_row = [90, 30][rank()]
+    assert shares_after(16) == pytest.approx((0.25, 0.75), abs=0.01)
+    assert device.rows[-1] == [8, 24][rank()]
+
+
+@distributed(2)
+def test_a_rank_with_no_rows_reports_the_fleets_last_finite_loss():
+    def batch(step):
+        x, y = toy.batch(step)
+        return x, y * (math.nan if step == 3 else 1)
+
+    trainer = toy.trainer(sync="diloco:every=4,fragments=1,delay=0", shares=(0, 1))
+    losses = torch.tensor([result.loss for result in runs.train(trainer, 6, batch)])
+    idle, busy = runs.of_all_ranks(trainer, losses)
+    assert idle.tolist() == [busy[0]] * 4 + [busy[2]] * 2
