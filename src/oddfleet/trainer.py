@@ -166,8 +166,7 @@ class Trainer:
             split = rows.loaded[0].split if rows.loaded else self._split(rows.rows, True)
             result = self._step(rows, split, trained)
             self._positions.passed(rows)
-            self._traffic.total_bytes_sent += result.bytes_sent
-            self._traffic.total_messages_sent += int(result.diagnostics["messages_sent"])
+            self._traffic.add(result.bytes_sent, result.diagnostics["messages_sent"])
             self._recorder.step(progress.steps, result, split, self.plan)
         return result
 
@@ -238,7 +237,6 @@ class Trainer:
         """
         with self._group.call("state_dict"), self._using(weights):
             if weights == "local":
-                self._group.exchange("the start")
                 return self._state.weights.own_state_dict()
             return self._state.weights.state_dict(copy=True)
 
@@ -251,6 +249,7 @@ class Trainer:
     def save(self, folder: Folder, extra: Any = None) -> None:
         """Write a checkpoint on the main rank's disk, with that rank's `extra`: tensors and JSON values."""
         with self._group.call("save"):
+            self._settle()
             save_checkpoint(self._group, self._state, Path(folder), extra, self._recipe)
 
     def load(self, folder: Folder) -> Any:
@@ -345,6 +344,13 @@ class Trainer:
         require_same_batch(group, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")
         return tallies
 
+    def _settle(self) -> None:
+        """What steps have left under way counts as their traffic."""
+        self._group.exchange("the call")
+        meter = Meter(self._group)
+        self._sync.settle()
+        self._traffic.add(meter.bytes_sent(), meter.diagnostics()["messages_sent"])
+
     def _split(self, rows: int, training: bool) -> Split:
         if self._evaluators is self._group:
             return self._planner.balance.split(rows, training)
@@ -373,6 +379,7 @@ class Trainer:
             raise Error(f"Unknown weights {weights!r}. The known ones: None (the model's), 'ema', 'local'.")
         if weights == "ema" and not average:
             raise Error("weights='ema' needs an average. Give the trainer one, such as ema=0.999.")
+        self._settle()
         with contextlib.ExitStack() as stack:
             if weights == "ema" and average:
                 stack.enter_context(average.in_place_of(pieces))

@@ -23,7 +23,6 @@ from oddfleet.spec.manifest import Manifest, Recipe, StoredFile
 
 
 def save_checkpoint(group: Group, state: TrainingState, folder: Path, extra: Any, recipe: Recipe | None) -> None:
-    group.exchange("the start")
     contents = _Contents(group)
     values = contents.collect(state, extra)
     spreads, held = survey(group, contents.pieces), by_name(contents.pieces)

@@ -49,6 +49,10 @@ class Traffic(_Plain):
     total_bytes_sent: int = 0
     total_messages_sent: int = 0
 
+    def add(self, bytes_sent: int, messages_sent: float) -> None:
+        self.total_bytes_sent += bytes_sent
+        self.total_messages_sent += int(messages_sent)
+
 
 @dataclass(frozen=True)
 class FrozenFile:

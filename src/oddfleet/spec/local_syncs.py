@@ -68,10 +68,10 @@ class DiLoCo(SyncOptions):
     """Replicas train alone, and now and then an outer optimizer applies their mean change."""
 
     name = "diloco"
-    every: int = bounded(20, at_least=1)
+    every: int = bounded(10, at_least=1)
     """Steps between two synchronisations of a weight."""
     outer_lr: float = bounded(1.0, above=0)
-    outer_momentum: float = bounded(0.3, at_least=0, below=1)
+    outer_momentum: float = bounded(0.0, at_least=0, below=1)
     nesterov: bool = True
     fragments: int | None = bounded(None, at_least=1)
     """The model synchronises in so many parts, which take turns. Default: 4, or fewer if `every` is small."""

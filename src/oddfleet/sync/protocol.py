@@ -58,6 +58,10 @@ class Sync(Protocol):
         """Of the latest step. All ranks ask for details at the same steps."""
         return {}
 
+    def settle(self) -> None:
+        """Finish the transfers that are under way. All ranks ask at once, before the model is read or saved."""
+        return
+
     def agreed(self, state: Sequence[Piece]) -> AbstractContextManager[dict[str, float]]:
         """Within this, the pieces hold the model on which all replicas agree. It gives their distance from that."""
         return nullcontext({})

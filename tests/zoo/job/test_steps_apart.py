@@ -77,8 +77,7 @@ def test_ranks_decide_alike_report_all_rows_and_resume_exactly(tmp_path, text_fi
     assert losses(resumed.folder) == losses(whole.folder)
     assert lines(resumed.folder / "epochs.jsonl") == lines(whole.folder / "epochs.jsonl") != []
     assert (resumed.eval, resumed.eval_local, resumed.train) == (whole.eval, whole.eval_local, whole.train)
-    if sync == "powergossip":  # What a DiLoCo fragment sends during a save counts in no step.
-        assert resumed.bytes_sent == pytest.approx(whole.bytes_sent, rel=0.01)
+    assert resumed.bytes_sent == pytest.approx(whole.bytes_sent, rel=0.01)
 
 
 @distributed(2)
