@@ -60,10 +60,6 @@ class LocalSync(Sync):
     @abstractmethod
     def load_method_state(self, state: Mapping[str, Any]) -> None: ...
 
-    def settle(self) -> None:
-        """All ranks have met. Whatever is under way should arrive now, out of the reach of a later failure."""
-        return
-
     def gradient_weight(self, share: float) -> float:
         return float(share > 0)
 
@@ -131,7 +127,6 @@ class LocalSync(Sync):
     @contextlib.contextmanager
     def agreed(self, state: Sequence[Piece]) -> Iterator[dict[str, float]]:
         total = sum(self.group.exchange("the average model", self._count))
-        self.settle()
         share = self._count / total if total else 1 / self.group.size
         with averaged(self.group, self._changing(state), self.parameter_weight(share), share) as distances:
             yield distances
