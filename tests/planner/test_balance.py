@@ -73,3 +73,16 @@ def test_equal_ranks_settle_on_equal_shares_on_a_noisy_machine():
     for seconds in [(0.72, 0.77), (1.02, 0.66), (0.69, 1.3), (0.95, 0.86)]:
         balance.observe([Tally(rows=16, busy_seconds=each) for each in seconds])
     assert balance.shares == (0.5, 0.5)
+
+
+def test_a_rank_that_was_slowed_all_through_the_first_steps_gets_its_rows_back_at_once():
+    balance = Balance(2, None)
+    assert run(balance, [1, 1.6], 4)[-1] == pytest.approx(ideal([1, 1.6]))
+    assert run(balance, [1, 1], 1)[-1] == (0.5, 0.5)
+
+
+@pytest.mark.parametrize("start", range(1, 9))
+def test_a_device_that_throttles_early_sheds_rows_for_good(start):
+    balance = Balance(2, None)
+    run(balance, [1, 1], start)
+    assert all(shares == pytest.approx((0.25, 0.75)) for shares in run(balance, [3, 1], 20)[6:])

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from oddfleet.spec.shares import Split, normalise, split_rows
 from oddfleet.spec.tally import Tally
 
-_SETTLING_STEPS = 4
+_SETTLING_STEPS, _DOUBTFUL_STEPS = 4, 9
 _MOST_POOLED = 1.25
 _FEW_STEPS, _CLEAR_GAIN = 6, 0.06
 _MANY_STEPS, _SLIGHT_GAIN, _STANDARD_ERRORS = 24, 0.025, 3.5
@@ -76,10 +76,12 @@ class Balance:
         self._steps += 1
         recent = list(self._history)[-_FEW_STEPS:]
         if self._steps <= _SETTLING_STEPS:
-            self._adopt([dataclasses.replace(timing, paces=_settled_paces(recent)) for timing in recent])
+            self._adopt(_at_their_best(recent))
         elif not self._fixed and (window := self._window_that_gains(recent)):
             self._adopt(window)
             self._history = deque(recent, maxlen=_MANY_STEPS)
+        elif not self._fixed and (window := self._second_thoughts()):
+            self._adopt(window)
         else:
             self._predict(recent)
 
@@ -92,6 +94,13 @@ class Balance:
             if statistics.fmean(gains) > max(_SLIGHT_GAIN, _STANDARD_ERRORS * error):
                 return list(self._history)
         return None
+
+    def _second_thoughts(self) -> list[_Timing] | None:
+        """A rank may have been slowed all through the first steps. One fast step soon after proves that."""
+        if self._steps > _DOUBTFUL_STEPS or len(self._history) < self._steps:
+            return None
+        window = _at_their_best(list(self._history))
+        return window if min(self._gains(window)) > _CLEAR_GAIN else None
 
     def _gains(self, window: Sequence[_Timing]) -> list[float]:
         shares, leads = _best_shares(window), _leads(window)
@@ -118,7 +127,7 @@ def _typical(window: Sequence[_Timing]) -> _Timing:
     return _Timing(rows, paces, statistics.median(timing.growth for timing in window), None)
 
 
-def _settled_paces(window: Sequence[_Timing]) -> tuple[float, ...]:
+def _at_their_best(window: Sequence[_Timing]) -> list[_Timing]:
     """From a few steps only. Noise can only slow a step, so each rank's best counts.
 
     A rank whose best is within a faster rank's usual can't be told from that one, and gets the same pace.
@@ -129,7 +138,7 @@ def _settled_paces(window: Sequence[_Timing]) -> tuple[float, ...]:
         if leader is None or best[rank] > min(usual[leader], _MOST_POOLED * best[leader]):
             leader = rank
         best[rank] = best[leader]
-    return tuple(best)
+    return [dataclasses.replace(timing, paces=tuple(best)) for timing in window]
 
 
 def _leads(window: Sequence[_Timing]) -> tuple[float, ...]:

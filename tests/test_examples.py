@@ -1,0 +1,42 @@
+"""The examples and the README's code run as they stand."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SETUP = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+loader = torch.utils.data.DataLoader(torch.randn(24, 4), 8, shuffle=True)
+def loss(model, batch):
+    return model(batch).square().mean()
+"""
+
+
+def run(script, folder):
+    command = [sys.executable, "-m", "oddfleet", "run", "--devices", "cpu,cpu", str(script)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_the_quickstart_learns(tmp_path):
+    assert float(re.search(r"accuracy ([\d.]+)%", run(ROOT / "examples/quickstart.py", tmp_path))[1]) > 90
+    assert (tmp_path / "runs/rings/model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.py")} - {"quickstart.py"}))
+def test_the_other_examples_run(tmp_path, name):
+    assert run(ROOT / "examples" / name, tmp_path)
+
+
+def test_the_readmes_loop_gives_every_rank_the_same_losses(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "loop.py").write_text(SETUP + code)
+    losses = re.findall(r"\d\.\d{4}", run(tmp_path / "loop.py", tmp_path))
+    assert (len(losses), len(set(losses))) == (6, 3)
