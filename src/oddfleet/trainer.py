@@ -117,7 +117,7 @@ class Trainer:
                     move_optimizer_state(each)
                 start_alike(group, model, self._update.optimizers)
 
-                self._planner = Planner(group, settings.shares)
+                self._planner = Planner(group, settings.shares, self._sync.sends_gradients)
                 self._scale = GradientScale(dynamic=precision == "fp16")
                 self._positions = Positions()
                 self._traffic = Traffic()

@@ -118,7 +118,7 @@ def test_each_reducer_follows_its_rule():
         toy.assert_close(torch.cat([both["a"][1], both["b"][1]]), largest(torch.cat([mine, 2 * mine]), 13))
 
         for sync in ("randomk", "randomblock"):
-            mean, _ = Reducing(group, f"{sync}:fraction=0.2")(mine)
+            mean, _ = Reducing(group, f"{sync}:fraction=0.2,error_feedback=true")(mine)
             toy.assert_close(mean, inputs.mean(0) * (mean != 0))
             kept = mean.flatten() != 0
             assert kept.sum() == 13

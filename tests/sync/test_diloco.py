@@ -121,7 +121,7 @@ def test_a_weight_that_is_frozen_while_it_travels_still_lands():
     toy.assert_close(first, second)
 
 
-@pytest.mark.parametrize("reducer", ["powersgd,rank=2", "randomk,fraction=0.5"])
+@pytest.mark.parametrize("reducer", ["powersgd,rank=2", "randomk,fraction=0.5,error_feedback=true"])
 @distributed(2)
 def test_after_a_failure_that_ends_a_flight_the_ranks_still_agree(reducer, tmp_path):
     trainer = toy.trainer(runs.model(), sync=f"diloco:every=4,fragments=1,delay=2,reducer={reducer}", shares=(1, 1))

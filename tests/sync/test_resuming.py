@@ -64,7 +64,7 @@ def test_it_has_them_even_if_its_first_batch_takes_another_branch(tmp_path):
     for steps in (range(4), range(1, 4)):
         torch.manual_seed(0)
         net = job.model().double()
-        with toy.trainer(net, job.loss, sync="randomk:fraction=0.5", shares=(1, 1)) as trainer:
+        with toy.trainer(net, job.loss, sync="randomk:fraction=0.5,error_feedback=true", shares=(1, 1)) as trainer:
             if steps[0]:
                 trainer.load(tmp_path / "saved")
             for step in steps:

@@ -248,3 +248,10 @@ def test_batches_that_a_checkpoint_had_finished_say_so_and_then_start_afresh(tmp
         assert not list(batches)
     with warnings.catch_warnings(action="error"):
         assert len(list(batches)) == 2
+
+
+@pytest.mark.parametrize("sync", ["powersgd:rank=2", "powergossip:rank=2"])
+@distributed(2)
+def test_a_lossy_sync_sends_nothing_to_measure_a_link_that_it_spares(sync):
+    trainer = toy.trainer(toy.model(nn.Linear(8, 300), nn.Linear(300, 300), nn.Linear(300, 8)), sync=sync)
+    assert trainer.step(toy.batch()).bytes_sent > trainer._group.bytes_sent - 10_000

@@ -21,10 +21,10 @@ _FORWARD_PART = 1 / 3  # Of a step's computing. Gradients can travel during the 
 
 
 class Planner:
-    def __init__(self, group: Group, shares: tuple[float, ...] | None) -> None:
+    def __init__(self, group: Group, shares: tuple[float, ...] | None, sends_gradients: bool) -> None:
         self.balance = Balance(group.size, shares)
         self.profile: Profile | None = None
-        self._group = group
+        self._group, self._sends_gradients = group, sends_gradients
         # With three replicas or more, the cut into buckets sets the order of a sum. Fixed shares promise the same
         # bits in every run, so there nothing measured may shape the buckets.
         self._repeatable = shares is not None and group.size > 2
@@ -59,7 +59,7 @@ class Planner:
                 stacklevel=4,
             )
         link = None
-        if group.size > 1 and gradient_bytes > SMALLEST_BYTES:
+        if self._sends_gradients and group.size > 1 and gradient_bytes > SMALLEST_BYTES:
             link = probe_all_reduce(group, gradient_bytes)
             self._transfer_seconds = link.seconds(gradient_bytes)
         self.profile = profile

@@ -8,8 +8,10 @@ from oddfleet.spec.syncs import RandomK
 
 
 class RandomKReducer(Reducer):
+    error_feedback = False
+
     def __init__(self, options: RandomK) -> None:
-        self._fraction, self._unbiased = options.fraction, options.error_feedback is False
+        self._fraction, self._unbiased = options.fraction, not options.error_feedback
 
     def choose(self, size: int, k: int, generator: torch.Generator) -> Tensor:
         return torch.randperm(size, generator=generator)[:k]

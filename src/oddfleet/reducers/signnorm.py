@@ -1,4 +1,4 @@
-"""Signs, times ‖M‖₁ / d, with error feedback. Karimireddy et al. 2019."""
+"""Signs, times ‖M‖₁ / d. Karimireddy et al. 2019."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,8 @@ from oddfleet.spec.syncs import SignNorm
 
 
 class SignNormCodec(Codec):
+    error_feedback = False  # One scale never catches up with the large entries of a real gradient.
+
     def __init__(self, options: SignNorm) -> None:
         pass
 

@@ -139,7 +139,7 @@ class GlobalTopK(ReducerOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomK(ReducerOptions):
-    """Random entries, the same on all ranks. Without error feedback they are scaled to be unbiased."""
+    """Random entries, the same on all ranks. They are scaled to be unbiased, unless error feedback is on."""
 
     name = "randomk"
     fraction: float = bounded(0.25, above=0, at_most=1)

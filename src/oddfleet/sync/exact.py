@@ -25,6 +25,8 @@ _UNMEASURED_BUCKET_BYTES = {"gloo": 1_000_000, "nccl": 16_000_000}
 
 
 class ExactSync(Sync):
+    sends_gradients = True
+
     def __init__(self, options: Exact, group: Group) -> None:
         self._options, self.peers = options, group
         self._profile = Profile()

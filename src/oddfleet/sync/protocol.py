@@ -21,6 +21,8 @@ class Sync(Protocol):
     """The ranks that take a step together: all of them, or this one alone."""
     local: bool = False
     """Whether each replica steps a model of its own."""
+    sends_gradients: bool = False
+    """Whether it sends them whole. Only then is the link measured, and counted in the plan's prediction."""
 
     def prepare(self, profile: Profile, link: Collective | None) -> None:
         """Take in what the first batch showed. `link` is None where nothing measured should shape the messages."""
