@@ -9,6 +9,8 @@ import pytest
 from torch import nn
 
 import oddfleet
+from oddfleet.comm.connect import connect
+from oddfleet.comm.lane import Lane
 from tests import toy
 from tests.ranks import assert_refused, outcomes, rank
 
@@ -102,3 +104,24 @@ def test_a_wrong_environment_is_explained(monkeypatch, variables, message):
         monkeypatch.setenv(name, value)
     with pytest.raises(oddfleet.Error, match=message):
         toy.trainer()
+
+
+def fail_while_the_other_still_connects():
+    opened = Lane.__init__
+
+    def slowly(self, *args):
+        opened(self, *args)
+        time.sleep(0.3 * rank())
+        assert not any(line.messages and "topic" not in line.messages[-1].head for line in heard())
+
+    def heard():
+        group._lines.pump(0)
+        return group._lines.peers.values()
+
+    Lane.__init__ = slowly
+    with connect() as group, group.call("a test"):
+        raise oddfleet.Error("the same mistake on all")
+
+
+def test_no_rank_fails_a_call_until_all_have_opened_their_lanes():
+    assert_refused(outcomes(2, fail_while_the_other_still_connects), "the same mistake on all")

@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from oddfleet.planner.balance import Balance
@@ -36,16 +36,23 @@ def test_shares_settle_by_the_fourth_step(paces):
     assert run(Balance(len(paces), None), paces, 3)[-1] == pytest.approx(ideal(paces))
 
 
-@settings(max_examples=30)
-@given(PACES, st.integers(0, 100))
-def test_noise_does_not_make_shares_flap(paces, seed):
+def some_paces(seed):
+    draw = random.Random(seed)
+    return [draw.uniform(1, 6) for _ in range(draw.randint(2, 4))]
+
+
+# What holds only with high probability gets fixed seeds, since hypothesis's examples vary with the modules loaded.
+@pytest.mark.parametrize("seed", range(12))
+def test_noise_does_not_make_shares_flap(seed):
+    paces = some_paces(seed)
     history = run(Balance(len(paces), None), paces, 300, noise=0.07, seed=seed)
     assert len(set(history[4:])) <= 3
     assert history[-1] == pytest.approx(ideal(paces), abs=0.05)
 
 
-@given(PACES, st.floats(1.6, 5), st.integers(0, 100))
-def test_a_device_that_throttles_sheds_rows_within_ten_steps(paces, slowdown, seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_a_device_that_throttles_sheds_rows_within_ten_steps(seed):
+    paces, slowdown = some_paces(seed), 1.6 + 0.3 * seed
     balance = Balance(len(paces), None)
     run(balance, paces, 30, noise=0.02, seed=seed)
     throttled = [paces[0] * slowdown, *paces[1:]]

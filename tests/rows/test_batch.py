@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import types
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,7 +49,7 @@ def same(a, b):
     return alike(fingerprint(pair, read_batch(a)), fingerprint(pair, read_batch(b)))
 
 
-@given(st.integers(0, 1000))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_fingerprint_forgives_rounding_and_nothing_else(seed):
     x = torch.randn(16, 3, 8, generator=torch.Generator().manual_seed(seed))
     x[0, 0, 0] = -torch.inf

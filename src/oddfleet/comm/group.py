@@ -98,9 +98,14 @@ class Group:
         if self._open_lane is None:
             return
         self.exchange("opening lanes")
-        for name, members in self._lane_ranks.items():
-            if self.rank in members and name not in self._lanes:
-                self._lanes[name] = self._open_lane(f"{name}/{self.failures}", members)
+        try:
+            for name, members in self._lane_ranks.items():
+                if self.rank in members and name not in self._lanes:
+                    self._lanes[name] = self._open_lane(f"{name}/{self.failures}", members)
+        except RuntimeError as error:
+            self._explain(f"The lanes could not be opened: {error}", _NEWS_SECONDS)
+        # Or a rank that fails next would tear down a lane that another is still opening.
+        self.exchange("the opened lanes")
 
     def working_seconds(self) -> float:
         """A clock that stands still while this rank waits for others."""

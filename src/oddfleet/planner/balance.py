@@ -43,6 +43,7 @@ class Balance:
         self._paces: list[float | None] = [None] * ranks
         self._idle_steps = [0] * ranks
         self._steps = 0
+        self._revised = False
 
     def start(self, paces: Sequence[float | None], rows: int) -> None:
         """From the rehearsal's timings."""
@@ -79,9 +80,10 @@ class Balance:
             self._adopt(_at_their_best(recent))
         elif not self._fixed and (window := self._window_that_gains(recent)):
             self._adopt(window)
-            self._history = deque(recent, maxlen=_MANY_STEPS)
+            self._history, self._revised = deque(recent, maxlen=_MANY_STEPS), True
         elif not self._fixed and (window := self._second_thoughts()):
             self._adopt(window)
+            self._revised = True
         else:
             self._predict(recent)
 
@@ -97,7 +99,7 @@ class Balance:
 
     def _second_thoughts(self) -> list[_Timing] | None:
         """A rank may have been slowed all through the first steps. One fast step soon after proves that."""
-        if self._steps > _DOUBTFUL_STEPS or len(self._history) < self._steps:
+        if self._steps > _DOUBTFUL_STEPS or self._revised:
             return None
         window = _at_their_best(list(self._history))
         return window if min(self._gains(window)) > _CLEAR_GAIN else None
