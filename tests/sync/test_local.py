@@ -228,6 +228,8 @@ def test_a_rank_that_dies_is_named(sync):
 @distributed(3)
 def test_a_checkpoint_saved_after_a_failure_resumes_from_the_average(sync, tmp_path):
     def loss(model, batch):
+        if rank() == 0 and trainer.steps == 5:  # Too late for it to stop at the same step as rank 2.
+            (tmp_path / "gate").touch()
         if rank() == 2 and trainer.steps == 5:
             await_file(tmp_path / "gate")
             raise oddfleet.Error("no luck")
@@ -236,8 +238,6 @@ def test_a_checkpoint_saved_after_a_failure_resumes_from_the_average(sync, tmp_p
     trainer = toy.trainer(runs.model(), loss, sync=sync, shares=(1, 1, 1))
     with contextlib.suppress(oddfleet.Error):
         for step in range(20):
-            if rank() == 0 and step == 5:
-                (tmp_path / "gate").touch()
             trainer.step(toy.batch(step))
     trainer.save(tmp_path / "saved")
     average = trainer.state_dict()
