@@ -1,0 +1,150 @@
+"""`Filler`: the values of a model that was built on the meta device, for the boxes that each rank is to hold."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from oddfleet.comm.collectives import require_same, send
+from oddfleet.comm.group import Group
+from oddfleet.comm.raw import dtype_name, from_bytes, host_bytes
+from oddfleet.pieces.fill.blanks import Kept, adapted_layer, kept_tensors
+from oddfleet.pieces.fill.files import open_files
+from oddfleet.pieces.fill.initial import Init, Initialiser
+from oddfleet.pieces.fill.sources import Source, find_sources, is_new_head
+from oddfleet.pieces.piece import Box, box_shape, inside, whole_box
+from oddfleet.spec.errors import Error
+from oddfleet.spec.text import format_names
+
+
+class Filler:
+    """Making one checks that every blank has values to come, fills the buffers, and leaves the parameters hollow."""
+
+    def __init__(self, group: Group, model: nn.Module, weights: object, init: Init | None) -> None:
+        if init is not None and not callable(init):
+            raise Error(f"init must be a function that initialises one module, not a {type(init).__name__}.")
+        tensors = kept_tensors(model) if isinstance(model, nn.Module) else []
+        blanks = [kept for kept in tensors if kept.blank]
+        self._group = group
+        self._parameters = [blank for blank in blanks if blank.kind == "parameter"]
+        self.names = {blank.name for blank in self._parameters}
+        """The parameters that were on the meta device."""
+        self._sources: dict[Kept, Source] = {}
+        self._readers: list[int] = []
+        self._stored: set[str] = set()
+
+        generator = bytes(host_bytes(torch.get_rng_state())) if blanks and group.rank == 0 else b""
+        messages = group.exchange_bytes("the filling of the model", [bool(blanks), weights is not None], generator)
+        meta, given = zip(*(message.head["value"] for message in messages), strict=True)
+        if not any(meta):
+            _refuse_idle_arguments(any(given), init)
+            return
+        facts = {b.name: f"a meta tensor of {dtype_name(b.tensor.dtype)}{list(b.tensor.shape)}" for b in blanks}
+        require_same(group, "their models", facts, "Build the same model on every rank, on the meta device on all.")
+        if any(given):
+            self._open(weights, tensors, has_init=init is not None)
+        fresh = [blank for blank in blanks if blank.name not in self._stored]
+        self._initialiser = Initialiser(tensors, fresh, init, from_bytes(messages[0].body, torch.uint8, (-1,)))
+        self._initialiser.check()
+        # Or the user's next draws, for a second model say, would repeat this one's.
+        torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")))
+
+        buffers = [blank for blank in blanks if blank.kind != "parameter"]
+        whole = {blank.name: [whole_box(blank.tensor.shape)] for blank in buffers}
+        values = {name: value for name, _, value in self._from_files(buffers, whole)}
+        values |= {blank.name: value for blank, value in self._initialiser.buffers()}
+        for blank in blanks:
+            shape, dtype = blank.tensor.shape, blank.tensor.dtype
+            nothing = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
+            value = values.get(blank.name, torch.full((), nothing, dtype=dtype, device="cpu").expand(shape))
+            # Unlike torch.utils.swap_tensors, this keeps the object's class and attributes, and allows weak references.
+            torch._C._swap_tensor_impl(blank.tensor, value.detach().requires_grad_(blank.tensor.requires_grad))
+
+    def fill(self, wanted: Mapping[str, Sequence[Box]]) -> Iterator[tuple[str, Box, Tensor]]:
+        """The values of this rank's boxes of the parameters in `names`, on the CPU. All ranks run it to its end."""
+        yield from self._from_files(self._parameters, wanted)
+        for blank, value in self._initialiser.parameters({n for n in wanted if wanted[n]}) if self.names else ():
+            for box in wanted.get(blank.name, ()):
+                part = inside(value, whole_box(value.shape), box)
+                yield blank.name, box, part.clone(memory_format=torch.contiguous_format)
+
+    def _from_files(
+        self, blanks: Sequence[Kept], wanted: Mapping[str, Sequence[Box]]
+    ) -> Iterator[tuple[str, Box, Tensor]]:
+        stored = [blank for blank in blanks if blank.name in self._stored]
+        if stored and len(self._readers) < self._group.size:
+            yield from self._hand_out(stored, wanted)
+        for blank in stored if self._sources else ():
+            for box in wanted.get(blank.name, ()):
+                yield blank.name, box, self._read(blank, box)
+
+    def _hand_out(
+        self, stored: Sequence[Kept], wanted: Mapping[str, Sequence[Box]]
+    ) -> Iterator[tuple[str, Box, Tensor]]:
+        """The first rank that has the files reads for those that don't."""
+        group, reader = self._group, self._readers[0]
+        lacking = {} if self._sources else {blank.name: list(wanted.get(blank.name, ())) for blank in stored}
+        requests = group.exchange("the pieces to fill", lacking)
+        for blank in stored:
+            askers: dict[Box, list[int]] = {}
+            for rank, boxes in enumerate(requests):
+                for bounds in boxes.get(blank.name, ()):
+                    askers.setdefault(tuple((start, stop) for start, stop in bounds), []).append(rank)
+            for box, ranks in askers.items():
+                if group.rank in ranks:
+                    send(group, part := torch.empty(box_shape(box), dtype=blank.tensor.dtype), reader, ranks)
+                    yield blank.name, box, part
+                else:
+                    send(group, self._read(blank, box) if group.rank == reader else None, reader, ranks)
+
+    def _read(self, blank: Kept, box: Box) -> Tensor:
+        return self._sources[blank].read(box).to(blank.tensor.dtype)
+
+    def _open(self, weights: object, tensors: Sequence[Kept], *, has_init: bool) -> None:
+        reader, self._readers = open_files(self._group, weights)
+        if reader is not None:
+            saved = [kept for kept in tensors if kept.kind in ("parameter", "buffer")]
+            self._sources = find_sources(saved, reader)
+            _check_sources(str(weights), saved, self._sources, has_init=has_init)
+        names = [kept.name for kept in self._sources if kept.blank]
+        self._stored = set(self._group.exchange("the check of the weights", names)[self._readers[0]])
+
+
+def _refuse_idle_arguments(has_weights: bool, init: Init | None) -> None:
+    advice = "The model has values, which it keeps. Build it under `with torch.device('meta'):`, or leave that out."
+    if has_weights:
+        raise Error(f"weights= fills a model on the meta device. {advice}")
+    if init is not None:
+        warnings.warn(f"init= fills a model on the meta device. {advice}", stacklevel=4)
+
+
+def _check_sources(weights: str, saved: Sequence[Kept], sources: Mapping[Kept, Source], *, has_init: bool) -> None:
+    for kept, source in sources.items():
+        if kept.blank and source.shape != kept.tensor.shape:
+            raise Error(
+                f"{kept.name} has the shape {source.shape} in {weights} and {tuple(kept.tensor.shape)} in the model. "
+                "Build the model as it was saved, or give it its own weights."
+            )
+    missing = [
+        kept
+        for kept in saved
+        if kept.blank
+        and kept not in sources
+        and adapted_layer(kept.slots[0]) is None
+        and not kept.name.endswith("num_batches_tracked")
+    ]
+    unexpected = [kept.name for kept in missing if not (sources and (has_init or is_new_head(kept)))]
+    if unexpected:
+        raise Error(
+            f"{weights} lacks {format_names(unexpected)}, built on the meta device. Give the weights of this model"
+            + (", or init= for what is new in it." if sources else ".")
+        )
+    if missing and not has_init:
+        warnings.warn(f"{weights} lacks {format_names(k.name for k in missing)}: they start afresh.", stacklevel=5)
+    if kept_names := [kept.name for kept in sources if not kept.blank]:
+        warnings.warn(
+            f"{format_names(kept_names)} will keep their values, and not get those in {weights}, as they are not on "
+            "the meta device.",
+            stacklevel=5,
+        )

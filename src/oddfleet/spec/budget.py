@@ -1,0 +1,36 @@
+"""Memory budgets as users write them: bytes, or text such as `24GB`, one for all ranks or one a rank."""
+
+import math
+import re
+from collections.abc import Iterable
+from numbers import Real
+
+from oddfleet.spec.errors import Error
+
+_QUANTITY = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?b?")
+
+
+def read_memory(value: object, ranks: int) -> tuple[int, ...] | None:
+    """Each rank's budget in bytes, or None if they are to be measured. Text may list several: `24GB,8GB`."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        value = re.split("[,:]", value)
+    budgets = tuple(map(_read_bytes, value if isinstance(value, Iterable) else [value]))
+    if len(budgets) not in (1, ranks):
+        raise Error(
+            f"memory has {len(budgets)} entries for {ranks} rank{'s' * (ranks > 1)}. Give one for all, or one a rank."
+        )
+    return budgets * (ranks // len(budgets))
+
+
+def _read_bytes(value: object) -> int:
+    count = math.nan
+    if isinstance(value, str) and (match := _QUANTITY.fullmatch(value.strip().lower())):
+        number, prefix, binary = match.groups()
+        count = float(number) * (1024 if binary else 1000) ** (" kmgtp".index(prefix or " "))
+    elif isinstance(value, Real) and not isinstance(value, bool):
+        count = float(value)
+    if not 1 <= count < math.inf:
+        raise Error(f"memory must be a number of bytes above 0, or text such as '24GB' or '8 GiB', not {value!r}.")
+    return round(count)
