@@ -17,6 +17,7 @@ from oddfleet.cli.help import Command, Commands
 from oddfleet.cli.invocation import Invocation
 from oddfleet.cli.probe import probe
 from oddfleet.cli.run import run
+from oddfleet.cli.schedule import schedule
 from oddfleet.cli.train import train
 from oddfleet.launch.failure import from_exception, hand_over
 from oddfleet.launch.interrupt import exit_on_ctrl_c
@@ -29,7 +30,7 @@ _PASSES_ON_ARGUMENTS = {"allow_interspersed_args": False}
 def _build_app() -> typer.Typer:
     app = typer.Typer(cls=Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
-    for function in (train, run, export, probe, bench, emulate):
+    for function in (train, run, export, probe, schedule, bench, emulate):
         app.command(cls=Command, context_settings=_PASSES_ON_ARGUMENTS if function in (run, emulate) else None)(
             function
         )
