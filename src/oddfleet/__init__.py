@@ -7,10 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.experts import Experts
 from oddfleet.spec.local_syncs import Choco, DeepSqueeze, DiLoCo, Gossip, Moniqua, PowerGossip
 from oddfleet.spec.options import Auto, Data, Decay, Mean
+from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import Evaluation, StepResult
+from oddfleet.spec.sharded import Sharded
+from oddfleet.spec.spmd import SPMD
 from oddfleet.spec.syncs import (
     QSGD,
     SVD,
@@ -36,6 +40,7 @@ from oddfleet.spec.version import __version__
 
 __all__ = [
     "QSGD",
+    "SPMD",
     "SVD",
     "Atomo",
     "Auto",
@@ -48,6 +53,7 @@ __all__ = [
     "Error",
     "Evaluation",
     "Exact",
+    "Experts",
     "GlobalTopK",
     "Gossip",
     "Half",
@@ -58,6 +64,7 @@ __all__ = [
     "Mean",
     "Moniqua",
     "Natural",
+    "Pipeline",
     "Plan",
     "PowerGossip",
     "PowerSGD",
@@ -66,6 +73,7 @@ __all__ = [
     "RandomRank",
     "Reducer",
     "Reduction",
+    "Sharded",
     "Sign",
     "SignNorm",
     "Signum",
@@ -91,6 +99,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "nn":
+            return import_module("oddfleet.nn")
         if name not in _MODULES:
             raise AttributeError(f"module 'oddfleet' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"oddfleet.{_MODULES[name]}"), name)

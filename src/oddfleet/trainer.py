@@ -25,12 +25,17 @@ from oddfleet.data.batches import Batches, Positions, for_evaluation
 from oddfleet.data.collate import collate_rows
 from oddfleet.data.loading import Source
 from oddfleet.layouts.choose import make_layout
+from oddfleet.layouts.protocol import Context
 from oddfleet.pieces.average import Average
+from oddfleet.pieces.fill.filler import Filler
+from oddfleet.pieces.holdings import Holdings
 from oddfleet.pieces.piece import Piece
 from oddfleet.pieces.scale import GradientScale, autocast_dtype
 from oddfleet.pieces.start import Claim, check_model, start_alike
-from oddfleet.pieces.update import Update, move_optimizer_state
+from oddfleet.pieces.update import Update
 from oddfleet.planner.planner import Planner
+from oddfleet.probe.instruments import Instruments
+from oddfleet.probe.memory import free_host_bytes, measure_budgets
 from oddfleet.reducers.protocol import Reducer
 from oddfleet.report.inspection import Inspection
 from oddfleet.report.meter import Meter
@@ -43,13 +48,14 @@ from oddfleet.rows.join import padding_of
 from oddfleet.rows.loss import LossFunction, Objective
 from oddfleet.rows.memory import RowLimit
 from oddfleet.rows.modes import eval_mode
-from oddfleet.spec.errors import Error
+from oddfleet.spec.errors import Error, PeerError
 from oddfleet.spec.manifest import Recipe
 from oddfleet.spec.options import Options
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import Evaluation, StepResult
 from oddfleet.spec.settings import check_timeout, read_settings
 from oddfleet.spec.shares import Split
+from oddfleet.spec.syncs import Exact
 from oddfleet.spec.tally import Tally, mean_loss, mean_metrics, total_count
 from oddfleet.sync.choose import make_sync
 
@@ -64,15 +70,19 @@ class Trainer:
         model: Any module. The trainer moves it to this rank's device, and owns it until `close`.
         optimizer: An optimizer whose `step` takes no argument, or a list of them.
         loss: `loss(model, batch)` returns `mean`, `(mean, count)` or a `Loss`. Default: `model(**batch).loss`.
-        layout: Where parameters and work go: `"auto"`, `"data"`, or a `Plan`.
+        layout: Where parameters and work go: `"auto"`, `"data"`, `"sharded"`, `"pipeline"`, `"experts"`, `"spmd"`,
+            or a `Plan`.
         sync: How replicas agree: `"exact"`, a lossy method such as `"powersgd:rank=4"`, or a `Reducer`.
-        shares: Each rank's fixed part of the rows, such as `(3, 1, 0)`. Default: measured, and followed.
+        shares: Each rank's fixed part of the work, such as `(3, 1, 0)`. Default: measured, and followed.
         scheduler: A scheduler, or a list of them, stepped after every update and saved in checkpoints.
         clip_norm: The most that the gradient's 2-norm may be.
         clip_value: The most that any element of the gradient may be, after `clip_norm`.
         precision: `"bf16"` or `"fp16"` for autocast, the latter with loss scaling. Default: the model's own.
         microbatch_size: The most rows in one pass. Default: what fits each device.
         ema: Keeps an average of the weights: a decay such as 0.999, or `"mean:restart=100"`.
+        memory: The bytes that a rank may use, such as `"8GB"`, or a list with an entry a rank. Default: what is free.
+        weights: Safetensors for a model on the meta device: a file, a folder or a hub name.
+        init: Or a function that initialises one module of such a model.
         timeout: Seconds to wait for a rank that doesn't answer.
         run_dir: A folder for the fleet, the plan and each step's figures.
     """
@@ -92,6 +102,9 @@ class Trainer:
         precision: Literal["bf16", "fp16"] | None = None,
         microbatch_size: int | None = None,
         ema: float | str | Options | None = None,
+        memory: float | str | Sequence[float | str] | None = None,
+        weights: Folder | None = None,
+        init: Callable[[nn.Module], object] | None = None,
         timeout: float = 600,
         run_dir: Folder | None = None,
     ) -> None:
@@ -104,46 +117,60 @@ class Trainer:
                 check_model(model, group.size)
                 if not callable(loss) and loss is not None:
                     raise Error(f"loss must be a function of the model and a batch, not a {type(loss).__name__}.")
-                self._objective = Objective(model, loss or DefaultLoss(), group.device, autocast_dtype(precision))
-                self._update = Update(model, optimizer, scheduler, settings.clip_norm, settings.clip_value)
                 facts = settings.common() | {"precision": str(precision)}
                 require_same(group, "their arguments", facts, "Give the trainer the same ones on every rank.")
+                size = settings.layout.replica_size(group.size)
+                first_rank = group.rank - group.rank % size
+                replica = self._replica = group.among(range(first_rank, first_rank + size))
+                objective = Objective(model, loss or DefaultLoss(), group.device, autocast_dtype(precision))
+                self._update = Update(group, replica, optimizer, scheduler, settings.clip_norm, settings.clip_value)
+                optimizers, average = self._update.optimizers, Average(settings.ema) if settings.ema else None
+
+                filler = Filler(group, model, weights, init)
                 undo.callback(Claim(model).release)
+                holdings = self._holdings = Holdings(group, replica, model, optimizers, average, filler)
+                undo.callback(holdings.release)
+                start_alike(group, model, optimizers, filler.names)
 
-                self._limit = RowLimit(settings.microbatch_size)
-                self._layout = make_layout(settings.layout, group, self._objective, self._limit)
-                self._sync = make_sync(settings.sync, group)
-                for each in self._update.optimizers:
-                    move_optimizer_state(each)
-                start_alike(group, model, self._update.optimizers)
+                limit, budgets = RowLimit(settings.microbatch_size), measure_budgets(group, memory, model.parameters())
+                probe = Instruments(group, objective, holdings, limit, budgets[group.rank])
+                stateless = isinstance(settings.sync, Exact)
+                may_move = stateless or replica is group
+                context = Context(group, replica, objective, limit, holdings, probe, settings.shares, budgets, may_move)
+                self._model, self._layout = model, make_layout(settings.layout, context)
+                undo.callback(self._layout.close)
+                self._sync = make_sync(settings.sync, group, replica, self._layout)
 
-                self._planner = Planner(group, settings.shares, self._sync.sends_gradients)
+                self._planner = Planner(context, settings.layout, self._layout, self._sync.sends_gradients)
                 self._scale = GradientScale(dynamic=precision == "fp16")
                 self._positions = Positions()
                 self._traffic = Traffic()
-                self._inspection = Inspection(group, settings.sync, self._layout.parameters())
-                self._recorder = Recorder(group, run_dir)
+                self._inspection = Inspection(group, replica, settings.sync, holdings, self._update)
+                self._recorder = Recorder(group, run_dir, probe.fleet)
                 undo.callback(self._recorder.close)
-                seed = derive_seed(checksum(torch.get_rng_state()), [p.name for p in self._layout.parameters()])
+                seed = derive_seed(checksum(torch.get_rng_state()), list(holdings.parameters))
                 self._state = TrainingState(
-                    Weights(group, model, self._layout),
-                    self._update.optimizers,
+                    Weights(group, model, holdings),
+                    optimizers,
                     self._update.schedulers,
-                    Average(settings.ema) if settings.ema else None,
+                    average,
                     Progress(*group.exchange("the end", [secrets.token_hex(8), seed])[0]),
                     {"positions": self._positions},
                     {"gradient_scale": self._scale, "traffic": self._traffic},
                     settings.sync.method(),
                     self._sync,
+                    settings.placement_name(),
+                    self._layout,
+                    repeats_plan=settings.shares is not None or not stateless,
                 )
                 self._synced_at: float | None = None
                 self._evaluators = group
-            self._undo = undo.pop_all()
+            self._undo, self._failed = undo.pop_all(), False
 
     @property
     def plan(self) -> Plan:
         """The plan in force. Before the first batch, nothing in it is measured."""
-        return self._planner.plan(self._layout.name)
+        return self._planner.plan()
 
     @property
     def steps(self) -> int:
@@ -159,15 +186,14 @@ class Trainer:
         group, progress = self._group, self._state.progress
         with group.call(f"step {progress.steps + 1}"), torch.enable_grad():
             rows = read_batch(batch)
-            trained = self._update.trained(self._layout.parameters())
             self._recorder.begin(progress.run, progress.steps)
             if self._planner.profile is None:
-                self._prepare(rows, trained)
-            split = rows.loaded[0].split if rows.loaded else self._split(rows.rows, True)
-            result = self._step(rows, split, trained)
+                self._prepare(rows)
+            split = self._split_of(rows, training=True)
+            result = self._step(rows, split, self._holdings.trained())
             self._positions.passed(rows)
             self._traffic.add(result.bytes_sent, result.diagnostics["messages_sent"])
-            self._recorder.step(progress.steps, result, split, self.plan)
+            self._recorder.step(progress.steps, result, split, self._planner.plan)
         return result
 
     def batches(
@@ -187,7 +213,7 @@ class Trainer:
         Their order and any augmentation depend on `seed` alone. With `epochs=None` they don't end.
         """
         with self._group.call("batches"):
-            source = Source(dataset, batch_size, shuffle, drop_last, seed, collate or collate_rows, self._group.rank)
+            source = Source(dataset, batch_size, shuffle, drop_last, seed, collate or collate_rows, self._planner.taker)
             return Batches(self._group, source, epochs, workers, self._positions, self._split)
 
     def evaluate(self, batches: Iterable[Any], *, weights: WeightsName = None) -> Evaluation:
@@ -195,7 +221,7 @@ class Trainer:
         group, progress = self._group, self._state.progress
 
         def attempt(rows: Batch) -> list[Tally]:
-            tally = self._layout.evaluate(rows, self._inference_split(rows), self._evaluators)
+            tally = self._layout.evaluate(rows, self._split_of(rows, training=False), self._evaluators)
             tally.fingerprint = fingerprint(self._evaluators, rows)
             return [Tally(**fields) for fields in self._evaluators.exchange("the end of a batch", vars(tally))]
 
@@ -206,7 +232,8 @@ class Trainer:
                 with self._private("evaluation", index):
                     rows = read_batch(batch)
                     latest = self._evaluators.retrying(functools.partial(attempt, rows), self._layout.recover)
-                require_same_batch(group, [tally.fingerprint for tally in latest], f"as batch {index + 1} to evaluate")
+                marks = [tally.fingerprint for tally in latest]
+                require_same_batch(self._evaluators, marks, f"as batch {index + 1} to evaluate")
                 tallies += latest
             group.exchange("the end of the batches")
             if not tallies:
@@ -223,8 +250,8 @@ class Trainer:
             rows = read_batch(batch)
             marks, sizes = zip(*group.exchange("the batch", [fingerprint(group, rows), rows.row_sizes]), strict=True)
             require_same_batch(group, marks, "to predict")
-            padding = padding_of(self._objective.model) if all(each == sizes[0] for each in sizes) else None
-            split, peers = self._inference_split(rows), self._evaluators
+            padding = padding_of(self._model) if all(each == sizes[0] for each in sizes) else None
+            split, peers = self._split_of(rows, training=False), self._evaluators
             progress.predictions += 1
             with self._private("prediction", progress.predictions):
                 attempt = functools.partial(self._layout.predict, rows, split, peers, call or _output, padding)
@@ -237,12 +264,13 @@ class Trainer:
         """
         with self._group.call("state_dict"), self._using(weights):
             if weights == "local":
-                return self._state.weights.own_state_dict()
+                return self._state.weights.own_state_dict(self._replica)
             return self._state.weights.state_dict(copy=True)
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Set the model's weights and buffers from the main rank's `state`."""
         with self._group.call("load_state_dict"):
+            self._holdings.park()
             self._state.weights.load_state_dict(state)
             self._sync.load_state_dict({})
 
@@ -265,23 +293,28 @@ class Trainer:
             export_model(self._group, self._state.weights, Path(folder))
 
     def close(self) -> None:
-        """Release the connections, and the model, which keeps its trained weights."""
-        self._undo.close()
+        """Release the connections, and the model, which keeps its trained weights.
+
+        A split model is first made whole again, on the CPU, unless it was built on the meta device or doesn't fit.
+        """
+        with self._undo:
+            if self._holdings.is_split and not self._failed:
+                self._failed = True  # A second close has no connections.
+                with contextlib.suppress(PeerError), self._group.call("close"):
+                    self._holdings.hand_back(free_host_bytes(self._group))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._failed |= error is not None
         if isinstance(error, Exception):
             self._group.fail(error)
         self.close()
 
-    def _prepare(self, rows: Batch, trained: Sequence[Piece]) -> None:
+    def _prepare(self, rows: Batch) -> None:
         with self._private("rehearsal"):
-            profile, link = self._planner.measure(
-                self._objective, rows, trained, self._limit, self._update.bytes_to_come(trained)
-            )
-        self._layout.prepare(profile)
+            profile, link = self._planner.measure(rows, self._split_of(rows, training=True))
         self._sync.prepare(profile, link)
         self._scale.expect(profile.terms_per_row)
 
@@ -293,8 +326,10 @@ class Trainer:
             carry = layout.carry(tallies)
             loss, count = mean_loss(tallies), total_count(tallies)
             weight = sync.gradient_weight(sum(tally.rows for tally in tallies) / rows.rows)
-            with meter.phase("optimizer"):
+            with meter.phase("optimizer"), group.span("optimizer"):
                 applied = self._update.apply(trained, factor * count, loss, weight)
+            detailed = self._inspection.is_due(progress.batches + 1)
+            figures = self._inspection.figures(trained, applied.grad_norms) if detailed else {}
             if applied.updated:
                 layout.commit(tallies)
         finally:
@@ -303,12 +338,9 @@ class Trainer:
         state = self._state.weights.pieces()
         with meter.phase("sync"):
             for fleet_tallies in sync.conclude(tallies, applied.updated, state):
-                self._planner.balance.observe(fleet_tallies)
+                self._planner.observe(fleet_tallies)
         progress.batches += 1
-        detailed = self._inspection.is_due(progress.batches)
-        diagnostics = self._scale.diagnostics() | sync.diagnostics(detailed)
-        if detailed:
-            diagnostics |= self._inspection.figures(trained, applied.grad_norms, self._update.optimizers)
+        diagnostics = self._scale.diagnostics() | sync.diagnostics(detailed) | layout.diagnostics() | figures
         if count:
             self._scale.record(finite=applied.updated)
         if applied.updated or sync.local:  # Replicas that step apart must still count alike.
@@ -341,12 +373,13 @@ class Trainer:
         self._synced_at = group.working_seconds()
         with meter.phase("sync"):
             tallies = sync.finish(tally)
-        require_same_batch(group, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")
+        require_same_batch(sync.peers, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")
         return tallies
 
     def _settle(self) -> None:
         """What steps have left under way counts as their traffic."""
         self._group.exchange("the call")
+        self._holdings.park()
         meter = Meter(self._group)
         self._sync.settle()
         self._traffic.add(meter.bytes_sent(), meter.diagnostics()["messages_sent"])
@@ -354,17 +387,17 @@ class Trainer:
     def _split(self, rows: int, training: bool) -> Split:
         if self._evaluators is self._group:
             return self._planner.balance.split(rows, training)
-        return tuple(rows * (rank == self._group.rank) for rank in range(self._group.size))
+        return self._planner.own_split(rows, self._evaluators)
 
-    def _inference_split(self, rows: Batch) -> Split:
-        split = rows.loaded[0].split if rows.loaded else self._split(rows.rows, False)
-        if self._evaluators is not self._group and split != self._split(rows.rows, False):
+    def _split_of(self, rows: Batch, *, training: bool) -> Split:
+        split = rows.loaded[0].split if rows.loaded else self._split(rows.rows, training)
+        if self._evaluators is not self._group and split != self._split(rows.rows, training):
             raise Error("With weights='local' each rank needs all rows. Pass what batches() returns, or whole batches.")
         return split
 
     @contextlib.contextmanager
     def _inferring(self) -> Iterator[None]:
-        with eval_mode([self._objective.model]), torch.no_grad():
+        with eval_mode([self._model]), torch.no_grad():
             yield
 
     def _private(self, *purpose: object) -> contextlib.AbstractContextManager[None]:

@@ -11,14 +11,20 @@ from oddfleet.checkpoint.save import save_checkpoint
 from oddfleet.checkpoint.state import Progress, TrainingState
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.connect import connect
+from oddfleet.layouts.protocol import Layout
 from oddfleet.pieces.average import Average
-from oddfleet.pieces.piece import Piece
+from oddfleet.pieces.holdings import Holdings
 from oddfleet.spec.options import Decay
 from oddfleet.sync.protocol import Sync
 from tests import toy
 from tests.ranks import distributed
 
 WEIGHT = torch.arange(14.0, dtype=torch.float64).view(7, 2)
+CUTS = [([0, 1, 3, 7], [(0,), (1, 2), (0,)]), ([0, 7], [(0, 1, 2)]), ([0, 2, 5, 7], [(2,), (0, 1), (2,)])]
+
+
+class Undecided(Layout):
+    pass
 
 
 class Residual(Sync):
@@ -33,17 +39,18 @@ class Residual(Sync):
 
 def make_state(group, edges, holders):
     """The rows of one weight, cut at `edges`."""
-    pieces = [
-        Piece("weight", (7, 2), ((start, stop), (0, 2)), ranks, nn.Parameter(WEIGHT[start:stop].clone()))
-        for (start, stop), ranks in zip(itertools.pairwise(edges), holders, strict=True)
-        if group.rank in ranks
-    ]
-    layout = types.SimpleNamespace(parameters=lambda: pieces, buffers=list)
-    optimizer = torch.optim.Adam([{"params": [piece.tensor for piece in pieces]}], lr=0.1)
-    weights = Weights(group, nn.Module(), layout)
+    model = nn.ParameterDict({"weight": WEIGHT.clone()})
+    optimizers, average = [torch.optim.Adam(model.parameters(), lr=0.1)], Average(Decay(rate=0.5))
+    holdings = Holdings(group, group, model, optimizers, average, types.SimpleNamespace(names=set()))
+    holdings.place(placement(edges, holders))
+    weights, progress = Weights(group, model, holdings), Progress("run", 0)
     return TrainingState(
-        weights, [optimizer], [], Average(Decay(rate=0.5)), Progress("run", 0), {}, {}, "toy", Residual()
+        weights, optimizers, [], average, progress, {}, {}, "toy", Residual(), "toy", Undecided(), False
     )
+
+
+def placement(edges, holders):
+    return {"weight": {(rows, (0, 2)): ranks for rows, ranks in zip(itertools.pairwise(edges), holders, strict=True)}}
 
 
 def step(state):
@@ -55,10 +62,9 @@ def step(state):
 
 @distributed(3)
 def test_weights_optimizer_state_and_the_average_follow_any_cut(tmp_path):
-    cuts = [([0, 1, 3, 7], [(0,), (1, 2), (0,)]), ([0, 7], [(0, 1, 2)]), ([0, 2, 5, 7], [(2,), (0, 1), (2,)])]
     with connect() as group, group.call("a test"):
-        reference = make_state(group, *cuts[1])
-        for index, cut in enumerate(cuts):
+        reference = make_state(group, *CUTS[1])
+        for index, cut in enumerate(CUTS):
             state = make_state(group, *cut)
             if index:
                 load_checkpoint(group, state, tmp_path)
@@ -66,6 +72,21 @@ def test_weights_optimizer_state_and_the_average_follow_any_cut(tmp_path):
             step(state), step(reference)
             state.sync.state = torch.tensor([group.rank])
             save_checkpoint(group, state, tmp_path, None, None)
+    assert_alike(state, reference)
+
+
+@distributed(3)
+def test_they_also_follow_a_move():
+    with connect() as group, group.call("a test"):
+        state, reference = make_state(group, *CUTS[1]), make_state(group, *CUTS[1])
+        for cut in [*CUTS, CUTS[0], ([0, 7], [(1,)]), CUTS[2]]:
+            state.weights.holdings.place(placement(*cut))
+            step(state), step(reference)
+            assert_alike(state, reference)
+            assert len(state.optimizers[0].state) == len(state.pieces())
+
+
+def assert_alike(state, reference):
     (whole,), (average,) = reference.pieces(), reference.average.tensors.values()
     for piece in state.pieces():
         rows = slice(*piece.box[0])

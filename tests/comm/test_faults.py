@@ -42,7 +42,7 @@ def train(fault, culprit, where, timeout=1000):
             trainer._group.wait = lambda work: (strike(), wait(work))
         for step in range(5):
             trainer.step(toy.batch(step))
-            trainer._group._timeout_seconds = timeout  # Only now, as starting may be slow on a busy machine.
+            trainer._group._mesh.timeout_seconds = timeout  # Only now, as starting may be slow on a busy machine.
             if where == "loop":
                 strike()
 
@@ -115,8 +115,8 @@ def fail_while_the_other_still_connects():
         assert not any(line.messages and "topic" not in line.messages[-1].head for line in heard())
 
     def heard():
-        group._lines.pump(0)
-        return group._lines.peers.values()
+        group._mesh.lines.pump(0)
+        return group._mesh.lines.peers.values()
 
     Lane.__init__ = slowly
     with connect() as group, group.call("a test"):

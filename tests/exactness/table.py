@@ -16,7 +16,7 @@ from tests.exactness import models
 from tests.ranks import rank
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Job:
     model: Callable = toy.model
     loss: Callable | None = toy.loss

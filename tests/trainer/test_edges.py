@@ -17,7 +17,7 @@ from torch import nn
 
 import oddfleet
 from oddfleet.comm import lines
-from oddfleet.probe import rehearsal
+from oddfleet.probe import instruments
 from oddfleet.probe.memory import Memory
 from tests import toy
 from tests.checkpoint.test_resume import Counting
@@ -110,7 +110,7 @@ def test_passes_of_one_row_still_get_the_split_check():
 def test_a_resumed_run_does_not_reserve_its_optimizers_memory_twice(tmp_path, monkeypatch):
     def passes(free_in_weights, resume):
         rows, net = [], toy.model(nn.Linear(8, 300), nn.Linear(300, 300), nn.Linear(300, 8))
-        monkeypatch.setattr(rehearsal, "rank_memory", lambda _: Memory(0, free_in_weights * 800_000))
+        monkeypatch.setattr(instruments, "rank_memory", lambda _: Memory(0, free_in_weights * 800_000))
         trainer = toy.trainer(
             net, lambda m, b: rows.append(len(b[0])) or toy.loss(m, b), lambda m: torch.optim.Adam(m.parameters())
         )

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from oddfleet.probe import rehearsal
+from oddfleet.probe import instruments
 from oddfleet.probe.memory import Memory
 from tests import toy
 from tests.ranks import distributed, rank
@@ -59,7 +59,7 @@ def test_a_device_too_slow_for_one_row_gets_none():
 
 @distributed(2)
 def test_a_batch_too_large_for_a_device_goes_in_microbatches_unasked():
-    rehearsal.rank_memory = lambda group: Memory(0, [10**9, 1_500_000][group.rank])
+    instruments.rank_memory = lambda group: Memory(0, [10**9, 1_500_000][group.rank])
     device, net = Device(0), toy.model(nn.Linear(8, 1000), nn.Tanh(), nn.Linear(1000, 8))
     reference = copy.deepcopy(net)
     trainer = toy.trainer(net, device, shares=(1, 1))

@@ -15,12 +15,12 @@ from oddfleet.checkpoint.folder import open_tensors, read_manifest
 from oddfleet.checkpoint.optimizers import check_optimizers, put_together
 from oddfleet.checkpoint.state import TrainingState
 from oddfleet.checkpoint.tensor_file import Entry, TensorReader
-from oddfleet.checkpoint.values import decode
 from oddfleet.checkpoint.weights import check_fit, fill
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
 from oddfleet.pieces.move import Spread, by_name, scatter, survey
 from oddfleet.pieces.piece import Box, Piece, whole_box
+from oddfleet.pieces.values import decode
 from oddfleet.rows.generators import restore_generators
 from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import Manifest
@@ -37,17 +37,21 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path) -> Any:
     group.exchange("the check of the files")
     listing, follows, values = group.exchange("the contents", offer)[source]
     entries = [Entry(name, tuple(shape), dtype_named(dtype)) for name, shape, dtype in listing]
-    model = state.pieces()
-    spreads = survey(group, model)
-    _check(f"The checkpoint {folder}", state, spreads, entries, values)
+    _check(f"The checkpoint {folder}", state, entries, values)
     group.exchange("the check of the contents")
 
     for optimizer in state.optimizers:
         optimizer.state.clear()  # So that the old state and the new aren't held together.
+    same_ranks, layout = len(values["ranks"]) == group.size, decode(values.get("layout"), {}) or {"name": "data"}
+    same_pieces = same_ranks and layout["name"] == state.placement_name
+    same_sync = same_pieces and values["sync"] == state.sync_name
+    if same_pieces and state.repeats_plan and layout.get("state"):
+        state.layout.load_state_dict(layout["state"])
+    state.weights.holdings.park()
+    model = state.pieces()
+    spreads = survey(group, model)
     held, whole = by_name(model), dict[str, Tensor]()
     cut: dict[tuple[str, Box], dict[str, Tensor]] = {}
-    same_ranks = len(values["ranks"]) == group.size
-    same_sync = same_ranks and values["sync"] == state.sync_name
     for name, shape, dtype in entries:
         if not (receivers := _receivers(name, group.size, same_ranks, same_sync)):
             continue
@@ -67,7 +71,8 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path) -> Any:
     if stored["sync"] and not same_sync and group.rank == 0:
         warnings.warn(
             f"The checkpoint holds the state of {values['sync']} on {len(values['ranks'])} ranks, which doesn't carry "
-            f"over to {state.sync_name} on {group.size}. The sync starts afresh, from the replicas' average model.",
+            f"over to {state.sync_name} on {group.size}{' under another layout' * (same_ranks and not same_pieces)}. "
+            "The sync starts afresh, from the replicas' average model.",
             stacklevel=3,
         )
     _restore_pieces(state, values, whole, cut, own["replica"])
@@ -101,17 +106,17 @@ def _find(group: Group, folder: Path) -> tuple[int, Manifest | None]:
     return source, manifest if group.rank == source else None
 
 
-def _check(
-    source: str, state: TrainingState, spreads: Mapping[str, Spread], entries: list[Entry], values: dict[str, Any]
-) -> None:
-    def described(tensor: Entry | Spread) -> str:
-        return f"{dtype_name(tensor.dtype)} of shape {tensor.shape}"
+def _check(source: str, state: TrainingState, entries: list[Entry], values: dict[str, Any]) -> None:
+    def described(tensor: Entry | Tensor) -> str:
+        return f"{dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)}"
 
+    weights = state.weights
+    own = {piece.name: piece.tensor for piece in weights.pieces()} | weights.holdings.parameters
     stored = {
         entry.name.removeprefix("model/"): described(entry) for entry in entries if entry.name.startswith("model/")
     }
-    check_fit(source, stored, {name: described(spread) for name, spread in spreads.items()})
-    check_optimizers(source, values["optimizers"], state.optimizers, state.pieces())
+    check_fit(source, stored, {weights.stored_name(name): described(tensor) for name, tensor in own.items()})
+    check_optimizers(source, values["optimizers"], state.optimizers, state.groups())
     kinds, stored_kinds = [type(each).__name__ for each in state.schedulers], [s["kind"] for s in values["schedulers"]]
     if kinds and kinds != stored_kinds:
         raise Error(
@@ -132,7 +137,7 @@ def _restore_pieces(
 
     def state_of(index: int, piece: Piece) -> Any:
         if f"optimizer {index}" in replica:
-            return replica[f"optimizer {index}"].get(piece.name)
+            return replica[f"optimizer {index}"].get(piece.label)
         tensors = ChainMap(cut.get((piece.name, piece.box), {}), _Copies(whole))
         return decode(values["optimizer_states"][index].get(piece.name), tensors)
 
@@ -140,14 +145,14 @@ def _restore_pieces(
         put_together(optimizer, model, decode(values["optimizers"][index], whole), functools.partial(state_of, index))
     averages = {}
     for live, piece in zip(state.weights.pieces(), model, strict=True):
-        if (weight := replica.get(f"model/{piece.name}")) is not None:
+        if (weight := replica.get(f"model/{piece.label}")) is not None:
             live.tensor.detach().copy_(weight)
-        name = f"ema/{piece.name}"
-        if (average := replica.get(name, cut.get((piece.name, piece.box), {}).get(name))) is not None:
-            averages[live.name, live.box] = average
+        shared = cut.get((piece.name, piece.box), {}).get(f"ema/{piece.name}")
+        if (average := replica.get(f"ema/{piece.label}", shared)) is not None:
+            averages[live.name, live.box] = average.to(live.tensor.device)
     if state.average:
         state.average.updates = values["ema_updates"]
-        state.average.tensors = {key: average.to(state.weights.device) for key, average in averages.items()}
+        state.average.tensors = averages
 
 
 class _Copies(dict[str, Tensor]):

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from oddfleet.pieces.piece import Piece
+from oddfleet.pieces.pointing import beside
 from oddfleet.spec.errors import Error
 from oddfleet.spec.text import format_names
 
-_OF_THE_DEVICE = ("foreach", "fused", "capturable")
+_OF_THE_RANK = ("foreach", "fused", "capturable", "param_names")
 
 
 def groups_of(optimizer: Optimizer, parameters: Sequence[Piece]) -> list[list[Piece]]:
@@ -18,7 +19,9 @@ def groups_of(optimizer: Optimizer, parameters: Sequence[Piece]) -> list[list[Pi
     return [[pieces[id(tensor)] for tensor in group["params"]] for group in optimizer.param_groups]
 
 
-def take_apart(optimizer: Optimizer, parameters: Sequence[Piece]) -> tuple[dict[str, Any], dict[Piece, Any]]:
+def take_apart(
+    optimizer: Optimizer, parameters: Sequence[Piece], names: Sequence[Sequence[str]]
+) -> tuple[dict[str, Any], dict[Piece, Any]]:
     """What holds for the whole optimizer, and the state of each piece."""
     groups, packed = groups_of(optimizer, parameters), optimizer.state_dict()
     numbered = {
@@ -28,10 +31,7 @@ def take_apart(optimizer: Optimizer, parameters: Sequence[Piece]) -> tuple[dict[
     }
     settings = {
         "kind": type(optimizer).__name__,
-        "groups": [
-            {**group, "params": list(dict.fromkeys(piece.name for piece in pieces))}
-            for group, pieces in zip(packed["param_groups"], groups, strict=True)
-        ],
+        "groups": [{**group, "params": listed} for group, listed in zip(packed["param_groups"], names, strict=True)],
         "state": {key: value for key, value in packed["state"].items() if key not in numbered},
         "rest": {key: value for key, value in packed.items() if key not in ("state", "param_groups")},
     }
@@ -39,18 +39,19 @@ def take_apart(optimizer: Optimizer, parameters: Sequence[Piece]) -> tuple[dict[
 
 
 def check_optimizers(
-    source: str, stored: Sequence[Mapping[str, Any]], optimizers: Sequence[Optimizer], parameters: Sequence[Piece]
+    source: str,
+    stored: Sequence[Mapping[str, Any]],
+    optimizers: Sequence[Optimizer],
+    names: Sequence[Sequence[Sequence[str]]],
 ) -> None:
     advice = "Build the optimizer as it was. For the weights alone, export the checkpoint and load those."
     kinds, stored_kinds = [type(optimizer).__name__ for optimizer in optimizers], [entry["kind"] for entry in stored]
     if kinds != stored_kinds:
         raise Error(f"{source} was saved with {', '.join(stored_kinds)}, not {', '.join(kinds)}. {advice}")
-    for entry, optimizer in zip(stored, optimizers, strict=True):
+    for entry, groups in zip(stored, names, strict=True):
         then = {(name, number) for number, group in enumerate(entry["groups"]) for name in group["params"]}
-        now = {
-            (piece.name, number) for number, pieces in enumerate(groups_of(optimizer, parameters)) for piece in pieces
-        }
-        if then != now or len(entry["groups"]) != len(optimizer.param_groups):
+        now = {(name, number) for number, group in enumerate(groups) for name in group}
+        if then != now or len(entry["groups"]) != len(groups):
             moved = format_names(sorted({name for name, _ in then ^ now})) or "empty ones"
             raise Error(f"{source} was saved with other parameter groups in {entry['kind']}: see {moved}. {advice}")
 
@@ -65,7 +66,7 @@ def put_together(
         settings["groups"], optimizer.param_groups, groups_of(optimizer, parameters), strict=True
     ):
         numbers = list(range(len(numbered), len(numbered) + len(pieces)))
-        groups.append({**stored, **{key: own[key] for key in _OF_THE_DEVICE if key in own}, "params": numbers})
+        groups.append({**stored, **{key: own[key] for key in _OF_THE_RANK if key in own}, "params": numbers})
         numbered += pieces
     states = {number: state for number, piece in enumerate(numbered) if (state := state_of(piece)) is not None}
     own_groups = list(optimizer.param_groups)
@@ -81,6 +82,4 @@ def put_together(
                 # torch casts all state to the parameter's dtype, and leaves it in the stored memory layout.
                 cast = optimizer.state[tensor][key]
                 exact = cast if cast.dtype == value.dtype else value.to(cast.device)
-                if exact.shape == tensor.shape and not tensor.is_contiguous():
-                    exact = tensor.new_empty_strided(tensor.shape, tensor.stride(), dtype=exact.dtype).copy_(exact)
-                optimizer.state[tensor][key] = exact
+                optimizer.state[tensor][key] = beside(exact, tensor) if exact.dim() else exact

@@ -13,10 +13,10 @@ from oddfleet.checkpoint.folder import Draft, explained
 from oddfleet.checkpoint.optimizers import take_apart
 from oddfleet.checkpoint.state import TrainingState
 from oddfleet.checkpoint.tensor_file import Entry, file_order
-from oddfleet.checkpoint.values import encode
 from oddfleet.comm.group import Group
 from oddfleet.pieces.move import Spread, by_name, gather, survey
 from oddfleet.pieces.piece import Box, Piece
+from oddfleet.pieces.values import encode
 from oddfleet.rows.generators import generator_states
 from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import Manifest, Recipe, StoredFile
@@ -84,13 +84,13 @@ class _Contents:
         group, model = self._group, state.pieces()
         replica = self._weights(state)
         settings, by_piece = [], []
-        for index, optimizer in enumerate(state.optimizers):
-            whole, states = take_apart(optimizer, model)
+        for index, (optimizer, names) in enumerate(zip(state.optimizers, state.groups(), strict=True)):
+            whole, states = take_apart(optimizer, model, names)
             settings.append(whole)
             first = {piece: value for piece, value in states.items() if piece.ranks[0] == group.rank}
             by_piece.append({p.name: self._encode(s, f"optimizer/{index}/{p.name}", p) for p, s in first.items()})
             if state.sync.local and group.rank:
-                replica[f"optimizer {index}"] = {piece.name: value for piece, value in states.items()}
+                replica[f"optimizer {index}"] = {piece.label: value for piece, value in states.items()}
         own = {
             "generators": generator_states(group.device),
             **{name: part.state_dict() for name, part in state.own.items()},
@@ -113,6 +113,7 @@ class _Contents:
             "schedulers": [{"kind": type(each).__name__, "state": each.state_dict()} for each in state.schedulers],
             "ema_updates": state.average.updates if state.average else 0,
             "sync": state.sync_name,
+            "layout": {"name": state.placement_name, "state": state.layout.state_dict()},
             **{name: part.state_dict() for name, part in {"progress": state.progress, **state.shared}.items()},
         }
         return {
@@ -137,7 +138,7 @@ class _Contents:
             for (name, live, piece), tensor in zip(entries, own, strict=True):
                 self._cut_like(piece, name, live.tensor.detach())
                 if live.tensor.data_ptr() != tensor.data_ptr():
-                    replica[name] = tensor
+                    replica[name.removesuffix(piece.name) + piece.label] = tensor
         return replica
 
     def _encode(self, value: Any, name: str, of: Piece | None = None) -> Any:

@@ -77,7 +77,16 @@ class TrainingState:
     """Each rank's own. On another fleet, all get the main rank's."""
     sync_name: str
     sync: Sync
+    placement_name: str
+    layout: Stateful
+    repeats_plan: bool
+    """Whether a resumed run keeps what the layout had measured, as fixed shares and a sync's state need."""
     frozen_file: FrozenFile | None = None
+
+    def groups(self) -> list[list[list[str]]]:
+        """The parameters in each group of each optimizer."""
+        stored = self.weights.stored_name
+        return [[list(map(stored, names)) for names in groups] for groups in self.weights.holdings.groups()]
 
     def pieces(self) -> list[Piece]:
         return [dataclasses.replace(p, name=self.weights.stored_name(p.name)) for p in self.weights.pieces()]

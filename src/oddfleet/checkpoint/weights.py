@@ -6,24 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oddfleet.checkpoint.values import decode, encode
 from oddfleet.comm.collectives import all_gather
 from oddfleet.comm.group import Group
-from oddfleet.layouts.protocol import Layout
+from oddfleet.pieces.buffers import buffer_pieces
+from oddfleet.pieces.holdings import Holdings
 from oddfleet.pieces.move import Spread, by_name, gather, scatter, survey
 from oddfleet.pieces.piece import Box, Piece
+from oddfleet.pieces.values import decode, encode
 from oddfleet.spec.errors import Error
 from oddfleet.spec.text import format_names
 
 
 class Weights:
-    def __init__(self, group: Group, model: nn.Module, layout: Layout) -> None:
+    def __init__(self, group: Group, model: nn.Module, holdings: Holdings) -> None:
         self.model: nn.Module = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
-        self._group, self._layout, self.device = group, layout, group.device
+        self._group, self.holdings, self.device, self._wrapped = group, holdings, group.device, model
         self._prefix = "" if self.model is model else "_orig_mod."
 
     def pieces(self) -> list[Piece]:
-        return [*self._layout.parameters(), *self._layout.buffers()]
+        return [*self.holdings.pieces, *buffer_pieces(self._wrapped, self._group.size)]
 
     def stored_name(self, name: str) -> str:
         """A piece's name in a checkpoint, which is the same with and without torch.compile."""
@@ -32,13 +33,18 @@ class Weights:
     def keys(self) -> tuple[dict[str, str], dict[str, Any]]:
         """The state dict: the name of the piece behind each key (tied keys share one), and whatever has none."""
         names = {id(piece.tensor): piece.name for piece in self.pieces()}
+        names |= {id(parameter): name for name, parameter in self.holdings.parameters.items()}
         state = self.model.state_dict(keep_vars=True)
         keys = {key: names[id(value)] for key, value in state.items() if id(value) in names}
         return keys, {key: value for key, value in state.items() if key not in keys}
 
-    def own_state_dict(self) -> dict[str, Any]:
+    def own_state_dict(self, replica: Group) -> dict[str, Any]:
         """A copy of this rank's replica, on the CPU."""
-        copies = {piece.name: piece.tensor.detach().to("cpu", copy=True) for piece in self.pieces()}
+        copies = {p.name: p.tensor.detach().to("cpu", copy=True) for p in buffer_pieces(self._wrapped, 1)}
+        for name in self.holdings.parameters:
+            whole = self.holdings.whole(name, range(replica.size))
+            assert whole is not None
+            copies[name] = whole.to("cpu", copy=True)
         keys, others = self.keys()
         return {key: copies[name] for key, name in keys.items()} | others
 

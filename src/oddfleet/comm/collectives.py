@@ -22,7 +22,7 @@ _INLINE_BYTES = 40_000  # Up to here a tensor rides with its header, which any s
 
 def start_sum(group: Group, tensor: Tensor) -> Work:
     """Begin to sum a contiguous tensor over all ranks, in place. `group.wait` finishes it."""
-    group.count(2 * tensor.nbytes * (group.size - 1) // group.size)
+    group.count_sum(tensor)
     return group.lane(BACKGROUND).all_reduce(tensor)
 
 
@@ -34,7 +34,7 @@ def summed(group: Group, topic: str, tensor: Tensor) -> Tensor:
     group.exchange(topic)
     lane = group.lane(BLOCKING)
     total = tensor.detach().to(lane.device, copy=True, memory_format=torch.contiguous_format)
-    group.count(2 * total.nbytes * (group.size - 1) // group.size)
+    group.count_sum(total)
     group.wait(lane.all_reduce(total))
     return total.to(tensor.device)
 

@@ -1,9 +1,9 @@
 """Finding the other ranks: through the default process group, else torchrun's variables, else there are none."""
 
+import functools
 import json
 import os
 import socket
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,9 +12,11 @@ import torch.distributed as dist
 
 from oddfleet.comm.address import own_address
 from oddfleet.comm.device import choose_device
-from oddfleet.comm.group import Group, Member
+from oddfleet.comm.group import Group
 from oddfleet.comm.lane import Lane
 from oddfleet.comm.lines import Door, Lines, open_lines
+from oddfleet.comm.mesh import Member, Mesh, Route
+from oddfleet.comm.timeline import Timeline
 from oddfleet.spec.errors import Error, PeerError
 
 _LINE_SECONDS = 45
@@ -27,7 +29,7 @@ def connect(timeout_seconds: float = 600, present: torch.device | None = None) -
     me = Member(socket.gethostname(), str(device), _identity(device), os.environ.get("ODDFLEET_BACKEND", ""))
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
-        return Group(0, [me], device, _backend([me]), Lines({}), None, timeout_seconds)
+        return Group(Mesh(0, [me], Lines({}), None, timeout_seconds), device, _backend([me]))
 
     store, rank = _store(timeout_seconds)
     # Ranks make their groups in the same order, so the n-th of each belong together.
@@ -49,11 +51,12 @@ def connect(timeout_seconds: float = 600, present: torch.device | None = None) -
             "port. If a host has several interfaces, set GLOO_SOCKET_IFNAME to the one that reaches the others."
         ) from None
 
-    def open_lane(name: str, ranks: Sequence[int]) -> Lane:
-        gpu = device if backend == "nccl" else None
-        return Lane(dist.PrefixStore(name, store), ranks.index(rank), len(ranks), address, gpu, timeout_seconds)
+    def open_lane(name: str, route: Route, timeline: Timeline) -> Lane:
+        gpu, ranks = device if backend == "nccl" and not route.on_host else None, route.ranks
+        record = functools.partial(timeline.transfer, name.rpartition("/")[0])
+        return Lane(dist.PrefixStore(name, store), ranks.index(rank), len(ranks), address, gpu, timeout_seconds, record)
 
-    return Group(rank, members, device, backend, lines, open_lane, timeout_seconds)
+    return Group(Mesh(rank, members, lines, open_lane, timeout_seconds), device, backend)
 
 
 def _store(timeout_seconds: float) -> tuple[dist.Store, int]:

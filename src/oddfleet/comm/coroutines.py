@@ -84,7 +84,7 @@ async def sum_tensors(group: Group, tensors: Sequence[Tensor]) -> list[Tensor]:
         parts = flat.split([tensor.numel() for tensor in alike.values()])
         sums |= {index: part.view(tensor.shape) for (index, tensor), part in zip(alike.items(), parts, strict=True)}
         if group.size > 1:
-            group.count(2 * flat.nbytes * (group.size - 1) // group.size)
+            group.count_sum(flat)
             works.append(group.lane(LANE).all_reduce(flat))
     for work in works:
         await Pause(work)

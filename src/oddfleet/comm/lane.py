@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,9 +18,17 @@ class Lane:
     """Starts collectives and returns their `Work`. It is private, so it never crosses the user's own collectives."""
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, address: str, gpu: torch.device | None, timeout_seconds: float
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        address: str,
+        gpu: torch.device | None,
+        timeout_seconds: float,
+        record: Callable[[str, dist.Work, int], None],
     ) -> None:
-        """Over NCCL if `gpu` is given, else over Gloo. All ranks must be here."""
+        """Over NCCL if `gpu` is given, else over Gloo. All ranks must be here. `record` hears of each transfer."""
+        self._record = record
         self.device = gpu or torch.device("cpu")
         self._neighbour = (rank + 1) % size
         # Whoever waits keeps the deadline, and names the late rank. This one only has to come later.
@@ -43,23 +51,28 @@ class Lane:
 
     def all_reduce(self, tensor: Tensor) -> dist.Work:
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        return self._start(self._backend.allreduce, [real], options=dist.AllreduceOptions())
+        return self._start("allreduce", real.nbytes, [real], options=dist.AllreduceOptions())
 
     def broadcast(self, tensor: Tensor, source: int) -> dist.Work:
         options = dist.BroadcastOptions()
         options.rootRank = source
-        return self._start(self._backend.broadcast, [tensor], options=options)
+        return self._start("broadcast", tensor.nbytes, [tensor], options=options)
 
     def all_gather(self, into: list[Tensor], tensor: Tensor) -> dist.Work:
-        return self._start(self._backend.allgather, [into], [tensor], options=AllgatherOptions())
+        return self._start("allgather", tensor.nbytes, [into], [tensor], options=AllgatherOptions())
 
     def all_to_all(self, into: Tensor, sent: Tensor, into_sizes: Sequence[int], sent_sizes: Sequence[int]) -> dist.Work:
         options = dist.AllToAllOptions()
-        return self._start(self._backend.alltoall_base, into, sent, into_sizes, sent_sizes, options=options)
+        return self._start("alltoall_base", sent.nbytes, into, sent, into_sizes, sent_sizes, options=options)
 
-    def _start(self, collective: Any, *arguments: object, options: Any) -> dist.Work:
+    def has_started(self, work: dist.Work) -> bool:
+        """Of one that is not finished."""
+        return any(work is each for each in self._unfinished)
+
+    def _start(self, collective: str, size_bytes: int, *arguments: object, options: Any) -> dist.Work:
         options.timeout = self._timeout
-        work: dist.Work = collective(*arguments, options)
+        work: dist.Work = getattr(self._backend, collective)(*arguments, options)
+        self._record(collective.removesuffix("_base"), work, size_bytes)
         self._unfinished = [earlier for earlier in self._unfinished if not earlier.is_completed()] + [work]
         return work
 
@@ -81,7 +94,8 @@ class Lane:
 
 def abort_lanes(lanes: Sequence[Lane]) -> None:
     with contextlib.ExitStack() as together:
-        if lanes and lanes[0].device.type == "cuda":  # One after the other, NCCL's aborts can wait for each other.
+        # One after the other, NCCL's aborts can wait for each other.
+        if any(lane.device.type == "cuda" for lane in lanes):
             nccl: Any = dist.ProcessGroupNCCL
             nccl._group_start()
             together.callback(nccl._group_end)

@@ -76,15 +76,16 @@ class Lines:
                     line.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
             self._selector.register(line.socket, selectors.EVENT_READ, line)
 
-    def post(self, message: Message) -> int:
-        """Send to every peer without blocking, and return the bytes that it takes."""
+    def post(self, message: Message, ranks: Sequence[int] | None = None) -> int:
+        """Send to these peers, or all, without blocking, and return the bytes that it takes."""
         head = json.dumps(message.head, separators=(",", ":")).encode()
         frame = _FRAME.pack(len(head), len(message.body)) + head + message.body
-        for line in self.peers.values():
+        lines = [line for rank, line in self.peers.items() if ranks is None or rank in ranks]
+        for line in lines:
             if line.lost_at is None:
                 line.unsent += frame
                 self._write(line)
-        return len(frame) * len(self.peers)
+        return len(frame) * len(lines)
 
     def pump(self, seconds: float) -> None:
         """Move what can be moved, waiting at most `seconds` for that."""

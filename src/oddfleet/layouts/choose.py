@@ -1,14 +1,20 @@
-"""From a layout's options to the layout."""
+"""From a layout's options to the layout. Each is imported when it is used, as some need much of torch and scipy."""
 
-from oddfleet.comm.group import Group
-from oddfleet.layouts.data.layout import DataLayout
-from oddfleet.layouts.protocol import Layout
-from oddfleet.rows.loss import Objective
-from oddfleet.rows.memory import RowLimit
-from oddfleet.spec.options import Auto, Data, Options
+from importlib import import_module
 
-_LAYOUTS = {Auto.name: DataLayout, Data.name: DataLayout}
+from oddfleet.layouts.protocol import Context, Layout
+from oddfleet.spec.options import LayoutOptions
+
+_CLASSES = {
+    "data": "DataLayout",
+    "experts": "ExpertsLayout",
+    "pipeline": "PipelineLayout",
+    "sharded": "ShardedLayout",
+    "spmd": "SPMDLayout",
+}
 
 
-def make_layout(options: Options, group: Group, objective: Objective, limit: RowLimit) -> Layout:
-    return _LAYOUTS[options.name](group, objective, limit)
+def make_layout(options: LayoutOptions, context: Context) -> Layout:
+    module = import_module(f"oddfleet.layouts.{options.name}.layout")
+    layout: Layout = getattr(module, _CLASSES[options.name])(options, context)
+    return layout

@@ -1,12 +1,17 @@
-"""What the trainer asks of a layout."""
+"""What the trainer asks of a layout, and what it gives one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from oddfleet.comm.group import Group
+from oddfleet.pieces.holdings import Holdings
 from oddfleet.pieces.piece import Piece
 from oddfleet.rows.batch import Batch
-from oddfleet.spec.profile import Profile
+from oddfleet.rows.loss import Objective
+from oddfleet.rows.memory import RowLimit
+from oddfleet.spec.fleet import Fleet, Link
+from oddfleet.spec.profile import Profile, Rehearsal
 from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 
@@ -17,35 +22,74 @@ class Listener(Protocol):
     peers: Group
     """The ranks whose rows make up the step's batch, for BatchNorm and `all_rows`."""
 
-    def counted(self, count: float) -> None: ...
+    def counted(self, count: float) -> None:
+        """This rank's last forward pass is over, and its tally will have this count. A layout need not say so."""
 
-    def add(self, piece: Piece, last_pass: bool) -> None: ...
+    def add(self, piece: Piece, last_pass: bool) -> None:
+        """A trained piece has a gradient, which may be taken from it. One that is never added is sent at the end."""
+
+
+class Probe(Protocol):
+    """Measures. All ranks ask at once, and get the same figures of the fleet."""
+
+    def fleet(self) -> Fleet: ...
+
+    def link(self, source: int, target: int) -> Link: ...
+
+    def rehearse(self, batch: Batch) -> Rehearsal:
+        """Run the loss on a few rows, each rank for itself, and set the limit of rows in a pass."""
+
+
+@dataclass(frozen=True)
+class Context:
+    group: Group
+    replica: Group
+    """The run of consecutive ranks that holds one copy of the model between them."""
+    objective: Objective
+    limit: RowLimit
+    holdings: Holdings
+    probe: Probe
+    shares: tuple[float, ...] | None
+    """Each rank's fraction of the work, if the user fixed it."""
+    budgets: tuple[int, ...]
+    """The bytes that each rank may use on its device."""
+    may_move: bool
+    """Whether pieces may move again after the first step. A lossy sync between replicas keeps state on them."""
+
+    def by_place(self, values: Sequence[float]) -> list[Sequence[float]]:
+        """For each place in a replica, the values of the ranks that have it."""
+        return [values[place :: self.replica.size] for place in range(self.replica.size)]
 
 
 class Layout(Protocol):
     """Decides which rank holds which pieces, and turns a batch into their gradients. It knows no sync.
 
+    It places parameters through its `Holdings`. Buffers stay whole on every rank.
     Any method that takes a batch may raise `Retry`. All ranks then call `recover`, and that method again.
+    `evaluate` and `predict` may come before `prepare`.
     """
 
-    name: str
+    rows_by_replica: bool = False
+    """Whether all ranks of a replica work on the same rows. A `Split` then has an entry a replica, not one a rank."""
+    data_parallel: bool = True
+    """Whether ranks of one replica that hold the same piece are replicas of it. If not, they hold parts of a sum."""
+    already_summed: Collection[str] = ()
+    """The parameters of which those ranks each compute the whole sum."""
 
-    def parameters(self) -> list[Piece]:
-        """This rank's pieces: the same objects from step to step."""
+    def prepare(self, batch: Batch, split: Split) -> Rehearsal:
+        """Measure and plan, before the first step. `split` is by the shares so far."""
 
-    def buffers(self) -> list[Piece]:
-        """This rank's pieces of the buffers in the model's state dict."""
-
-    def prepare(self, profile: Profile) -> None:
-        """Take in what the first batch showed."""
+    def learn(self, profile: Profile) -> None:
+        """Take in what all ranks' rehearsals showed."""
+        return
 
     def backward(
         self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
     ) -> Tally:
-        """Compute the gradient of `factor` times the sum of the losses of this rank's rows."""
+        """Give the pieces the gradient of `factor` times the sum of the rows' losses. A row counts in one tally."""
 
     def commit(self, tallies: Sequence[Tally]) -> None:
-        """The step counts: bring the buffers to what one process would have."""
+        """The step counts, and its update is done: bring the buffers to what one process would have."""
 
     def roll_back(self) -> None:
         """Undo what `backward` did to the buffers, unless that was committed."""
@@ -61,3 +105,31 @@ class Layout(Protocol):
         self, batch: Batch, split: Split, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
     ) -> Any:
         """`call(model, batch)` for all rows. Integer results of unequal length are filled up with `padding`."""
+
+    def diagnostics(self) -> dict[str, float]:
+        """Of the latest step."""
+        return {}
+
+    def describe(self) -> str:
+        """What the plan prints below its table. It is asked for often."""
+        return ""
+
+    def work_shares(self) -> Sequence[float] | None:
+        """Where rows go by replica: each of its ranks' fraction of its work, once that is planned."""
+        return None
+
+    def predicted_seconds(self) -> float | None:
+        """Of a step, where the layout knows better than the ranks' paces do."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it decided by measuring, as JSON, and the same on all ranks."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Decide as that did, and place the pieces at once. It has the same ranks, options and shares."""
+        return
+
+    def close(self) -> None:
+        """Take off whatever it put on the model."""
+        return

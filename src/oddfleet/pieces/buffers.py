@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.comm.raw import as_bytes
+from oddfleet.pieces.piece import Piece
 
 
 class Slot(NamedTuple):
@@ -37,6 +38,20 @@ def buffer_slots(model: nn.Module) -> list[Slot]:
         for prefix, module in model.named_modules()
         for key in module._buffers
     ]
+
+
+def buffer_pieces(model: nn.Module, ranks: int) -> list[Piece]:
+    """Those in the state dict, each once. Every rank holds them whole."""
+    kept = {id(s.tensor): (s.name, s.tensor) for s in reversed(buffer_slots(model)) if s.persistent}
+    return [Piece.whole(name, tensor, range(ranks)) for name, tensor in reversed(kept.values()) if tensor is not None]
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    """Those that are tied stay so."""
+    moved = {buffer: buffer.to(device) for buffer in model.buffers()}
+    for slot in buffer_slots(model):
+        if slot.tensor is not None:
+            slot.module._buffers[slot.key] = moved.get(slot.tensor, slot.tensor)
 
 
 class Snapshot:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
 Box = tuple[tuple[int, int], ...]
@@ -26,6 +27,19 @@ class Piece:
     @classmethod
     def whole(cls, name: str, tensor: Tensor, ranks: Iterable[int]) -> Self:
         return cls(name, tuple(tensor.shape), whole_box(tensor.shape), tuple(ranks), tensor)
+
+    @property
+    def label(self) -> str:
+        """Tells it from a rank's other pieces: the name, with the box unless that is the whole."""
+        if self.box == whole_box(self.shape):
+            return self.name
+        return f"{self.name}[{','.join(f'{start}:{stop}' for start, stop in self.box)}]"
+
+
+def hollow(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What stands for a tensor that is elsewhere. It takes no memory, and whatever reads it gets NaN."""
+    value = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
+    return torch.full((), value, dtype=dtype, device=device).expand(tuple(shape))
 
 
 def in_parts(pieces: Sequence[Piece], ends: Sequence[float], *, keep_empty: bool = False) -> list[list[Piece]]:

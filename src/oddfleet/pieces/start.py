@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -44,8 +44,6 @@ def check_model(model: object, ranks: int) -> None:
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if nn.parameter.is_lazy(tensor):
             raise Error(f"{name} is lazy and has no shape yet. Call the model once before you make the optimizer.")
-        if tensor.is_meta:
-            raise Error(f"{name} is on the meta device and has no values. Load or initialise the model first.")
         wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
         if wrapper or tensor.is_quantized or type(tensor).__name__ in _QUANTISED or hasattr(tensor, "quant_state"):
             raise Error(
@@ -63,7 +61,7 @@ def check_model(model: object, ranks: int) -> None:
             )
 
 
-def start_alike(group: Group, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+def start_alike(group: Group, model: nn.Module, optimizers: Sequence[Optimizer], unfilled: Collection[str]) -> None:
     """Check that all ranks built the same model and optimizers, and give them the main rank's values."""
     if group.size == 1:
         return
@@ -91,7 +89,7 @@ def start_alike(group: Group, model: nn.Module, optimizers: Sequence[Optimizer])
             }
     require_same(group, "their optimizers", settings | _described(state), "Build the same optimizer on every rank.")
 
-    dense = [tensor for tensor in [*tensors.values(), *state.values()] if tensor.layout == torch.strided]
+    dense = [t for name, t in (tensors | state).items() if t.layout == torch.strided and name not in unfilled]
     main, *others = group.exchange("checksums of the weights", [checksum(tensor) for tensor in dense])
     for index, tensor in enumerate(dense):
         stale = [rank for rank, sums in enumerate(others, start=1) if sums[index] != main[index]]

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
+from oddfleet.comm.group import Group
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.errors import Error
 
@@ -16,43 +17,40 @@ from oddfleet.spec.errors import Error
 class Applied(NamedTuple):
     updated: bool
     grad_norm: float
-    grad_norms: dict[str, float]
+    grad_norms: dict[Piece, float]
+    """Of the pieces that this rank counts for its replica."""
 
 
 class Update:
     def __init__(
-        self, model: nn.Module, optimizer: Any, scheduler: Any, clip_norm: float | None, clip_value: float | None
+        self,
+        group: Group,
+        replica: Group,
+        optimizer: Any,
+        scheduler: Any,
+        clip_norm: float | None,
+        clip_value: float | None,
     ) -> None:
         self.optimizers: list[Optimizer] = _listed(optimizer)
         self.schedulers: list[Any] = _listed(scheduler)
+        self._rank, self._replica = group.rank, replica
         self._clip_norm, self._clip_value = clip_norm, clip_value
         _check_optimizers(self.optimizers)
         _check_schedulers(self.schedulers, self.optimizers)
-        self.trained([Piece.whole(name, parameter, ()) for name, parameter in model.named_parameters()])
-
-    def trained(self, pieces: Sequence[Piece]) -> list[Piece]:
-        """The pieces that get a gradient in this step. Users may freeze, thaw and add parameters at any time."""
-        optimized = {id(p): p for o in self.optimizers for group in o.param_groups for p in group["params"]}
-        found = [piece for piece in pieces if optimized.pop(id(piece.tensor), None) is not None]
-        if optimized:
-            shape = tuple(next(iter(optimized.values())).shape)
-            raise Error(
-                f"The optimizer holds {len(optimized)} tensors that are not parameters of this model, the first of "
-                f"shape {shape}. Build it from this model's parameters, or make them part of the model."
-            )
-        return [piece for piece in found if piece.tensor.requires_grad]
 
     def apply(self, pieces: Sequence[Piece], divisor: float, loss: float, weight: float) -> Applied:
         """Update by the gradients over `divisor`, clipped and then times `weight`, if they and the loss are finite."""
         factor = 1 / divisor if divisor else math.nan
         seen: set[int] = set()
-        named = {piece.name: _values(piece.tensor, seen) for piece in pieces if piece.tensor.grad is not None}
-        gradients = list(named.values())
-        norms = {name: norm * factor for name, norm in zip(named, norms_of(gradients), strict=True)}
-        norm = math.hypot(*norms.values())
+        held = {piece: _values(piece.tensor, seen) for piece in pieces if piece.tensor.grad is not None}
+        gradients = list(held.values())
+        every = {piece: norm * factor for piece, norm in zip(held, norms_of(gradients), strict=True)}
+        norms = {piece: norm for piece, norm in every.items() if self.counts(piece) or not math.isfinite(norm)}
+        reports = self._replica.exchange("the norm of the gradient", [math.hypot(*norms.values()), len(gradients)])
+        norm = math.hypot(*(part for part, _ in reports))
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return Applied(False, norm, norms)
-        if not gradients and weight:
+        if weight and not any(count for _, count in reports):
             raise Error(
                 "The loss depends on no parameter that the optimizer trains. Compute it from the model that the loss "
                 "is passed, without detach() or no_grad()."
@@ -68,21 +66,13 @@ class Update:
             optimizer.step()
         return Applied(True, norm, norms)
 
-    def bytes_to_come(self, pieces: Sequence[Piece]) -> int:
-        """For gradients, and for two moments, as Adam has, where an optimizer has made no state yet."""
-        started = {id(key) for optimizer in self.optimizers for key, state in optimizer.state.items() if state}
-        return sum(piece.tensor.nbytes * (1 if id(piece.tensor) in started else 3) for piece in pieces)
+    def counts(self, piece: Piece) -> bool:
+        """Whether this is the first rank of its replica to hold the piece."""
+        return self._rank == next(rank for rank in piece.ranks if rank >= self._rank - self._replica.rank)
 
     def step_schedulers(self) -> None:
         for scheduler in self.schedulers:
             scheduler.step()
-
-
-def move_optimizer_state(optimizer: Optimizer) -> None:
-    """Put the state that an optimizer already has on the devices of its parameters."""
-    for parameter, state in optimizer.state.items():
-        if isinstance(parameter, Tensor):
-            state.update({k: v.to(parameter.device) for k, v in state.items() if isinstance(v, Tensor) and v.dim()})
 
 
 def _values(parameter: Tensor, seen: set[int]) -> Tensor:

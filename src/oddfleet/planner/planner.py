@@ -1,55 +1,79 @@
 """The plan of one trainer: made from a rehearsal on the first batch, and revised from the timings of each step."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Sequence
+from typing import TypeVar
 
 from oddfleet.comm.buckets import SMALLEST_BYTES
 from oddfleet.comm.group import Group
-from oddfleet.pieces.piece import Piece
-from oddfleet.planner.balance import Balance
+from oddfleet.layouts.protocol import Context, Layout
 from oddfleet.probe.links import probe_all_reduce
-from oddfleet.probe.rehearsal import rehearse
 from oddfleet.rows.batch import Batch
-from oddfleet.rows.loss import Objective
-from oddfleet.rows.memory import RowLimit
+from oddfleet.spec.balance import Balance
 from oddfleet.spec.fleet import Collective
+from oddfleet.spec.options import LayoutOptions
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.profile import Profile
+from oddfleet.spec.shares import Split, normalise, split_rows
+from oddfleet.spec.tally import Tally, merged
+
+T = TypeVar("T")
 
 _FORWARD_PART = 1 / 3  # Of a step's computing. Gradients can travel during the rest.
 
 
 class Planner:
-    def __init__(self, group: Group, shares: tuple[float, ...] | None, sends_gradients: bool) -> None:
-        self.balance = Balance(group.size, shares)
+    """Rows go to takers: ranks, or whole replicas under a layout whose ranks work on the same rows."""
+
+    def __init__(self, context: Context, options: LayoutOptions, layout: Layout, sends_gradients: bool) -> None:
+        group, shares = context.group, context.shares
+        self._taker_size = size = context.replica.size if layout.rows_by_replica else 1
+        self.taker = group.rank // size
+        """This rank's entry in a `Split`."""
+        self.balance = Balance(group.size // size, shares and tuple(map(math.fsum, self._by_taker(shares))))
         self.profile: Profile | None = None
-        self._group, self._sends_gradients = group, sends_gradients
+        self._context, self._options, self._layout, self._sends_gradients = context, options, layout, sends_gradients
         # With three replicas or more, the cut into buckets sets the order of a sum. Fixed shares promise the same
         # bits in every run, so there nothing measured may shape the buckets.
         self._repeatable = shares is not None and group.size > 2
         self._transfer_seconds = 0.0
 
-    def plan(self, layout: str) -> Plan:
-        compute = self.balance.compute_seconds
+    def plan(self) -> Plan:
+        compute, layout = self.balance.compute_seconds, self._layout
+        by_paces = compute and max(compute, compute * _FORWARD_PART + self._transfer_seconds)
+        within = layout.work_shares() or normalise([1] * self._taker_size)
         return Plan(
-            layout=layout,
-            shares=self.balance.shares,
-            predicted_seconds=compute and max(compute, compute * _FORWARD_PART + self._transfer_seconds),
-            devices=tuple(f"{member.device} on {member.host}" for member in self._group.members),
+            layout=self._options.name,
+            shares=self._context.shares or tuple(share * part for share in self.balance.shares for part in within),
+            predicted_seconds=layout.predicted_seconds() or by_paces,
+            devices=tuple(f"{member.device} on {member.host}" for member in self._context.group.members),
+            options=str(self._options).partition(":")[2],
+            details=layout.describe(),
         )
 
-    def measure(
-        self, objective: Objective, batch: Batch, trained: Sequence[Piece], limit: RowLimit, reserved_bytes: int
-    ) -> tuple[Profile, Collective | None]:
-        """Rehearse on every rank. Returns the profile that all agree on, and the link if buckets may follow it."""
-        group = self._group
-        gradient_bytes = sum(piece.tensor.nbytes for piece in trained)
-        gradient_bytes = max(group.exchange("the start of the rehearsal", gradient_bytes))
-        mine = rehearse(group, objective, batch, trained, limit, reserved_bytes)
-        rehearsals = group.exchange("the end of the rehearsal", [dataclasses.asdict(mine), batch.rows])
-        self.balance.start([rehearsal["seconds_per_row"] for rehearsal, _ in rehearsals], rehearsals[0][1])
-        profile = _agreed([Profile(**rehearsal["profile"]) for rehearsal, _ in rehearsals if rehearsal["profile"]])
+    def own_split(self, rows: int, peers: Group) -> Split:
+        """All rows to the takers among `peers`, which are this rank's replica, or the whole fleet."""
+        first, count = (self._context.group.rank - peers.rank) // self._taker_size, peers.size // self._taker_size
+        own = self.balance.shares[first : first + count]
+        counts = split_rows(rows, own if any(own) else [1] * count)
+        return (0,) * first + counts + (0,) * (len(self.balance.shares) - first - count)
+
+    def observe(self, tallies: Sequence[Tally]) -> None:
+        self.balance.observe([merged(together) for together in self._by_taker(tallies)])
+
+    def measure(self, batch: Batch, split: Split) -> tuple[Profile, Collective | None]:
+        """Let the layout rehearse. Returns the profile that all agree on, and the link if buckets may follow it."""
+        group = self._context.group
+        group.exchange("the start of the rehearsal")
+        mine = self._layout.prepare(batch, split)
+        own_bytes = sum(piece.tensor.nbytes for piece in self._context.holdings.trained() if len(piece.ranks) > 1)
+        reports = group.exchange("the end of the rehearsal", [dataclasses.asdict(mine), batch.rows, own_bytes])
+        rehearsals, gradient_bytes = [report[0] for report in reports], max(report[2] for report in reports)
+        paces = self._by_taker([rehearsal["seconds_per_row"] or 0 for rehearsal in rehearsals])
+        self.balance.start([max(together) or None for together in paces], reports[0][1])
+        profile = _agreed([Profile(**rehearsal["profile"]) for rehearsal in rehearsals if rehearsal["profile"]])
         if profile.split_losses and group.rank == 0:
             warnings.warn(
                 "On a few rows of the first batch the loss is {:.6g}, but {:.6g} when they are split, so training "
@@ -63,7 +87,11 @@ class Planner:
             link = probe_all_reduce(group, gradient_bytes)
             self._transfer_seconds = link.seconds(gradient_bytes)
         self.profile = profile
+        self._layout.learn(profile)
         return profile, None if self._repeatable else link
+
+    def _by_taker(self, values: Sequence[T]) -> list[Sequence[T]]:
+        return [values[first : first + self._taker_size] for first in range(0, len(values), self._taker_size)]
 
 
 def _agreed(profiles: Sequence[Profile]) -> Profile:
@@ -71,10 +99,11 @@ def _agreed(profiles: Sequence[Profile]) -> Profile:
     if not profiles:
         return Profile()
     return Profile(
-        gradient_order=profiles[0].gradient_order,
+        gradient_order=list(dict.fromkeys(name for profile in profiles for name in profile.gradient_order)),
         sparse=sorted({name for profile in profiles for name in profile.sparse}),
         terms_per_row=max(profile.terms_per_row for profile in profiles),
         couples_rows=any(profile.couples_rows for profile in profiles),
+        shares_statistics=any(profile.shares_statistics for profile in profiles),
         carries=any(profile.carries for profile in profiles),
         buffer_rules={name: rule for profile in reversed(profiles) for name, rule in profile.buffer_rules.items()},
         split_losses=next((profile.split_losses for profile in profiles if profile.split_losses), None),

@@ -1,12 +1,15 @@
 """A device's memory, container limits included."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
+from torch import Tensor
 
 from oddfleet.comm.group import Group
+from oddfleet.spec.budget import read_memory
 
 _CGROUP = Path("/sys/fs/cgroup")
 # The limit, the use, and the statistics and their key for cached files that can be dropped: cgroup v2, then v1.
@@ -27,6 +30,21 @@ def rank_memory(group: Group) -> Memory:
     sharers = sum((member.host, member.gpu_id) == (me.host, me.gpu_id) for member in group.members)
     total, free = _gpu_memory(group.device) if group.device.type == "cuda" else host_memory()
     return Memory(total // sharers, free // sharers)
+
+
+def free_host_bytes(group: Group) -> int:
+    """This rank's part of its host's free memory."""
+    return host_memory().free_bytes // sum(member.host == group.members[group.rank].host for member in group.members)
+
+
+def measure_budgets(group: Group, memory: object, parameters: Iterable[Tensor]) -> tuple[int, ...]:
+    """The bytes that each rank may use: the user's `memory`, or what is free beside the parameters that are there."""
+    if given := read_memory(memory, group.size):
+        own = given[group.rank]
+    else:
+        present = sum(p.untyped_storage().nbytes() for p in parameters if p.device == group.device and not p.is_sparse)
+        own = rank_memory(group).free_bytes + present
+    return tuple(group.exchange("the memory budgets", own))
 
 
 def host_memory(cgroup: Path = _CGROUP) -> Memory:

@@ -5,7 +5,6 @@ Buffers are put back and gradients dropped. The caller keeps the random generato
 """
 
 import contextlib
-import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +17,6 @@ from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.pieces.buffers import Snapshot, buffer_slots
 from oddfleet.pieces.piece import Piece
-from oddfleet.probe.memory import rank_memory
 from oddfleet.probe.split_check import check_split
 from oddfleet.rows.backward import backward, graph_nodes
 from oddfleet.rows.batch import Batch
@@ -26,8 +24,9 @@ from oddfleet.rows.coupling import gathering
 from oddfleet.rows.loss import Objective, Outcome
 from oddfleet.rows.memory import RowLimit, free_caches, is_out_of_memory
 from oddfleet.rows.modes import local_forward, with_forwards
+from oddfleet.rows.sharing import shared_by
 from oddfleet.spec.errors import Error
-from oddfleet.spec.profile import Profile
+from oddfleet.spec.profile import Profile, Rehearsal
 
 T = TypeVar("T")
 
@@ -39,17 +38,16 @@ _USABLE = 0.85  # Of the free memory. The rest is for fragmentation and for othe
 _LEAST_ROOM = 0.2  # Of the free memory, however much gradients and the optimizer are expected to take.
 
 
-@dataclasses.dataclass(frozen=True)
-class Rehearsal:
-    profile: Profile | None = None
-    seconds_per_row: float | None = None
-
-
 def rehearse(
-    group: Group, objective: Objective, batch: Batch, trained: Sequence[Piece], limit: RowLimit, reserved_bytes: int
+    group: Group,
+    objective: Objective,
+    batch: Batch,
+    trained: Sequence[Piece],
+    limit: RowLimit,
+    free_bytes: int,
+    reserved_bytes: int,
 ) -> Rehearsal:
     """Learn what can be learnt, and set `limit`'s estimate. `reserved_bytes` are yet to be allocated for the update."""
-    free_bytes = rank_memory(group).free_bytes
     room_bytes = max(_USABLE * free_bytes - reserved_bytes, _LEAST_ROOM * free_bytes)
 
     def first(rows: int) -> range:
@@ -109,6 +107,7 @@ def _if_possible(attempt: Callable[[], T], batch: Batch, limit: RowLimit, device
 def _observe(objective: Objective, batch: Batch, rows: range, trained: Sequence[Piece]) -> tuple[Profile, int]:
     order: dict[str, None] = {}
     couplings: list[None] = []
+    topics: list[str] = []
 
     def arrived(name: str) -> None:
         order.pop(name, None)
@@ -118,15 +117,16 @@ def _observe(objective: Objective, batch: Batch, rows: range, trained: Sequence[
         couplings.append(None)
         return x
 
-    with _undone(objective, rows), gathering(couple), contextlib.ExitStack() as hooks:
+    with _undone(objective, rows), gathering(couple), shared_by(topics.append), contextlib.ExitStack() as hooks:
         for piece in trained:
-            hook = piece.tensor.register_post_accumulate_grad_hook(lambda _, name=piece.name: arrived(name))
+            hook = piece.tensor.register_post_accumulate_grad_hook(lambda _, name=piece.label: arrived(name))
             hooks.callback(hook.remove)
         outcome = objective(batch, rows)
         saved_bytes = _saved_bytes(objective, outcome)
         backward(outcome.mean, 1)
-        sparse = [piece.name for piece in trained if piece.tensor.grad is not None and piece.tensor.grad.is_sparse]
-    profile = Profile(list(order), sparse, outcome.weight / len(rows), bool(couplings), outcome.carry is not None)
+        sparse = [piece.label for piece in trained if piece.tensor.grad is not None and piece.tensor.grad.is_sparse]
+    carries = outcome.carry is not None
+    profile = Profile(list(order), sparse, outcome.weight / len(rows), bool(couplings), bool(topics), carries)
     return profile, saved_bytes
 
 

@@ -32,7 +32,8 @@ def check_split(objective: Objective, batch: Batch, rows: range, profile: Profil
     model = objective.model
     norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
     dropouts = [module for module in model.modules() if isinstance(module, _DropoutNd)]
-    if len(rows) < 2 or profile.couples_rows or any(norm.running_mean is None for norm in norms):
+    coupled = profile.couples_rows or profile.shares_statistics
+    if len(rows) < 2 or coupled or any(norm.running_mean is None for norm in norms):
         return profile
     middle = (len(rows) - 1) // 2 or 1  # Unequal parts, so that a sum can't pass for a mean.
     tolerance, rules = _tolerance(objective), dict[str, BufferRule | None]()

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from oddfleet.comm.group import Group
-from oddfleet.probe.fleet import probe_fleet
 from oddfleet.report.run_folder import RunFolder
+from oddfleet.spec.fleet import Fleet
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import Evaluation, StepResult
 from oddfleet.spec.shares import Split
@@ -17,8 +18,8 @@ _SUMMARY_STEPS = 100
 class Recorder:
     """Every rank makes every call, and the main rank writes."""
 
-    def __init__(self, group: Group, run_dir: str | os.PathLike[str] | None) -> None:
-        self._group = group
+    def __init__(self, group: Group, run_dir: str | os.PathLike[str] | None, fleet: Callable[[], Fleet]) -> None:
+        self._fleet = fleet
         self._folder = RunFolder(Path(run_dir)) if run_dir is not None and group.rank == 0 else None
         self._wanted = group.exchange("the run folder", run_dir is not None)[0]
         self._open = self._probed = False
@@ -30,7 +31,7 @@ class Recorder:
         if self._folder:
             self._folder.open(run_id, steps)
         if not self._probed:
-            fleet = probe_fleet(self._group)
+            fleet = self._fleet()
             if self._folder:
                 self._folder.write_fleet(fleet)
         self._open = self._probed = True
@@ -39,11 +40,11 @@ class Recorder:
         """After a load, which may have gone back in time or to another run."""
         self._open = False
 
-    def step(self, step: int, result: StepResult, split: Split, plan: Plan) -> None:
+    def step(self, step: int, result: StepResult, split: Split, plan: Callable[[], Plan]) -> None:
         if self._folder:
             figures = {name: value for name, value in vars(result).items() if name != "carry"}
             self._folder.add_line({"step": step, **figures, "rows": split})
-            self._folder.write_plan(plan)
+            self._folder.write_plan(plan())
             if step % _SUMMARY_STEPS == 1:
                 self._folder.write_timings()
 

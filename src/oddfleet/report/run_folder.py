@@ -63,7 +63,7 @@ class RunFolder:
         self._replace("fleet.json", fleet.to_json())
 
     def write_plan(self, plan: Plan) -> None:
-        if self._plan is None or plan.shares != self._plan.shares:
+        if self._plan is None or (plan.shares, plan.details) != (self._plan.shares, self._plan.details):
             self._replace("plan.json", plan_to_json(plan))
             self._plan = plan
 

@@ -1,6 +1,6 @@
 """Back-propagating one part of a batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,13 @@ def backward(mean: Tensor, weight: float) -> None:
     if weight == 0:
         for node in graph_nodes(mean):
             node.register_hook(_finite)
-    mean.backward(torch.full_like(mean, 1) * weight)
+    propagate([mean], [torch.full_like(mean, 1) * weight])
+
+
+def propagate(tensors: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+    """On this thread, on a GPU too: hooks talk to other ranks, and what is recomputed reads this thread's context."""
+    with torch.autograd.set_multithreading_enabled(False):
+        torch.autograd.backward(tensors, gradients)
 
 
 def graph_nodes(tensor: Tensor) -> Iterator[Node]:

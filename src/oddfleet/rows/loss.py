@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.tree import leaves
 from oddfleet.spec.errors import Error
+from oddfleet.spec.tally import Tally
 
 
 class Loss(NamedTuple):
@@ -39,6 +40,16 @@ class Outcome(NamedTuple):
     carry: Any
 
 
+def add_outcome(tally: Tally, outcome: Outcome) -> None:
+    if outcome.weight == 0:  # Its mean is often 0 / 0.
+        return
+    tally.count += outcome.weight
+    tally.loss_sum += float(outcome.mean.detach()) * outcome.weight
+    for name, value in outcome.metrics.items():
+        total, count = tally.metrics.get(name, (0.0, 0.0))
+        tally.metrics[name] = [total + float(value) * outcome.weight, count + outcome.weight]
+
+
 @dataclass(frozen=True)
 class Objective:
     """The user's model and loss, on a device and in a precision."""
@@ -47,6 +58,8 @@ class Objective:
     loss: LossFunction
     device: torch.device
     autocast_dtype: torch.dtype | None
+    contexts: list[Callable[[], contextlib.AbstractContextManager[object]]] = field(default_factory=list)
+    """Entered around every call of the loss."""
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.autocast_dtype is None:
@@ -54,15 +67,24 @@ class Objective:
         return torch.autocast(self.device.type, self.autocast_dtype)
 
     def __call__(self, batch: Batch, rows: range) -> Outcome:
-        with self.autocast():
-            answer = self.loss(self.model, batch.take(rows, self.device))
-        return _checked(answer, len(rows))
+        return checked(self.answer(batch.take(rows, self.device)), len(rows))
+
+    def answer(self, rows: Any) -> object:
+        """What the loss returns for the user's own tree of some rows."""
+        with self.autocast(), contextlib.ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            return self.loss(self.model, rows)
 
 
-def _checked(answer: object, rows: int) -> Outcome:
-    if not isinstance(answer, Loss):
-        answer = Loss(*answer) if isinstance(answer, tuple) and len(answer) == 2 else Loss(answer)  # type: ignore[arg-type]
-    mean, count, metrics, carry = answer
+def as_loss(answer: Any) -> Loss:
+    if isinstance(answer, Loss):
+        return answer
+    return Loss(*answer) if isinstance(answer, tuple) and len(answer) == 2 else Loss(answer)
+
+
+def checked(answer: object, rows: int) -> Outcome:
+    mean, count, metrics, carry = as_loss(answer)
     if not (isinstance(mean, Tensor) and mean.numel() == 1 and mean.is_floating_point()):
         raise Error(
             f"The loss returned {_described(mean)}, not a scalar tensor. Return the mean over the rows, or "

@@ -77,15 +77,44 @@ def _wanted(kind: Any) -> str:
     ) or f"a {kind.__name__}"
 
 
+Activations = Literal["keep", "recompute", "offload"]
+
+
 @dataclass(frozen=True, kw_only=True)
-class Auto(Options):
+class LayoutOptions(Options):
+    activations: Activations = "keep"
+    """`recompute` keeps only each block's input for backward, and `offload` keeps that on the CPU."""
+
+    def replica_size(self, ranks: int) -> int:
+        """How many ranks hold one copy of the model between them."""
+        return 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions(LayoutOptions):
+    """Of a layout that splits the model."""
+
+    replicas: int = bounded(1, at_least=1)
+    """Copies of the model, each on a run of consecutive ranks, and joined by the sync."""
+
+    def replica_size(self, ranks: int) -> int:
+        if ranks % self.replicas:
+            raise Error(
+                f"replicas={self.replicas} needs equally many ranks for each, and there are {ranks} in all. Choose a "
+                "number that divides that."
+            )
+        return ranks // self.replicas
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(LayoutOptions):
     """Let oddfleet choose the layout."""
 
     name = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Data(Options):
+class Data(LayoutOptions):
     """Every rank holds the whole model, and takes rows in proportion to its speed."""
 
     name = "data"

@@ -10,28 +10,32 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.experts import Experts
 from oddfleet.spec.local_syncs import LOCAL_SYNCS
-from oddfleet.spec.options import Auto, Data, Decay, Mean, Options, option_types
+from oddfleet.spec.options import Auto, Data, Decay, LayoutOptions, Mean, Options, option_types
+from oddfleet.spec.pipeline import Pipeline
+from oddfleet.spec.sharded import Sharded
+from oddfleet.spec.spmd import SPMD
 from oddfleet.spec.syncs import REDUCERS, Custom, Exact, ReducerOptions, SyncOptions
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
+LAYOUTS: list[type[LayoutOptions]] = [Auto, Data, Sharded, Pipeline, Experts, SPMD]
 SYNCS: list[type[SyncOptions]] = [Exact, *REDUCERS, *LOCAL_SYNCS]
 _SWITCHES = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
 
-def parse_layout(value: object) -> Auto | Data:
-    known: list[type[Auto | Data]] = [Auto, Data]
-    return _parse("layout", value, known)
+def parse_layout(value: object) -> LayoutOptions:
+    return parse_options("layout", value, LAYOUTS)
 
 
 def parse_ema(value: object) -> Decay | Mean:
     known: list[type[Decay | Mean]] = [Decay, Mean]
-    return Decay(rate=value) if isinstance(value, int | float) else _parse("ema", value, known)
+    return Decay(rate=value) if isinstance(value, int | float) else parse_options("ema", value, known)
 
 
 def parse_sync(value: object) -> SyncOptions:
-    return _custom(value) or _parse("sync", value, SYNCS)
+    return _custom(value) or parse_options("sync", value, SYNCS)
 
 
 def _custom(value: object) -> Custom | None:
@@ -48,7 +52,7 @@ def _custom(value: object) -> Custom | None:
     )
 
 
-def _parse(argument: str, value: object, known: Sequence[type[OptionsT]]) -> OptionsT:
+def parse_options(argument: str, value: object, known: Sequence[type[OptionsT]]) -> OptionsT:
     for cls in known:
         if isinstance(value, cls):
             return value
@@ -68,7 +72,7 @@ def _parse(argument: str, value: object, known: Sequence[type[OptionsT]]) -> Opt
             own = ",".join(f"{key}={value}" for key, value in _pairs(method, own).items() if key not in unknown)
         text = f"{method}:{','.join([own, *(f'{key}={value}' for key, value in unknown.items())])}"
         try:
-            values[inner.name] = _custom(text) or _parse(inner.name, text, REDUCERS)
+            values[inner.name] = _custom(text) or parse_options(inner.name, text, REDUCERS)
         except Error as error:
             raise Error(f"{error} Those of {name} itself: {', '.join(types)}." if unknown else str(error)) from None
     elif unknown:

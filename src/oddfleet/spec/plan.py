@@ -12,11 +12,15 @@ class Plan:
 
     layout: str
     shares: tuple[float, ...]
-    """Each rank's fraction of the rows."""
+    """Each rank's fraction of the work."""
     predicted_seconds: float | None = None
     """The time of a step. None until a step has been measured."""
     devices: tuple[str, ...] = ()
     """Each rank's device and host."""
+    options: str = ""
+    """The layout's, as they follow its name."""
+    details: str = ""
+    """What the layout decided, such as its stages."""
 
     def __str__(self) -> str:
         time = f"{format_seconds(self.predicted_seconds)} a step" if self.predicted_seconds else "not measured yet"
@@ -24,7 +28,8 @@ class Plan:
             (rank, self.devices[rank] if rank < len(self.devices) else "", f"{share:.1%}" if share else "no rows")
             for rank, share in enumerate(self.shares)
         ]
-        return f"Layout {self.layout}, predicted: {time}\n{format_table(('rank', 'device', 'share'), rows)}"
+        title = f"Layout {self.layout}{':' * bool(self.options)}{self.options}, predicted: {time}"
+        return "\n".join(filter(None, [title, format_table(("rank", "device", "share"), rows), self.details]))
 
 
 def plan_to_json(plan: Plan) -> str:

@@ -20,12 +20,14 @@ class Profile:
     """What holds on every rank. The defaults are safe, and stand where a rehearsal failed."""
 
     gradient_order: list[str] = field(default_factory=list)
-    """Parameters in the order in which backward finishes their gradients."""
+    """Pieces, by their labels, in the order in which backward finishes their gradients."""
     sparse: list[str] = field(default_factory=list)
     """Parameters whose gradients are sparse."""
     terms_per_row: float = 1.0
     couples_rows: bool = False
     """Whether the loss calls `all_rows`."""
+    shares_statistics: bool = False
+    """Whether a layer calls `sharing`."""
     carries: bool = False
     buffer_rules: dict[str, BufferRule | None] = field(default_factory=dict)
     """The buffers that a pass changes, BatchNorm's aside. None: no rule gives the unsplit result."""
@@ -37,3 +39,11 @@ class Profile:
         places = {name: place for place, name in enumerate(self.gradient_order)}
         dense = [piece for piece in reversed(pieces) if piece.name not in self.sparse]
         return sorted(dense, key=lambda piece: places.get(piece.name, len(places)))
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What one rank found out."""
+
+    profile: Profile | None = None
+    seconds_per_row: float | None = None

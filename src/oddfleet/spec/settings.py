@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oddfleet.spec.options import Auto, Data, Decay, Mean, check_positive
+from oddfleet.spec.options import Auto, Data, Decay, LayoutOptions, Mean, check_positive
 from oddfleet.spec.parse import parse_ema, parse_layout, parse_sync
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.shares import check_shares
@@ -14,7 +14,7 @@ _LONGEST_SECONDS = 1e7  # Backends count milliseconds in few bits, so "for ever"
 
 @dataclass(frozen=True)
 class Settings:
-    layout: Auto | Data
+    layout: LayoutOptions
     sync: SyncOptions
     shares: tuple[float, ...] | None
     clip_norm: float | None
@@ -25,6 +25,10 @@ class Settings:
     def common(self) -> dict[str, str]:
         """Those that must be the same on every rank."""
         return {name: str(value) for name, value in vars(self).items() if name != "microbatch_size"}
+
+    def placement_name(self) -> str:
+        """Runs on equally many ranks that agree in this can have the same pieces on each."""
+        return Data.name if isinstance(self.layout, Data) else f"{self.layout} with shares {self.shares}"
 
 
 def read_settings(
@@ -39,12 +43,13 @@ def read_settings(
 ) -> Settings:
     if isinstance(layout, Plan):
         shares = layout.shares if shares is None else shares
-        layout = layout.layout
+        layout = f"{layout.layout}:{layout.options}"
+    chosen = parse_layout(layout)
     check_positive("clip_norm", clip_norm)
     check_positive("clip_value", clip_value)
     check_positive("microbatch_size", microbatch_size, whole=True)
     return Settings(
-        parse_layout(layout),
+        Data(activations=chosen.activations) if isinstance(chosen, Auto) else chosen,
         parse_sync(sync),
         None if shares is None else check_shares(shares, ranks),
         clip_norm,

@@ -27,8 +27,30 @@ class Tally:
     """The forward passes' part of that."""
     notes: dict[str, Any] = field(default_factory=dict)
     """The sync's own."""
+    loads: dict[str, Any] = field(default_factory=dict)
+    """The layout's own."""
     lead_seconds: float | None = None
     """From the last step's gradients to this step's first pass: the optimizer, and the user's loop."""
+    parts: list[dict[str, Any]] = field(default_factory=list)
+    """If it is a replica's, the tallies of its ranks."""
+
+
+def merged(tallies: Sequence[Tally]) -> Tally:
+    """One for ranks that work together, and are as slow as their slowest."""
+    if len(tallies) == 1:
+        return tallies[0]
+    slowest = max(tallies, key=lambda tally: tally.busy_seconds)
+    return Tally(
+        rows=sum(tally.rows for tally in tallies),
+        count=total_count(tallies),
+        loss_sum=sum(tally.loss_sum for tally in tallies),
+        metrics=_metric_sums(tallies),
+        fingerprint=tallies[0].fingerprint,
+        growth=slowest.growth,
+        busy_seconds=slowest.busy_seconds,
+        lead_seconds=slowest.lead_seconds,
+        parts=[vars(tally) for tally in tallies],
+    )
 
 
 def total_count(tallies: Sequence[Tally]) -> float:
@@ -41,8 +63,12 @@ def mean_loss(tallies: Sequence[Tally]) -> float:
 
 
 def mean_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
-    means = {}
+    return {name: total / count for name, (total, count) in _metric_sums(tallies).items()}
+
+
+def _metric_sums(tallies: Sequence[Tally]) -> dict[str, list[float]]:
+    sums = {}
     for name in dict.fromkeys(name for tally in tallies for name in tally.metrics):
         parts = [tally.metrics[name] for tally in tallies if name in tally.metrics]
-        means[name] = sum(part[0] for part in parts) / sum(part[1] for part in parts)
-    return means
+        sums[name] = [sum(part[0] for part in parts), sum(part[1] for part in parts)]
+    return sums

@@ -1,5 +1,6 @@
 """From a sync's options to the sync."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from oddfleet.sync.diloco import DiLoCoSync
 from oddfleet.sync.exact import ExactSync
 from oddfleet.sync.gossip.sync import GossipSync
 from oddfleet.sync.protocol import Sync
+from oddfleet.sync.teams import Repeats, Teams
 
 _SYNCS: dict[type[SyncOptions], Callable[[Any, Group], Sync]] = {
     Exact: ExactSync,
@@ -21,12 +23,15 @@ _SYNCS: dict[type[SyncOptions], Callable[[Any, Group], Sync]] = {
 }
 
 
-def make_sync(options: SyncOptions, group: Group) -> Sync:
-    sync = next(make for kind, make in _SYNCS.items() if isinstance(options, kind))(options, group)
-    if group.size == 1 and not isinstance(options, Exact):
+def make_sync(options: SyncOptions, group: Group, replica: Group, repeats: Repeats) -> Sync:
+    make = next(make for kind, make in _SYNCS.items() if isinstance(options, kind))
+    sync = Teams(functools.partial(make, options), group, replica, repeats)
+    has_replicas = group.size > (1 if repeats.data_parallel else replica.size)
+    if not has_replicas and not isinstance(options, Exact) and group.rank == 0:
+        advice = "Start more ranks" if group.size == 1 else "Give the layout replicas=2 or more"
         warnings.warn(
-            f"The sync {options} has no replicas to act on, so it saves nothing and may cost accuracy. Start more "
-            "ranks, or use exact.",
+            f"The sync {options} has no replicas to act on, so it saves nothing and may cost accuracy. {advice}, or "
+            "use exact.",
             stacklevel=3,
         )
     return sync

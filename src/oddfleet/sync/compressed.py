@@ -3,7 +3,6 @@
 A reducer gets rank i's mean gradient times W cᵢ / Σc, so that with no loss the mean over ranks is the exact gradient.
 """
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,10 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddfleet.comm.coroutines import Job, Pause, sum_tensors
 from oddfleet.comm.group import Group
 from oddfleet.pieces.piece import Piece, in_parts
-from oddfleet.pieces.update import norms_of
 from oddfleet.reducers.choose import make_reducer
 from oddfleet.reducers.feedback import Feedback, on_device
 from oddfleet.reducers.matrices import widened
@@ -22,6 +19,7 @@ from oddfleet.spec.fleet import Collective
 from oddfleet.spec.profile import Profile
 from oddfleet.spec.syncs import Exact, ReducerOptions
 from oddfleet.spec.tally import Tally, total_count
+from oddfleet.sync.attempt import Attempt
 from oddfleet.sync.exact import ExactSync
 from oddfleet.sync.momentum import Momentum
 from oddfleet.sync.protocol import Sync
@@ -39,7 +37,7 @@ class CompressedSync(Sync):
         self._profile = Profile()
         self._updates = 0
         self._pieces: Sequence[Piece] = ()
-        self._attempt: _Attempt | None = None
+        self._attempt: Attempt | None = None
         self._unused: set[str] = set()
         self._seconds = 0.0
 
@@ -60,7 +58,7 @@ class CompressedSync(Sync):
         buckets = [sorted(part, key=lambda p: p.name) for part in in_parts(taken, _BUCKET_ENDS if overlaps else [1])]
         self._exact.begin(pieces, factor, seed, elsewhere=frozenset(taken))
         self._pieces, self._factor = pieces, factor
-        self._attempt = _Attempt(self.peers, self._feedback, self._momentum, buckets, factor, seed)
+        self._attempt = Attempt(self.peers, self._feedback, self._momentum, buckets, factor, seed)
 
     def counted(self, count: float) -> None:
         assert self._attempt is not None
@@ -117,79 +115,6 @@ class CompressedSync(Sync):
         self._feedback.load_state_dict(state.get("feedback", {}))
         self._momentum.buffers = on_device(state.get("momentum", {}), self.peers.device)
         self._updates = state.get("updates", 0)
-
-
-class _Attempt:
-    """The matrices of one attempt at a step: collected into buckets, which a job reduces in order as they fill."""
-
-    def __init__(
-        self, group: Group, feedback: Feedback, momentum: Momentum, buckets: list[list[Piece]], factor: float, seed: int
-    ) -> None:
-        self.buckets, self.finite = buckets, True
-        self._group, self._feedback, self._momentum, self._factor, self._seed = group, feedback, momentum, factor, seed
-        self._bucket_of = {piece: number for number, bucket in enumerate(buckets) for piece in bucket}
-        self._gradients: dict[Piece, Tensor] = {}
-        self._used: set[Piece] = set()
-        self._sealed = 0
-        self._job: Job[dict[str, Tensor]] | None = None
-
-    def start(self, count: float) -> Job[dict[str, Tensor]]:
-        self._job = self._job or Job(self._group, self._reduce(count))
-        return self._job
-
-    def take(self, piece: Piece) -> None:
-        """A gradient that grows after its bucket was sealed stays where it is, and is summed exactly."""
-        self._collect(piece)
-        while self._sealed < len(self.buckets) and self._used.issuperset(self.buckets[self._sealed]):
-            self._seal_next()
-        if self._job:
-            self._job.advance()
-
-    def close(self, count: float) -> Job[dict[str, Tensor]]:
-        for piece in self._bucket_of:
-            self._collect(piece)
-        while self._sealed < len(self.buckets):
-            self._seal_next()
-        job = self.start(count)
-        job.advance()
-        return job
-
-    def unused(self) -> list[int]:
-        return [index for index, piece in enumerate(self._bucket_of) if piece not in self._used]
-
-    def _collect(self, piece: Piece) -> None:
-        gradient = piece.tensor.grad
-        if gradient is not None and not gradient.is_sparse and self._bucket_of.get(piece, -1) >= self._sealed:
-            earlier = self._gradients.get(piece)
-            self._gradients[piece] = widened(gradient) if earlier is None else earlier + gradient
-            self._used.add(piece)
-            piece.tensor.grad = None
-
-    def _seal_next(self) -> None:
-        bucket = self.buckets[self._sealed]
-        finite = math.isfinite(sum(norms_of([self._gradients[piece] for piece in bucket if piece in self._used])))
-        for piece in bucket:
-            if not finite or piece not in self._used:
-                self._gradients[piece] = widened(torch.zeros_like(piece.tensor))
-        self.finite &= finite
-        self._sealed += 1
-
-    async def _reduce(self, count: float) -> dict[str, Tensor]:
-        means: dict[str, Tensor] = {}
-        if not self.buckets:
-            return means
-        (summed,) = await sum_tensors(self._group, [torch.tensor(count, dtype=torch.float64)])
-        total = float(summed) if float(summed) > 0 else math.inf
-        self._feedback.begin(self._seed, self._group.size * count / total if total < math.inf else 0)
-        scale = self._group.size / (self._factor * total)
-        for number, bucket in enumerate(self.buckets):
-            await Pause(functools.partial(self._is_sealed, number))
-            inputs = {p.name: self._momentum.apply(p.name, self._gradients.pop(p) * scale, p.tensor) for p in bucket}
-            means |= await self._feedback.reduce(inputs)
-        return means
-
-    def _is_sealed(self, number: int) -> bool:
-        return number < self._sealed
 
 
 def _times(tensor: Tensor, scale: float) -> Tensor:

@@ -53,13 +53,13 @@ def averaged(
 
 def sketch(state: Sequence[Piece]) -> Tensor:
     """A few random sums of the parameters, and of the buffers, whose distances are about those of the models."""
-    sums = torch.zeros(2, _SKETCH_SIZE, dtype=torch.float64, device=state[0].tensor.device)
+    sums = torch.zeros(2, _SKETCH_SIZE, dtype=torch.float64, device=state[0].tensor.device if state else "cpu")
     for number, piece in enumerate(state):
         if piece.tensor.is_floating_point() and piece.tensor.numel():
             chunks = in_chunks(_measurable(widened(piece.tensor), piece.tensor), _SKETCH_SIZE)
             signs = _signs(len(chunks), number, chunks.device).to(chunks.dtype)
             with torch.autocast(chunks.device.type, enabled=False):
-                sums[int(not isinstance(piece.tensor, nn.Parameter))] += (signs @ chunks).roll(number)
+                sums[int(not isinstance(piece.tensor, nn.Parameter))] += (signs @ chunks).roll(number).to(sums.device)
     return sums.float().cpu()
 
 

@@ -17,7 +17,8 @@ import torch
 from torch import nn
 
 from oddfleet.comm.collectives import require_same
-from oddfleet.comm.group import Group, Posted
+from oddfleet.comm.group import Group
+from oddfleet.comm.mesh import Posted
 from oddfleet.comm.raw import from_bytes, host_bytes
 from oddfleet.pieces.piece import Piece
 from oddfleet.reducers.feedback import on_device

@@ -30,7 +30,7 @@ def global_statistics(group: Group, layers: Mapping[str, _BatchNorm], stand_in: 
     """Within this, the layers normalise over the group's ranks. A stand-in's rows don't enter the statistics."""
     forwards: dict[nn.Module, Callable[..., Any]] = {layer: local_forward(layer) for layer in layers.values()}
     for name, layer in layers.items() if group.size > 1 else ():
-        mode = _Intercept(_Site(group, f"the BatchNorm {name}", stand_in))
+        mode = _Intercept(Site(group, f"the BatchNorm {name}", stand_in))
         forwards[layer] = functools.partial(_uncompiled(_under), mode, forwards[layer])
     return with_forwards(forwards)
 
@@ -42,7 +42,7 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
-class _Site:
+class Site:
     group: Group
     topic: str
     stand_in: bool
@@ -56,18 +56,18 @@ def _under(mode: TorchFunctionMode, forward: Callable[..., Any], *args: Any, **k
 class _Intercept(TorchFunctionMode):
     """Replaces the call of F.batch_norm alone, so that subclasses keep whatever else they do."""
 
-    def __init__(self, site: _Site) -> None:
+    def __init__(self, site: Site) -> None:
         super().__init__()
         self._site = site
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm and kwargs["training"]:
-            return _batch_norm(self._site, *args, **kwargs)
+            return global_batch_norm(self._site, *args, **kwargs)
         return func(*args, **(kwargs or {}))
 
 
-def _batch_norm(
-    site: _Site,
+def global_batch_norm(
+    site: Site,
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -92,7 +92,7 @@ def _batch_norm(
     return output
 
 
-def _statistics(site: _Site, x: Tensor) -> tuple[float, Tensor, Tensor]:
+def _statistics(site: Site, x: Tensor) -> tuple[float, Tensor, Tensor]:
     """The count, mean and biased variance of each channel over all ranks, combined as Chan et al. do."""
     own = torch.zeros(1 + 2 * x.shape[1], dtype=torch.float64)
     if x.numel() and not site.stand_in:
@@ -120,7 +120,7 @@ class _Normalise(torch.autograd.Function):
         variance: Tensor,
         count: float,
         eps: float,
-        site: _Site,
+        site: Site,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, variance)
         ctx.count, ctx.eps, ctx.site = count, eps, site

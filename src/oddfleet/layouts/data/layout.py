@@ -1,51 +1,72 @@
-"""The `data` layout. Its pieces are the model's own parameters, whole, so the optimizer needs no re-pointing."""
+"""The `data` layout. Its pieces are the model's own parameters, whole."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
+from oddfleet.layouts.activations import for_blocks
 from oddfleet.layouts.data.buffers import BufferChanges
 from oddfleet.layouts.data.passes import Pass, Passes
-from oddfleet.layouts.protocol import Listener
-from oddfleet.pieces.buffers import buffer_slots
+from oddfleet.layouts.protocol import Context, Layout, Listener
 from oddfleet.pieces.piece import Piece
 from oddfleet.rows.backward import backward
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.join import Part, detached, join_rows
-from oddfleet.rows.loss import Objective, Outcome
-from oddfleet.rows.memory import RowLimit
-from oddfleet.spec.profile import Profile
+from oddfleet.rows.loss import Outcome, add_outcome
+from oddfleet.spec.options import LayoutOptions
+from oddfleet.spec.profile import Profile, Rehearsal
 from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 
 
-class DataLayout:
-    name = "data"
+class DataLayout(Layout):
+    """Other layouts that call the model itself, each rank on its own rows, derive from this one."""
 
-    def __init__(self, group: Group, objective: Objective, limit: RowLimit) -> None:
-        self._group, self._objective, self._limit = group, objective, limit
-        self._model = objective.model.to(group.device)
-        self._passes = Passes(group, self._model, limit)
-        self._parameters = [Piece.whole(name, p, range(group.size)) for name, p in self._model.named_parameters()]
+    lockstep = False
+    """Whether every pass holds collectives."""
+
+    def __init__(self, options: LayoutOptions, context: Context) -> None:
+        self._context, self._group, self._holdings = context, context.group, context.holdings
+        self._objective, self._limit, self._model = context.objective, context.limit, context.objective.model
+        self._passes = Passes(self._group, self._model, self._limit, self.lockstep)
         self._profile = Profile()
         self._changes: BufferChanges | None = None
         self._carries: list[Part] = []
         self._carry_like: Any = None
+        self._objective.contexts.append(for_blocks(options.activations, self._model))
+        self._place()
 
-    def parameters(self) -> list[Piece]:
-        return self._parameters
+    def _place(self) -> None:
+        """Put the parameters and buffers where they start."""
+        self._holdings.place(self._holdings.everywhere())
+        self._model.to(self._group.device)
 
-    def buffers(self) -> list[Piece]:
-        kept = {id(s.tensor): (s.name, s.tensor) for s in reversed(buffer_slots(self._model)) if s.persistent}
-        ranks = range(self._group.size)
-        return [Piece.whole(name, tensor, ranks) for name, tensor in reversed(kept.values()) if tensor is not None]
+    def _during(self, kind: str, this: Pass) -> AbstractContextManager[object]:
+        """Around each pass of training, evaluation or prediction, its backward included."""
+        return contextlib.nullcontext()
 
-    def prepare(self, profile: Profile) -> None:
+    @contextlib.contextmanager
+    def _reporting(self, trained: Sequence[Piece], report: Callable[[Piece], None]) -> Iterator[None]:
+        """Around all passes of a step: have `report` called whenever a piece that has replicas gets a gradient."""
+        with contextlib.ExitStack() as hooks:
+            for piece in trained:
+                if len(piece.ranks) > 1:
+                    hook = piece.tensor.register_post_accumulate_grad_hook(lambda _, piece=piece: report(piece))
+                    hooks.callback(hook.remove)
+            yield
+
+    def prepare(self, batch: Batch, split: Split) -> Rehearsal:
+        return self._context.probe.rehearse(batch)
+
+    def learn(self, profile: Profile) -> None:
         self._profile = profile
         if profile.couples_rows:
             self._passes.coupled.add("training")
+        if profile.shares_statistics:
+            self._passes.sharing.add("training")
 
     def backward(
         self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
@@ -58,27 +79,24 @@ class DataLayout:
 
         def work(this: Pass) -> tuple[Pass, Outcome]:
             nonlocal last_pass, count, forward_seconds
-            forward_start = self._group.working_seconds()
-            outcome = self._objective(batch, this.rows)
-            forward_seconds += self._group.working_seconds() - forward_start
-            weight = 0 if this.stand_in else outcome.weight
-            last_pass, count = this.last, count + weight
-            if this.last:
-                listener.counted(count)
-            backward(outcome.mean, weight * factor)
+            with self._during("training", this):
+                forward_start = self._group.working_seconds()
+                with self._group.span("forward", rows=this.own_rows):
+                    outcome = self._objective(batch, this.rows)
+                forward_seconds += self._group.working_seconds() - forward_start
+                weight = 0 if this.stand_in else outcome.weight
+                last_pass, count = this.last, count + weight
+                if this.last:
+                    listener.counted(count)
+                with self._group.span("backward", rows=this.own_rows):
+                    backward(outcome.mean, weight * factor)
             if this.own_rows < max(rows, 1) or peers.size > 1:
                 changes.collect(this.own_rows / max(rows, 1))
             return this, outcome._replace(mean=outcome.mean.detach(), carry=detached(outcome.carry))
 
-        for piece in self._parameters:
+        for piece in self._holdings.pieces:
             piece.tensor.grad = None
-        with contextlib.ExitStack() as hooks:
-            for piece in trained:
-                if len(piece.ranks) > 1:
-                    hook = piece.tensor.register_post_accumulate_grad_hook(
-                        lambda _, piece=piece: listener.add(piece, last_pass)
-                    )
-                    hooks.callback(hook.remove)
+        with self._reporting(trained, lambda piece: listener.add(piece, last_pass)):
             # A rank with no rows must have seen one carry, to know how the others' fit together.
             unseen = self._profile.carries and self._carry_like is None
             results = self._passes.run("training", batch, split, peers, work, at_least_one=unseen)
@@ -114,13 +132,14 @@ class DataLayout:
 
     def recover(self, reasons: set[str]) -> None:
         self.roll_back()
-        for piece in self._parameters:
+        for piece in self._holdings.pieces:
             piece.tensor.grad = None
         self._passes.recover(reasons)
 
     def evaluate(self, batch: Batch, split: Split, peers: Group) -> Tally:
         def work(this: Pass) -> tuple[Pass, Outcome]:
-            return this, self._objective(batch, this.rows)._replace(carry=None)
+            with self._during("evaluation", this):
+                return this, self._objective(batch, this.rows)._replace(carry=None)
 
         return _tally(self._passes.run("evaluation", batch, split, peers, work, at_least_one=False))
 
@@ -128,7 +147,7 @@ class DataLayout:
         self, batch: Batch, split: Split, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
     ) -> Any:
         def work(this: Pass) -> Part:
-            with self._objective.autocast():
+            with self._during("prediction", this), self._objective.autocast():
                 return this.own_rows, call(self._model, batch.take(this.rows, self._group.device))
 
         parts = self._passes.run("prediction", batch, split, peers, work, at_least_one=True)
@@ -138,11 +157,6 @@ class DataLayout:
 def _tally(results: Sequence[tuple[Pass, Outcome]]) -> Tally:
     tally = Tally(rows=sum(this.own_rows for this, _ in results))
     for this, outcome in results:
-        if this.stand_in or outcome.weight == 0:
-            continue
-        tally.count += outcome.weight
-        tally.loss_sum += float(outcome.mean) * outcome.weight
-        for name, value in outcome.metrics.items():
-            total, count = tally.metrics.get(name, (0.0, 0.0))
-            tally.metrics[name] = [total + float(value) * outcome.weight, count + outcome.weight]
+        if not this.stand_in:
+            add_outcome(tally, outcome)
     return tally

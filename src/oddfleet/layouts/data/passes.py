@@ -1,9 +1,10 @@
 """Running a rank's rows as passes that fit its memory.
 
-Where a pass holds collectives (BatchNorm, `all_rows`), the ranks go in lockstep: they agree on the number of passes,
-and a rank that has no rows for one runs it on a stand-in row, with no weight.
+Where a pass holds collectives (BatchNorm, `all_rows`, gathered weights), the ranks go in lockstep: they agree on the
+number of passes, and a rank that has no rows for one runs it on a stand-in row, with no weight.
 """
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -17,10 +18,13 @@ from oddfleet.layouts.data.batch_norm import global_statistics, uses_batch
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.coupling import gather_rows, gathering
 from oddfleet.rows.memory import RowLimit, free_caches, is_out_of_memory
+from oddfleet.rows.sharing import Sharing, shared_by
 from oddfleet.spec.errors import Error, Retry
 from oddfleet.spec.shares import Split, cut, rows_of
 
 T = TypeVar("T")
+
+_SHARING = "statistics of all rows in "
 
 
 class Pass(NamedTuple):
@@ -34,10 +38,12 @@ class Pass(NamedTuple):
 
 
 class Passes:
-    def __init__(self, group: Group, model: nn.Module, limit: RowLimit) -> None:
+    def __init__(self, group: Group, model: nn.Module, limit: RowLimit, lockstep: bool) -> None:
         self.coupled: set[str] = set()
         """The kinds of work (training, evaluation, prediction) in which `all_rows` has been seen."""
-        self._group, self._limit = group, limit
+        self._group, self._limit, self._lockstep = group, limit, lockstep
+        self.sharing: set[str] = set()
+        """And those in which `sharing` has."""
         self._norms = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
         self._warned = False
 
@@ -50,15 +56,16 @@ class Passes:
         count = max(
             math.ceil(len(mine) / self._limit.rows(batch, kind, cautious=kind not in self.coupled)), at_least_one
         )
-        if norms or kind in self.coupled:
+        if together := bool(self._lockstep or norms or kind in self.coupled | self.sharing):
             count = max(group.exchange("the start of the passes", count))
-        if count > 1 and norms and not self._warned and self._group.rank == 0:
-            self._warned = True
-            warnings.warn(
-                f"The batch runs as {count} microbatches, and BatchNorm takes its statistics from each alone. For "
-                "those of the whole batch, use fewer rows, or more devices.",
-                stacklevel=2,
-            )
+        if norms:
+            self._warn("BatchNorm", count)
+
+        def share(stand_in: bool, topic: str) -> Sharing:
+            if not together and group.size > 1:
+                raise Retry(_SHARING + kind)
+            self._warn(topic, count)
+            return Sharing(group, stand_in)
 
         results = []
         for index, rows in enumerate(cut(mine, count) if count else []):
@@ -67,6 +74,7 @@ class Passes:
                 with (
                     global_statistics(group, norms, this.stand_in),
                     gathering(self._gatherer(kind, group, this, count)),
+                    shared_by(functools.partial(share, this.stand_in)),
                 ):
                     results.append(work(this))
             except (RuntimeError, MemoryError) as error:
@@ -77,8 +85,18 @@ class Passes:
         return results
 
     def recover(self, reasons: set[str]) -> None:
-        self.coupled |= reasons - {"memory"}
+        self.sharing |= {reason.removeprefix(_SHARING) for reason in reasons if reason.startswith(_SHARING)}
+        self.coupled |= reasons & {"training", "evaluation", "prediction"}
         free_caches(self._group.device)
+
+    def _warn(self, topic: str, count: int) -> None:
+        if count > 1 and not self._warned and self._group.rank == 0:
+            self._warned = True
+            warnings.warn(
+                f"The batch runs as {count} microbatches, and {topic} takes its statistics from each alone. For "
+                "those of the whole batch, use fewer rows, or more devices.",
+                stacklevel=3,
+            )
 
     def _gatherer(self, kind: str, group: Group, this: Pass, count: int) -> Callable[[Tensor], Tensor]:
         def gather(x: Tensor) -> Tensor:

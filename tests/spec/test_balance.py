@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oddfleet.planner.balance import Balance
+from oddfleet.spec.balance import Balance
 from oddfleet.spec.tally import Tally
 
 PACES = st.lists(st.floats(1, 6), min_size=2, max_size=4)

@@ -4,7 +4,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oddfleet.checkpoint.values import decode, encode
+from oddfleet.pieces.values import decode, encode
 
 KEYS = st.one_of(st.sampled_from(["a", "$tensor", "$float", "/"]), st.integers(), st.tuples(st.integers()))
 VALUES = st.recursive(

@@ -1,0 +1,350 @@
+"""`Mesh`: this rank's connections to all ranks of one trainer, which act and fail together.
+
+All talk happens inside a named `call`, and every message carries that name and a topic, so ranks that do different
+things find out from the first message. A rank that fails posts one notice with its cause and aborts its lanes; every
+other rank does the same when it reads that. The notices mark the same point in all streams of messages, so the
+ranks can start afresh from there, to retry or for the next call.
+"""
+
+import contextlib
+import os
+import time
+import traceback
+import weakref
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from torch.distributed import Work
+
+from oddfleet.comm.lane import Lane, abort_lanes
+from oddfleet.comm.lines import Line, Lines, Message
+from oddfleet.comm.timeline import Timeline
+from oddfleet.spec.errors import Error, PeerError, Retry
+
+T = TypeVar("T")
+
+_GLANCE_SECONDS = 0.1  # How often a rank that waits for a tensor looks for bad news.
+_ADVANCE_SECONDS = 0.001
+_ANSWER_SECONDS = 1  # A rank that is waiting answers a notice within this time. One that doesn't is the one at fault.
+_NEWS_SECONDS = 5  # How long the reason for a broken transfer may take to arrive.
+_LAST_TENSOR_SECONDS = 8  # A rank may leave once its own part is done, while its last tensor is still on the way.
+
+
+class Member(NamedTuple):
+    host: str
+    device: str
+    gpu_id: str
+    backend: str
+
+
+class Route(NamedTuple):
+    """Who is on a lane."""
+
+    ranks: tuple[int, ...]
+    on_host: bool = False
+    """Over Gloo, even between GPUs."""
+
+
+@dataclass
+class Posted:
+    """A message to some ranks, and once they have been collected, all of theirs."""
+
+    ranks: tuple[int, ...]
+    mine: Message
+    messages: list[Message] | None = None
+
+
+class Mesh:
+    def __init__(
+        self,
+        rank: int,
+        members: Sequence[Member],
+        lines: Lines,
+        open_lane: Callable[[str, Route, Timeline], Lane] | None,
+        timeout_seconds: float,
+    ) -> None:
+        self.rank, self.members, self.lines, self.timeout_seconds = rank, tuple(members), lines, timeout_seconds
+        self.bytes_sent = self.messages_sent = 0
+        self.waited_seconds = 0.0
+        self.failures = 0
+        """Each one ends all transfers that were under way."""
+        self.timeline = Timeline()
+        self.lanes: dict[str, Lane] = {}
+        self.routes: dict[str, Route] = {}
+        """Of the lanes that are opened at the first call, and again after a failure."""
+        self.current_call: str | None = None
+        self.skipped: set[tuple[str, str]] = set()
+        self.meanwhile: Callable[[], None] | None = None
+        self._open_lane = open_lane
+        self._everyone = tuple(range(len(members)))
+        self._posted: defaultdict[str, deque[Posted]] = defaultdict(deque)
+        self._aborted = False
+        self.close = weakref.finalize(self, _release, lines, self.lanes, os.getpid())
+
+    def name(self, rank: int) -> str:
+        return f"{rank} ({self.members[rank].host})"
+
+    def audience(self, ranks: Sequence[int]) -> str:
+        """What tells the messages and lanes of some ranks from those of others."""
+        return "" if len(ranks) == len(self.members) else ",".join(map(str, ranks))
+
+    def open_lanes(self, ranks: tuple[int, ...], routes: Mapping[str, Route]) -> None:
+        """All of `ranks` ask for the same ones."""
+        self.routes |= routes
+        if self._open_lane is None:
+            return
+        known = self._exchange(ranks, "opening lanes", [name for name in self.routes if name not in self.lanes])
+        for name, route in list(self.routes.items()):
+            if self.rank not in route.ranks or name in self.lanes or not set(route.ranks) <= set(ranks):
+                continue
+            if not all(name in known[ranks.index(rank)] for rank in route.ranks):
+                del self.routes[name]  # A failure came before all its ranks had asked for it.
+                continue
+            try:
+                self.lanes[name] = self._open_lane(f"{name}/{self.failures}", route, self.timeline)
+            except RuntimeError as error:
+                self._explain(f"The lanes could not be opened: {error}", _NEWS_SECONDS)
+        # Or a rank that fails next would tear down a lane that another is still opening.
+        self._exchange(ranks, "the opened lanes", None)
+
+    @contextlib.contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        if not self.close.alive:
+            raise Error(f"{name} was called after close(). Make a new trainer.")
+        if self.current_call is not None:
+            raise Error(f"{name} was called inside {self.current_call}. Call it from the training loop.")
+        self.current_call, self.skipped = name, set()
+        try:
+            self._resume()
+            self.lines.calls += 1
+            yield
+        except BaseException as error:
+            self.fail(error)
+            raise
+        finally:
+            self.current_call = None
+
+    def retrying(self, attempt: Callable[[], T], recover: Callable[[set[str]], None]) -> T:
+        while True:
+            try:
+                return attempt()
+            except Retry as retry:
+                reasons = {retry.reason}
+                self._abort(retry=retry.reason)
+            self._await(self._everyone, lambda line: _notice(line) is not None)
+            self._raise_known_cause(retries=False)
+            recover(reasons | {notice["retry"] for notice in self._notices().values() if "retry" in notice})
+            self._resume()
+
+    def post(self, ranks: tuple[int, ...], topic: str, value: Any, body: bytes) -> Posted:
+        audience = self.audience(ranks)
+        head = {"call": self.current_call, "calls": self.lines.calls, "topic": topic, "to": audience, "value": value}
+        posted = Posted(ranks, Message(head, body))
+        if len(ranks) == 1:
+            posted.messages = [posted.mine]
+        else:
+            self.bytes_sent += self.lines.post(posted.mine, ranks)
+            self.messages_sent += 1
+            self._posted[audience].append(posted)
+        return posted
+
+    def collect(self, posted: Posted) -> list[Message]:
+        ranks, audience = posted.ranks, posted.mine.head["to"]
+        waiting = self._posted[audience]
+        while posted.messages is None and waiting:
+            self._await(ranks, lambda line: _place(line, audience) is not None and not line.unsent)
+            oldest = waiting.popleft()
+            messages = [oldest.mine if rank == self.rank else _take(self.lines.peers[rank], audience) for rank in ranks]
+            for rank, message in zip(ranks, messages, strict=True):
+                self._check_alike(rank, message.head, ranks[0], messages[0].head)
+            oldest.messages = messages
+        return posted.messages or []
+
+    def glance(self, since: float = 0) -> None:
+        self.lines.pump(0)
+        now = time.monotonic()
+        for line in self.lines.peers.values():
+            left_early = line.farewell is not None and line.farewell < self.lines.calls
+            died = line.farewell is None and line.lost_at and now > max(since, line.lost_at) + _LAST_TENSOR_SECONDS
+            if left_early or died or _notice(line) is not None:
+                self._explain("Another rank gave up.", _NEWS_SECONDS)
+        self._check_unanswered()
+
+    def wait(self, work: Work) -> None:
+        start = time.monotonic()
+        while not _finished(work, self._is_nccl(work)):
+            self.glance(start)
+            self._check_deadline(start)
+        try:
+            work.wait()
+        except RuntimeError as error:
+            self._explain(f"A transfer failed: {error}", _NEWS_SECONDS)
+        self._waited(start)
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, PeerError):
+            self._abort()
+        else:
+            cause = str(error) if isinstance(error, Error) else traceback.format_exception_only(error)[0].strip()
+            self._abort(cause=f"failed in {self.current_call}: {cause}" if self.current_call else f"failed: {cause}")
+
+    def _is_nccl(self, work: Work) -> bool:
+        return any(lane.device.type == "cuda" and lane.has_started(work) for lane in self.lanes.values())
+
+    def _exchange(self, ranks: tuple[int, ...], topic: str, value: Any) -> list[Any]:
+        return [message.head["value"] for message in self.collect(self.post(ranks, topic, value, b""))]
+
+    def _resume(self) -> None:
+        """Pass the notices of a failure, if there was one, and open the lanes."""
+        if self._aborted:
+            self._await(self._everyone, lambda line: _notice(line) is not None)
+            for line in self.lines.peers.values():
+                while "topic" in line.messages.popleft().head:
+                    pass
+            self._aborted = False
+            self.lines.calls = 0
+        if not self.lanes:
+            self.open_lanes(self._everyone, {})
+
+    def _abort(self, **notice: str) -> None:
+        if self._aborted or not self.close.alive:
+            return
+        self._aborted = True
+        self.failures += 1
+        self._posted.clear()
+        self.lines.post(Message(notice))
+        abort_lanes(list(self.lanes.values()))
+        self.lanes.clear()
+
+    def _await(self, ranks: Sequence[int], ready: Callable[[Line], bool]) -> None:
+        start, lines = time.monotonic(), [self.lines.peers[rank] for rank in ranks if rank != self.rank]
+        while pending := [line for line in lines if not ready(line)]:
+            if any(_has_left(line) or _notice(line) is not None for line in pending):
+                self._explain("Another rank gave up.", _NEWS_SECONDS)
+            if not self._aborted:
+                self._check_unanswered()
+            self._check_deadline(start)
+            if self.meanwhile:
+                self.meanwhile()
+            self.lines.pump(_ADVANCE_SECONDS if self.meanwhile else _GLANCE_SECONDS)
+        self._waited(start)
+
+    def _waited(self, start: float) -> None:
+        end = time.monotonic()
+        self.waited_seconds += end - start
+        self.timeline.waited(start, end)
+
+    def _check_deadline(self, start: float) -> None:
+        if time.monotonic() - start > self.timeout_seconds:
+            self._explain(f"Rank {self.name(self.rank)} gave up after {self.timeout_seconds:g} s.", _ANSWER_SECONDS)
+
+    def _check_unanswered(self) -> None:
+        """Raise if a rank waits for a message that this one will never send."""
+        calls = self.lines.calls
+        for rank, line in self.lines.peers.items():
+            seen = Counter[str]()
+            for head in _heads(line):
+                seen[head["to"]] += 1
+                astray = head["call"] != self.current_call or (head["to"], head["topic"]) in self.skipped
+                past = head["calls"] < calls or (head["calls"] == calls and astray)
+                if past and seen[head["to"]] > len(self._posted[head["to"]]):
+                    self._check_alike(rank, head, self.rank, {"call": self.current_call, "topic": "no such point"})
+
+    def _check_alike(self, rank: int, head: dict[str, Any], other_rank: int, other: dict[str, Any]) -> None:
+        if head["call"] != other["call"]:
+            raise Error(
+                f"Rank {self.name(rank)} called {head['call']} while rank {self.name(other_rank)} called "
+                f"{other['call']}. Make every call to the trainer on every rank, in the same order."
+            )
+        if head["topic"] != other["topic"]:
+            raise Error(
+                f"In {head['call']}, rank {self.name(rank)} reached {head['topic']} while rank {self.name(other_rank)} "
+                f"reached {other['topic']}. Every rank must pass the same batch, train the same parameters, and run "
+                "the same BatchNorm layers and all_rows calls, whatever its rows."
+            )
+
+    def _notices(self) -> dict[int, dict[str, Any]]:
+        return {rank: notice for rank, line in self.lines.peers.items() if (notice := _notice(line)) is not None}
+
+    def _raise_known_cause(self, *, retries: bool) -> None:
+        notices = self._notices()
+        for rank, notice in notices.items():
+            if "cause" in notice:
+                raise PeerError(f"Rank {self.name(rank)} {notice['cause']}") from None
+        for rank, line in self.lines.peers.items():
+            if _has_left(line) and "symptom" not in notices.get(rank, {}):
+                raise PeerError(
+                    f"Rank {self.name(rank)} is gone, and rank {self.rank} needs it for {self.current_call}. Either "
+                    "its process or its host died, or it finished without making this call, as every rank must."
+                ) from None
+        for notice in notices.values():
+            if retries and "retry" in notice:
+                raise Retry(notice["retry"]) from None
+
+    def _explain(self, symptom: str, seconds: float) -> NoReturn:
+        """Something went wrong elsewhere. Find out what, and raise it."""
+        may_retry = not self._aborted
+        self._abort(symptom=symptom)
+        deadline = time.monotonic() + seconds
+        while True:
+            self._raise_known_cause(retries=may_retry)
+            silent = [rank for rank in self.lines.peers if rank not in self._notices()]
+            if not silent or time.monotonic() > deadline:
+                break
+            self.lines.pump(_GLANCE_SECONDS)
+        if silent:
+            raise PeerError(
+                f"Rank {' and '.join(map(self.name, silent))} did not answer in {self.current_call}: it is frozen, or "
+                f"slower than timeout={self.timeout_seconds:g} allows."
+            ) from None
+        symptoms = dict.fromkeys([symptom, *(notice.get("symptom", "") for notice in self._notices().values())])
+        raise PeerError(f"The ranks lost each other in {self.current_call}. {' '.join(symptoms)}") from None
+
+
+def _heads(line: Line) -> Iterator[dict[str, Any]]:
+    """Of the messages before any notice."""
+    for message in line.messages:
+        if "topic" not in message.head:
+            return
+        yield message.head
+
+
+def _place(line: Line, audience: str) -> int | None:
+    return next((place for place, head in enumerate(_heads(line)) if head["to"] == audience), None)
+
+
+def _take(line: Line, audience: str) -> Message:
+    place = _place(line, audience)
+    assert place is not None
+    message = line.messages[place]
+    del line.messages[place]
+    return message
+
+
+def _notice(line: Line) -> dict[str, Any] | None:
+    return next((message.head for message in line.messages if "topic" not in message.head), None)
+
+
+def _has_left(line: Line) -> bool:
+    return line.lost_at is not None or line.farewell is not None
+
+
+def _finished(work: Work, nccl: bool) -> bool:
+    """Wait for a moment at most."""
+    if nccl:  # Its wait with a timeout would abort the communicator.
+        time.sleep(0)
+    elif not work.is_completed():
+        with contextlib.suppress(RuntimeError):
+            work.wait(timedelta(seconds=_GLANCE_SECONDS))
+    return work.is_completed()
+
+
+def _release(lines: Lines, lanes: dict[str, Lane], owner: int) -> None:
+    if os.getpid() != owner:  # A forked data worker shares the sockets, and must not speak on them.
+        return
+    lines.close()
+    while lanes:
+        lanes.popitem()[1].close()

@@ -1,0 +1,70 @@
+"""The option `activations`, which trades time for memory in any layout.
+
+With `recompute`, a unit keeps only its inputs, and runs again in backward. With `offload`, those wait on the CPU.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from oddfleet.layouts.units import repeated_blocks
+from oddfleet.pieces.buffers import Slot, Snapshot, buffer_slots
+from oddfleet.rows.modes import with_forwards
+from oddfleet.spec.options import Activations
+
+T = TypeVar("T")
+
+
+def run_unit(activations: Activations, buffers: Collection[Slot], unit: Callable[..., T], *inputs: Any) -> T:
+    """`unit(*inputs)`. A second run draws the same numbers, and neither sees nor repeats changes to `buffers`."""
+    if activations == "keep" or not torch.is_grad_enabled():
+        return unit(*inputs)
+    before = Snapshot(buffers)
+    with contextlib.ExitStack() as stack:
+        if activations == "offload" and torch.cuda.is_initialized():
+            stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=True))
+        contexts = (contextlib.nullcontext(), _Rewound(before, buffers))
+        result: T = checkpoint(unit, *inputs, use_reentrant=False, context_fn=lambda: contexts)
+    return result
+
+
+def for_blocks(activations: Activations, model: nn.Module) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """For layouts that call the model itself: makes contexts in which its repeated blocks, or else it, are units."""
+    if activations == "keep":
+        return contextlib.nullcontext
+    blocks = {block: buffer_slots(block) for block in repeated_blocks(model).values() or [model]}
+    return lambda: with_forwards(
+        {block: functools.partial(_forward, activations, slots, block.forward) for block, slots in blocks.items()}
+    )
+
+
+def _forward(activations: Activations, slots: list[Slot], forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+
+    def unit(*inputs: Any) -> T:
+        return forward(*inputs[: len(args)], **dict(zip(names, inputs[len(args) :], strict=True)))
+
+    # A second run would add to a cache of keys and values again, and training reads none.
+    given = [None if type(x).__module__ == "transformers.cache_utils" else x for x in (*args, *kwargs.values())]
+    names, args = list(kwargs), (None,) * len(args)
+    return run_unit(activations, slots, unit, *given)
+
+
+class _Rewound(contextlib.AbstractContextManager[None]):
+    """Not a generator, since a loss that takes gradients itself runs a unit again more than once."""
+
+    def __init__(self, before: Snapshot, buffers: Collection[Slot]) -> None:
+        self._before, self._buffers = before, buffers
+
+    def __enter__(self) -> None:
+        self._after = Snapshot(self._buffers)
+        self._before.restore()
+
+    def __exit__(self, *_: object) -> None:
+        self._after.restore()

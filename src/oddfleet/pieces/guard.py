@@ -1,0 +1,50 @@
+"""Keeping users from a model whose weights are split, where they would get nonsense."""
+
+import weakref
+from collections.abc import Iterable
+
+from torch import nn
+
+from oddfleet.comm.group import Group
+from oddfleet.spec.errors import Error
+
+
+class Guard:
+    """Calling these modules, or their `state_dict` or `load_state_dict`, raises unless the trainer does it."""
+
+    def __init__(self, group: Group, modules: Iterable[nn.Module]) -> None:
+        self._check = _Check(group)
+        self._hooks = [
+            register(self._check)
+            for module in modules
+            for register in (
+                module.register_forward_pre_hook,
+                module.register_state_dict_pre_hook,
+                module._register_load_state_dict_pre_hook,
+            )
+        ]
+
+    def abandon(self) -> None:
+        """The trainer is closed, and the weights stay split."""
+        self._check.closed = True
+
+    def lift(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+
+class _Check:
+    def __init__(self, group: Group) -> None:
+        self._group, self.closed = weakref.ref(group), False
+
+    def __call__(self, *_: object) -> None:
+        if self.closed or (group := self._group()) is None:
+            raise Error(
+                "This model's weights were split over several ranks, and their trainer is closed. Take them before "
+                "that, with trainer.state_dict() or trainer.export(), or build the model anew and load a checkpoint."
+            )
+        if not group.in_call:
+            raise Error(
+                "This model's weights are split over several ranks, so it can't be used directly. On every rank, "
+                "call trainer.predict(batch) for its output, or trainer.state_dict() or trainer.load_state_dict()."
+            )

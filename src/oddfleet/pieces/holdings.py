@@ -1,0 +1,231 @@
+"""`Holdings`: this rank's pieces of a model's parameters, and the one way in which a layout changes them.
+
+All replicas are laid out alike, so a placement speaks of one replica, and numbers its ranks from 0.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oddfleet.comm.group import Group
+from oddfleet.pieces.average import Average
+from oddfleet.pieces.guard import Guard
+from oddfleet.pieces.move import Places, Spread, move
+from oddfleet.pieces.piece import Box, Piece, hollow, whole_box
+from oddfleet.pieces.pointing import Pointing
+from oddfleet.pieces.relocate import outline, relocate
+from oddfleet.pieces.separable import Cut, finest_cut
+from oddfleet.spec.errors import Error
+
+Placement = Mapping[str, Places]
+"""For each parameter, the ranks of a replica that hold each of its boxes. No box is empty."""
+
+_CPU = torch.device("cpu")
+_CUTS: list[Cut] = ["none", "tensors", "elements"]
+
+
+class Source(Protocol):
+    """Of the values of parameters that were built on the meta device."""
+
+    names: set[str]
+
+    def fill(self, wanted: Mapping[str, Sequence[Box]]) -> Iterator[tuple[str, Box, Tensor]]: ...
+
+
+class Holdings:
+    """Until the first `place`, every rank holds all that has values, where the user put it."""
+
+    def __init__(
+        self,
+        group: Group,
+        replica: Group,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        average: Average | None,
+        source: Source,
+    ) -> None:
+        self.parameters = dict(model.named_parameters())
+        """The model's own. Each is this rank's piece if it holds the whole, and hollow otherwise."""
+        self.placement: dict[str, Places] = {}
+        self.unfilled = set(source.names)
+        self._group, self._replica, self._model, self._source = group, replica, model, source
+        self._optimizers, self._average = optimizers, average
+        self._pointing = Pointing(optimizers, self.parameters)
+        self._strides = {name: torch.empty_like(p, device="meta").stride() for name, p in self.parameters.items()}
+        self._pieces: dict[str, list[Piece]] = {name: [] for name in self.parameters}
+        self._guard: Guard | None = None
+        for name, places in self.everywhere().items():
+            if name not in self.unfilled:
+                self.placement[name], ((box, ranks),) = places, places.items()
+                self._pieces[name] = [self._piece(name, box, ranks, self.parameters[name])]
+            else:  # State that was made on the meta device, as Adagrad's is, gets made again.
+                self._pointing.take_states(self.parameters[name])
+        self.pieces = [piece for pieces in self._pieces.values() for piece in pieces]
+        """In the model's order. A piece stays the same object until its parameter is placed differently."""
+        self._watch()
+
+    def everywhere(self) -> dict[str, Places]:
+        """The placement in which every rank holds the whole model."""
+        return {name: {whole_box(p.shape): tuple(range(self._replica.size))} for name, p in self.parameters.items()}
+
+    def of(self, name: str) -> list[Piece]:
+        return self._pieces[name]
+
+    def groups(self) -> list[list[list[str]]]:
+        """The parameters in each group of each optimizer, on whichever rank they are."""
+        return self._pointing.groups()
+
+    def trained_names(self) -> set[str]:
+        """The parameters that get a gradient. Users may freeze, thaw and add parameters between steps."""
+        optimized = {name for groups in self.groups() for names in groups for name in names}
+        return {name for name in optimized if self.parameters[name].requires_grad}
+
+    def trained(self) -> list[Piece]:
+        """This rank's pieces of those."""
+        if self._guard:
+            if self._pointing.has_new_groups():
+                self._pointing.point(self._pieces)
+            for piece in self.pieces:
+                piece.tensor.requires_grad_(self.parameters[piece.name].requires_grad)
+        names = self.trained_names()
+        return [piece for piece in self.pieces if piece.name in names]
+
+    def bytes_to_come(self) -> int:
+        """For gradients, and for two moments, as Adam has, where an optimizer has made no state yet."""
+        return sum(p.tensor.nbytes * (1 if any(self._pointing.states(p.tensor)) else 3) for p in self.trained())
+
+    def finest_cut(self) -> Cut:
+        """The smallest things that all optimizers update independently of each other."""
+        return min(map(finest_cut, self._optimizers), key=_CUTS.index)
+
+    def require_cut(self, cut: Cut, layout: str) -> None:
+        for optimizer in self._optimizers if self._replica.size > 1 else ():
+            if _CUTS.index(found := finest_cut(optimizer)) < _CUTS.index(cut):
+                joined, others = ("the elements of a tensor", "data or pipeline")
+                if found == "none":
+                    joined, others = ("different tensors", "data")
+                raise Error(
+                    f"A trial did not show that {type(optimizer).__name__} updates {joined} independently, and the "
+                    f"layout {layout} puts them on different ranks. Use the layout {others}, or another optimizer."
+                )
+
+    def place(self, placement: Placement, *, device: torch.device | None = None, apart: bool = False) -> None:
+        """Move these parameters, with their optimizer state and average. All ranks call it alike.
+
+        Pieces go to `device`, by default this rank's. With `apart`, even a whole piece is a tensor of its own, so
+        that the layout is free to put what it likes in the model's parameter.
+        """
+        device, replica = device or self._group.device, self._replica
+        self._pointing.groups()  # Which may refuse, and then nothing has moved.
+        firsts = {name: pieces[0] for name in placement if (pieces := self._pieces[name])}
+        outlines = {name: outline(piece.box, self._belongings(piece)) for name, piece in firsts.items()}
+        for theirs in replica.exchange("the move of pieces", outlines):
+            outlines |= theirs
+
+        for name, places in placement.items():
+            parameter = self.parameters[name]
+            if name not in self.unfilled and not self._is_placed(name, places, device, apart):
+                spread = Spread(tuple(parameter.shape), parameter.dtype, dict(self.placement[name]))
+                held = {piece.box: self._belongings(piece) for piece in self._pieces[name]}
+                self._adopt(name, places, relocate(replica, spread, held, outlines[name], places), device, apart)
+        if new := [name for name in placement if name in self.unfilled]:
+            wanted = {name: [box for box, ranks in placement[name].items() if replica.rank in ranks] for name in new}
+            values: dict[str, dict[Box, Any]] = {name: {} for name in new}
+            for name, box, tensor in self._source.fill(wanted):
+                values[name][box] = [tensor.to(device), None, [None] * len(self._optimizers)]
+            for name in new:
+                self._adopt(name, placement[name], values.pop(name), device, apart)
+            self.unfilled -= set(new)
+        self.pieces = [piece for pieces in self._pieces.values() for piece in pieces]
+        self._watch()
+
+    def park(self) -> None:
+        """Give values to a model that no plan has placed yet, a run of whole parameters a rank. All ranks call it."""
+        sizes = {name: p.nbytes for name, p in self.parameters.items() if name in self.unfilled}
+        starts, total = itertools.accumulate(sizes.values(), initial=0), sum(sizes.values()) + 1
+        placement = {
+            name: {whole_box(self.parameters[name].shape): (start * self._replica.size // total,)}
+            for name, start in zip(sizes, starts, strict=False)
+        }
+        if placement:
+            self.place(placement, device=_CPU)
+
+    def whole(self, name: str, ranks: Sequence[int]) -> Tensor | None:
+        """A parameter of this replica on some of its ranks, and None on the others. All of them call it alike."""
+        parameter, box = self.parameters[name], whole_box(self.parameters[name].shape)
+        spread = Spread(tuple(parameter.shape), parameter.dtype, dict(self.placement[name]))
+        held = {piece.box: piece.tensor.detach() for piece in self._pieces[name]}
+        return move(self._replica, spread, held, {box: tuple(ranks)}).get(box)
+
+    @property
+    def is_split(self) -> bool:
+        return self._guard is not None
+
+    def hand_back(self, free_bytes: int) -> None:
+        """Make a split model whole again on every rank's CPU, if it came that way and there is room."""
+        trained = self.trained_names()
+        needed_bytes = sum(p.nbytes * (3 if name in trained else 1) for name, p in self.parameters.items())
+        if all(self._replica.exchange("the end", not self._source.names and needed_bytes < free_bytes)):
+            self.place(self.everywhere(), device=_CPU)
+            self._model.to(_CPU)
+
+    def release(self) -> None:
+        if self._guard:
+            self._guard.abandon()
+
+    def _belongings(self, piece: Piece) -> list[Any]:
+        average = self._average.tensors.get((piece.name, piece.box)) if self._average else None
+        return [piece.tensor.detach(), average, self._pointing.states(piece.tensor)]
+
+    def _is_placed(self, name: str, places: Places, device: torch.device, apart: bool) -> bool:
+        if places != self.placement[name]:
+            return False
+        own = self.parameters[name]
+        return own.device == device and all(
+            piece.tensor.device == device and (piece.tensor is own) == (not apart and piece.label == name)
+            for piece in self._pieces[name]
+        )
+
+    def _adopt(self, name: str, places: Places, arrived: Mapping[Box, Any], device: torch.device, apart: bool) -> None:
+        parameter = self.parameters[name]
+        for piece in self._pieces[name]:
+            self._pointing.take_states(piece.tensor)
+            if self._average:
+                self._average.tensors.pop((name, piece.box), None)
+        parameter.grad = None
+        parameter.data = hollow(parameter.shape, parameter.dtype, self._group.device)
+        self.placement[name], self._pieces[name] = dict(places), []
+        for box, (values, average, states) in arrived.items():
+            tensor = parameter
+            if apart or box != whole_box(parameter.shape):
+                tensor = nn.Parameter(values.to(device).contiguous(), parameter.requires_grad)
+            elif values.stride() == self._strides[name]:
+                parameter.data = values.to(device)
+            else:
+                parameter.data = values.new_empty_strided(values.shape, self._strides[name], device=device).copy_(
+                    values
+                )
+            self._pieces[name].append(self._piece(name, box, places[box], tensor))
+            self._pointing.give_states(tensor, states)
+            if self._average and average is not None:
+                self._average.tensors[name, box] = average.to(device)
+
+    def _piece(self, name: str, box: Box, ranks: Sequence[int], tensor: Tensor) -> Piece:
+        in_fleet = tuple(first + rank for first in range(0, self._group.size, self._replica.size) for rank in ranks)
+        return Piece(name, tuple(self.parameters[name].shape), box, in_fleet, tensor)
+
+    def _watch(self) -> None:
+        """Point the optimizers, and guard the model if any rank lacks some of it."""
+        own = {id(piece.tensor) for piece in self.pieces}
+        lacking = {id(p) for p in self.parameters.values()} - own
+        split = bool(lacking) or self.placement != self.everywhere()
+        if split or self._guard:
+            self._pointing.point(self._pieces, for_good=not split)
+        if self._guard:
+            self._guard.lift()
+        owners = [m for m in self._model.modules() if any(id(p) in lacking for p in m.parameters(recurse=False))]
+        self._guard = Guard(self._group, [self._model, *owners]) if split else None
