@@ -61,6 +61,10 @@ class Lane:
     def all_gather(self, into: list[Tensor], tensor: Tensor) -> dist.Work:
         return self._start("allgather", tensor.nbytes, [into], [tensor], options=AllgatherOptions())
 
+    def reduce_scatter(self, into: Tensor, terms: list[Tensor]) -> dist.Work:
+        """For NCCL. Gloo's sends as much as an all-reduce, and can't be waited for with a deadline."""
+        return self._start("reduce_scatter", into.nbytes, [into], [terms], options=dist.ReduceScatterOptions())
+
     def all_to_all(self, into: Tensor, sent: Tensor, into_sizes: Sequence[int], sent_sizes: Sequence[int]) -> dist.Work:
         options = dist.AllToAllOptions()
         return self._start("alltoall_base", sent.nbytes, into, sent, into_sizes, sent_sizes, options=options)

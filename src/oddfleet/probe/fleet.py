@@ -22,19 +22,19 @@ def probe_fleet(group: Group) -> Fleet:
     group.exchange("the start of the probe")  # Ranks that share cores must be timed at the same moment.
     me = group.members[group.rank]
     memory_bytes = rank_memory(group).total_bytes
-    mine = Device(group.rank, me.host, me.device, _name(group.device), memory_bytes, _flops(group.device))
+    mine = Device(group.rank, me.host, me.device, _name(group.device), memory_bytes, measure_flops(group.device))
     devices = tuple(Device(**fields) for fields in group.exchange("the devices", asdict(mine)))
     links = tuple(probe_link(group, *pair) for pair in itertools.permutations(range(group.size), 2))
     return Fleet(group.backend, devices, links, probe_collectives(group) if links else ())
 
 
-def _flops(device: torch.device) -> float:
+def measure_flops(device: torch.device, timed_seconds: float = _TIMED_SECONDS) -> float:
     size = 4096 if device.type == "cuda" else 512
     matrix = torch.full((size, size), 0.5, dtype=torch.float32, device=device)
     product = matrix @ matrix
     synchronize(device)
     start, products = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < _TIMED_SECONDS:
+    while (seconds := time.perf_counter() - start) < timed_seconds:
         torch.mm(matrix, matrix, out=product)
         synchronize(device)
         products += 1

@@ -1,5 +1,6 @@
 """Timing links and collectives. Every rank takes part, and all get the same figures."""
 
+import functools
 import math
 import statistics
 import time
@@ -11,7 +12,8 @@ from torch import Tensor
 from oddfleet.comm.collectives import all_gather, all_to_all, send, start_sum
 from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import BLOCKING, Group
-from oddfleet.spec.fleet import Collective, Link
+from oddfleet.comm.uneven import Cut, Uneven
+from oddfleet.spec.fleet import UNEVEN_COLLECTIVES, Collective, Link
 
 _FIRST_BYTES = 1 << 17
 _MOST_BYTES = {"gloo": 1 << 23, "nccl": 1 << 27}
@@ -26,16 +28,32 @@ def probe_all_reduce(group: Group, most_bytes: float = math.inf) -> Collective:
 
 
 def probe_collectives(group: Group) -> tuple[Collective, ...]:
-    def deal(tensor: Tensor) -> None:
-        sizes = [len(tensor) // group.size] * group.size
-        all_to_all(group, torch.empty_like(tensor)[: sum(sizes)], tensor[: sum(sizes)], sizes, sizes)
-
     transfers: dict[str, Transfer] = {
         "broadcast": lambda tensor: send(group, tensor, 0, range(group.size)),
         "all_gather": lambda tensor: all_gather(group, "a probe", tensor[: len(tensor) // group.size]),
-        "all_to_all": deal,
     }
-    return probe_all_reduce(group), *(Collective(name, *_curve(group, run)) for name, run in transfers.items())
+    all_reduce, *uneven = probe_uneven(group)
+    return all_reduce, *(Collective(name, *_curve(group, run)) for name, run in transfers.items()), *uneven
+
+
+def probe_uneven(group: Group, most_bytes: float = math.inf) -> tuple[Collective, ...]:
+    """The collectives that move shards, on equal ones. The first is the all-reduce."""
+    uneven = Uneven(group)
+
+    def run(name: str, tensor: Tensor) -> None:
+        size = len(tensor) // group.size
+        cut, whole, padded = Cut(0, 1, (size,) * group.size), tensor[: size * group.size], name.startswith("padded")
+        if name == "all_to_all":
+            all_to_all(group, torch.empty_like(whole), whole, cut.sizes, cut.sizes)
+        elif name.endswith("all_gather"):
+            uneven.all_gather(whole[:size], cut, padded)
+        else:
+            uneven.reduce_scatter(whole, cut, padded)
+
+    names = ("all_to_all", *UNEVEN_COLLECTIVES)
+    return probe_all_reduce(group, most_bytes), *(
+        Collective(name, *_curve(group, functools.partial(run, name), most_bytes)) for name in names
+    )
 
 
 def probe_link(group: Group, source: int, target: int) -> Link:

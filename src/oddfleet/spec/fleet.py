@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from oddfleet.spec import stored
 from oddfleet.spec.text import format_bandwidth, format_bytes, format_flops, format_seconds, format_table
 
+UNEVEN_COLLECTIVES = tuple(f"{how}_{name}" for name in ("all_gather", "reduce_scatter") for how in ("padded", "exact"))
+"""The two ways each to move shards of unequal size."""
+
 
 @dataclass(frozen=True)
 class Device:
