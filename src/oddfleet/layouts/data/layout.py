@@ -11,6 +11,7 @@ from oddfleet.layouts.activations import for_blocks
 from oddfleet.layouts.data.buffers import BufferChanges
 from oddfleet.layouts.data.passes import Pass, Passes
 from oddfleet.layouts.protocol import Context, Layout, Listener
+from oddfleet.nn.pretrained import GlobalBalanceLoss
 from oddfleet.pieces.piece import Piece
 from oddfleet.rows.backward import backward
 from oddfleet.rows.batch import Batch
@@ -37,6 +38,7 @@ class DataLayout(Layout):
         self._carries: list[Part] = []
         self._carry_like: Any = None
         self._objective.contexts.append(for_blocks(options.activations, self._model))
+        self._objective.contexts.append(GlobalBalanceLoss(self._model))
         self._place()
 
     def _place(self) -> None:

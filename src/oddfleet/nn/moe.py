@@ -1,0 +1,169 @@
+"""`MoE`: a router sends each token to k of its experts, and adds up their outputs by its own probabilities.
+
+Shazeer et al., 2017. The capacity is that of GShard (Lepikhin et al., 2020).
+"""
+
+import warnings
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from oddfleet.comm.collectives import all_gather, summed
+from oddfleet.nn.mix import mix, runs_of
+from oddfleet.rows.sharing import sharing
+from oddfleet.spec.errors import Error
+from oddfleet.spec.options import check_positive
+
+
+class MoE(nn.Module):
+    """A mixture of experts. Run the model inside `Routing`, and add its `loss` to yours.
+
+    Args:
+        experts: Any modules that map tokens [n, width] to [n, out_width], each token by itself.
+        width: The last dimension of the input.
+        k: The experts that a token goes to. If it is several, their weights are scaled to sum to 1.
+        capacity: In training an expert takes at most capacity · k · tokens / experts of the global batch, rounded
+            up: first choices first, then in the order of the rows. Default: no token is dropped.
+        balance: The weight of the balance loss in `Routing.loss`.
+        z_loss: The weight of the router's z-loss there.
+        out_width: The last dimension of the output. Default: `width`.
+    """
+
+    def __init__(
+        self,
+        experts: Iterable[nn.Module],
+        width: int,
+        k: int = 2,
+        *,
+        capacity: float | None = None,
+        balance: float = 0.01,
+        z_loss: float = 0.0,
+        out_width: int | None = None,
+    ) -> None:
+        super().__init__()
+        modules = list(experts) if isinstance(experts, Iterable) else []
+        if not modules or not all(isinstance(module, nn.Module) for module in modules):
+            raise Error("MoE got no experts. Pass a list of modules, such as [make_expert() for _ in range(8)].")
+        for name, size in {"width": width, "k": k, "out_width": out_width}.items():
+            check_positive(f"MoE's {name}", size, whole=True)
+        if k > len(modules):
+            raise Error(f"MoE's k is {k}, above its number of experts, {len(modules)}. Lower k, or add experts.")
+        check_positive("MoE's capacity", capacity)
+        for name, weight in {"balance": balance, "z_loss": z_loss}.items():
+            if not (isinstance(weight, Real) and float(weight) >= 0):
+                raise Error(f"MoE's {name} is the weight of a loss, and must be 0 or more, not {weight!r}.")
+        self.k, self.capacity, self.balance, self.z_loss = k, capacity, balance, z_loss
+        self.router = nn.Linear(width, len(modules), bias=False)
+        self.experts = ExpertList(modules, out_width or width)
+        self._width = width
+        self._records: list[Tensor] | None = None  # Inside `Routing`: the sums of each call.
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`x` is [..., width]. Tokens where `mask` [...] is false, such as padding, give zeros and count nowhere."""
+        if torch.compiler.is_dynamo_compiling():  # Its sizes follow the data, and it may talk to other ranks.
+            return torch.compiler.disable(self._forward)(x, mask)  # type: ignore[no-any-return]
+        return self._forward(x, mask)
+
+    def extra_repr(self) -> str:
+        return f"k={self.k}, capacity={self.capacity}, balance={self.balance}, z_loss={self.z_loss}"
+
+    def _forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if x.shape[-1:] != (self._width,) or (mask is not None and mask.shape != x.shape[:-1]):
+            given = f"{tuple(x.shape)}" + ("" if mask is None else f" and {tuple(mask.shape)}")
+            raise Error(f"This MoE takes x [..., {self._width}] and, if any, a mask [...], not {given}.")
+        experts, tokens = len(self.experts), x.reshape(-1, self._width)
+        live = torch.ones_like(tokens[:, :1], dtype=torch.bool) if mask is None else mask.reshape(-1, 1).bool()
+        if mask is not None:
+            tokens = tokens.where(live, 0)
+        logits = self.router(tokens)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        probabilities = logits.softmax(1)
+        weights, choices = probabilities.topk(self.k, 1)
+        if self.k > 1:  # A single weight would become 1, and the router would get no gradient from it.
+            weights = weights / weights.sum(1, keepdim=True)
+        chosen = (choices[:, :, None] == torch.arange(experts, device=x.device)) & live[:, :, None]  # [tokens, k, E]
+        taken = _within(chosen, self.capacity) if self.capacity and self.training else live.expand_as(choices)
+
+        # Whether or not anyone listens, since a checkpoint's second forward must save what its first did.
+        z = (logits.logsumexp(1, keepdim=True).square() * live).sum(0)
+        sums = [chosen.sum((0, 1)), (probabilities * live).sum(0), z, taken.sum()[None]]
+        self._record(torch.cat([each.double() for each in sums]), wanted=self.training and logits.requires_grad)
+        out: Tensor = self.experts(tokens, choices.where(taken, experts), weights)
+        return out.reshape(*x.shape[:-1], out.shape[-1])
+
+    def _record(self, sums: Tensor, wanted: bool) -> None:
+        if self._records is not None:
+            self._records.append(sums)
+        elif wanted and (self.balance or self.z_loss) and torch._C._current_graph_task_id() == -1:
+            warnings.warn(
+                "An MoE is trained without its balance loss, so a few experts may end up with all tokens. Run the "
+                "model inside `with oddfleet.nn.Routing(model) as routing:`, and add routing.loss to your loss. To do "
+                "without, pass balance=0 and no z_loss.",
+                stacklevel=2,
+            )
+
+
+class ExpertList(nn.ModuleList):
+    """A layer's experts, called as transformers' fused ones are: with tokens, their choices and their weights."""
+
+    def __init__(self, experts: Iterable[nn.Module], out_width: int) -> None:
+        super().__init__(experts)
+        self.out_width = out_width
+
+    def __getitem__(self, index: Any) -> Any:
+        return nn.ModuleList(list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
+
+    def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        out = tokens.new_zeros(tokens.shape[0], self.out_width)
+        if torch.compiler.is_compiling():
+            return self._masked(out, tokens, choices, weights)
+        runs = runs_of(choices, len(self))
+        if any(isinstance(module, _BatchNorm) for module in self.modules()):
+            runs = self._with_those_of_others(runs, choices.new_empty(0))
+        return mix(out, tokens, weights, runs, lambda expert, x: self.checked(expert, x, self[expert](x)))
+
+    def checked(self, expert: int, x: Tensor, y: object) -> Tensor:
+        if not isinstance(y, Tensor) or y.shape != (x.shape[0], self.out_width):
+            got = f"the shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
+            raise Error(
+                f"Expert {expert} of an MoE returned {got} for tokens {tuple(x.shape)}. It must return a tensor "
+                f"[tokens, {self.out_width}]; for another width, pass out_width to the MoE."
+            )
+        return y
+
+    def _with_those_of_others(self, runs: dict[int, Tensor], nothing: Tensor) -> dict[int, Tensor]:
+        """BatchNorm's statistics are global, so an expert that runs on one rank must run on all."""
+        if (shared := sharing("an expert's BatchNorm")) is None:
+            return runs
+        wanted = torch.tensor([expert in runs and not shared.stand_in for expert in range(len(self))])
+        busy = summed(shared.group, "the experts in use", wanted.long()).tolist()
+        return {expert: runs.get(expert, nothing) for expert in range(len(self)) if busy[expert]}
+
+    def _masked(self, out: Tensor, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """For a captured graph, in which no size may follow the data: every expert runs on all tokens."""
+        if any(isinstance(module, _BatchNorm) and module.training for module in self.modules()):
+            raise Error("A captured graph would show an expert's BatchNorm all tokens. Use layout='data'.")
+        for expert, module in enumerate(self):
+            mine = choices == expert
+            y = self.checked(expert, tokens, module(tokens.clone()))
+            out = out + (y.where(mine.any(1, keepdim=True), 0) * (weights * mine).sum(1, keepdim=True)).to(out.dtype)
+        return out
+
+
+def _within(chosen: Tensor, capacity: float) -> Tensor:
+    """Which choices [tokens, k] find room. All first choices of the global batch queue before the second ones."""
+    counts = total = chosen.sum(0)  # [k, experts]
+    if (shared := sharing("a router's capacity")) is None:
+        before = torch.zeros_like(counts)
+    else:
+        by_rank = torch.stack(all_gather(shared.group, "a router's capacity", counts * (not shared.stand_in)))
+        before, total = by_rank[: shared.group.rank].sum(0), by_rank.sum(0)
+        if shared.stand_in:
+            return torch.zeros_like(chosen[:, :, 0])
+    places = chosen.cumsum(0) - 1 + before + total.cumsum(0) - total
+    room = capacity * total.sum().double() / chosen.shape[2]
+    return (chosen & (places < room * (1 - 1e-12))).any(2)  # Or 1.1 · 10 would round up to 12.
