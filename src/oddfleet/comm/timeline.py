@@ -92,10 +92,11 @@ class Timeline:
             return
         record = _Record(collective, "transfer", {"lane": lane, "bytes": size_bytes}, _Moment(time.monotonic()))
         self._records.append(record)
-        future = work.get_future()
-        if not future.done():
-            future.add_done_callback(record.end_now)
-        elif work.is_completed():
+        with contextlib.suppress(RuntimeError):  # Not every kind of work has a future.
+            if not (future := work.get_future()).done():
+                future.add_done_callback(record.end_now)
+                return
+        if work.is_completed():
             record.end_now()
         else:  # NCCL's future is done once the transfer is queued. A stream that waited for it could hold up others.
             record.start = self._on_device()

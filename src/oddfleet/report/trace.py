@@ -23,7 +23,7 @@ from oddfleet.report.operators import Operators, Profiler, profiler_is_busy
 from oddfleet.report.trace_events import Process
 from oddfleet.report.trace_file import Part, check_writable, write_trace
 from oddfleet.report.trace_meeting import closing_call, parts_on_main
-from oddfleet.spec.errors import Error
+from oddfleet.spec.errors import Error, Retry
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Tracer:
     def close(self) -> None:
         """Write what an unfinished trace has. Outside any call, and before the group closes."""
         if self._trace is not None:
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Error, Retry):
                 self._finish(closing_call(self._group, failed=self._group.failures > self._trace.failures))
 
     def _at_exit(self) -> None:
