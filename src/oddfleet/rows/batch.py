@@ -45,8 +45,8 @@ class Batch:
     row_sizes: dict[str, int]
     """The elements in one row of each tensor."""
 
-    def take(self, rows: range, device: torch.device) -> Any:
-        """The user's batch, cut to some of its rows."""
+    def take(self, rows: range, device: torch.device, *, copy: bool = True) -> Any:
+        """The user's batch, cut to some of its rows. Without `copy` they are views, and stay where they are."""
 
         def cut(_: str, leaf: Any) -> Any:
             if isinstance(leaf, LoadedRows):
@@ -55,6 +55,8 @@ class Batch:
 
         def place(_: str, leaf: Any) -> Any:
             # A copy, since a loss that edits its batch in place may be called again on the same rows.
+            if not copy:
+                return leaf
             return leaf.to(device, copy=True, non_blocking=device.type == "cuda") if isinstance(leaf, Tensor) else leaf
 
         return map_leaves(cut, self.tree, is_leaf=is_loaded)

@@ -1,0 +1,1 @@
+"""The loss as a graph, for the layouts that cut it."""

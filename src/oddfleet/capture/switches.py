@@ -1,0 +1,70 @@
+"""What is switched in torch while a tracer is on, so that it sees all that matters and nothing twice."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
+
+from oddfleet.capture.tracer import Tracer
+
+
+@contextlib.contextmanager
+def tracing(tracer: Tracer, model: nn.Module, autocast_device: torch.device | None) -> Iterator[None]:
+    names = {module: name for name, module in model.named_modules()}
+
+    def enter(module: nn.Module, _: Any) -> None:
+        tracer.modules.append(names.get(module, tracer.modules[-1]))
+
+    def leave(*_: Any) -> None:
+        tracer.modules.pop()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
+        stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
+        # Libraries then leave out their looks at the data, and torch.compile and fused inference step aside.
+        stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler._is_compiling_flag)
+        torch.compiler._is_compiling_flag = True
+        if any(hasattr(module, "_orig_mod") for module in names):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        # Beneath `Function.apply`, since users keep references to that.
+        _SingleLevelFunction.apply = classmethod(functools.partial(_apply, tracer))  # type: ignore[assignment, method-assign]
+        stack.callback(delattr, _SingleLevelFunction, "apply")
+        if autocast_device is not None:
+            stack.enter_context(_NoteAutocast(tracer, autocast_device.type))
+        stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+        stack.enter_context(tracer)
+        yield
+
+
+def _apply(tracer: Tracer, cls: Any, *args: Any) -> Any:
+    original = super(_SingleLevelFunction, cls).apply
+    if cls is checkpoint.CheckpointFunction:
+        function, _, *inputs = args
+        outer, tracer.reentrant = tracer.reentrant, tracer.reentrant or object()
+        try:
+            return function(*inputs)
+        finally:
+            tracer.reentrant = outer
+    return original(*args) if cls.__module__ == checkpoint.__name__ else tracer.function(cls.apply, original, args)
+
+
+class _NoteAutocast(TorchFunctionMode):
+    """Its casts differ between devices, so a node only notes whether it was on, and each device makes its own."""
+
+    def __init__(self, tracer: Tracer, device_type: str) -> None:
+        super().__init__()
+        self._tracer, self._device_type = tracer, device_type
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        enabled = torch.is_autocast_enabled(self._device_type)
+        self._tracer.autocast = torch.get_autocast_dtype(self._device_type) if enabled else None
+        with torch._C._DisableAutocast():
+            return func(*args, **(kwargs or {}))

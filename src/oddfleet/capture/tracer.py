@@ -1,0 +1,246 @@
+"""`Tracer`: records the operators that run while it is on, and answers each with symbols.
+
+It sits below autograd, which is switched off, so it sees `linear` and not the products that it consists of.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from oddfleet.capture.contents import Unknown, compute, on_cpu
+from oddfleet.capture.graph import Kind, Node, Source, Storage, Value
+from oddfleet.capture.replay import filled, tensors_in
+from oddfleet.capture.shapes import DependsOnData, Output, dense_kind, described, foresee, kind_of
+from oddfleet.capture.symbol import Symbol
+
+aten = torch.ops.aten
+
+# Their result's shape follows the contents of their other arguments, but not those of the first.
+_PICKING = (aten.index, aten.masked_select, aten.repeat_interleave)
+# Where their running statistics are, and the flag that has them updated. Their schemas don't say so.
+_NORMS = {aten.batch_norm.default: (3, 4, 5), aten.instance_norm.default: (3, 4, 5)}
+_DROPOUTS = {aten.scaled_dot_product_attention.default: (4, "dropout_p")}
+
+
+class Tracer(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's wrapper for that would double the time of an operator, and Dynamo is off during a capture."""
+        return False
+
+    def __init__(self, sources: Mapping[int, Source], device: torch.device) -> None:
+        """`sources` are the parameters and buffers, by their ids."""
+        super().__init__()
+        self.nodes: list[Node] = []
+        self.tensors: dict[Value, Tensor] = {}
+        """Of each source."""
+        self.read_rows = False
+        self.modules = [""]
+        self.autocast: torch.dtype | None = None
+        self.reentrant: object = None
+        self._sources, self._device = sources, device
+        self._values: dict[int, Value] = {}
+        self._indices = itertools.count()
+        self._regions: dict[object, int] = {}
+        self._keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+    def row_symbol(self, path: str, tensor: Tensor) -> Symbol:
+        return Symbol.of(self._source(Source("batch", path), tensor, dense_kind(tensor, self._device, False)), self)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if isinstance(tensor, Symbol):
+            return tensor.value if tensor.maker is self else self._constant(self._outside(tensor.real_tensor))
+        if (value := self._values.get(id(tensor))) is None:
+            if source := self._sources.get(id(tensor)):
+                value = self._source(source, tensor, dense_kind(tensor, self._device, tensor.requires_grad))
+            else:
+                value = self._constant(tensor)
+            self._values[id(tensor)] = value
+        return value
+
+    def contents(self, value: Value) -> Tensor:
+        return self._outside(lambda: compute(self.nodes, [value], self._read, self._constant)[value.index])
+
+    def hook(self, value: Value, hook: Callable[[Tensor], Any]) -> None:
+        node = self._node(_register_hook, (value, hook), {})
+        node.mutated = [value]
+        self.nodes.append(node)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is aten.lift_fresh.default:  # A tensor made from Python's numbers, which every run may change anew.
+            func = aten.clone.default
+        reshapes, written, random = _traits(func)
+        if reshapes:
+            return self._reshape_in_place(func, args, kwargs or {})
+        node = self._node(func, args, kwargs or {})
+        places = _NORMS.get(func)
+        changed = [args[place] for place in places[:2]] if places and args[places[2]] else []
+        changed += [args[place] if place < len(args) else kwargs.get(name) for place, name in written]
+        node.mutated = [self.value_of(tensor) for tensor in tensors_in(changed)]
+        node.random = random and (func not in _DROPOUTS or _dropout_rate(func, args, kwargs or {}) > 0)
+        try:
+            answer = foresee(node, self._device, self._as_the_user)
+        except DependsOnData:
+            answer = self._outside(functools.partial(self._try_out, node))
+        given = tensors_in([args, list(kwargs.values())] if kwargs else args)
+        return self._record(node, answer, given)
+
+    def function(self, apply: Callable[..., Any], run: Callable[..., Any], args: Any) -> Any:
+        """An autograd function is one node, since its backward is its own. `run` shows what it gives."""
+        node, first = self._node(apply, args, {}), len(self.nodes)
+        with torch.no_grad():
+            result = run(*args)
+        inner, storages = self.nodes[first:], {value.storage: value for value in node.inputs}
+        del self.nodes[first:]
+        if any(v.storage.source and v.storage.weighted and v.storage not in storages for n in inner for v in n.inputs):
+            raise RuntimeError("an autograd function uses a parameter that is not among its arguments")
+        node.mutated = [storages[v.storage] for each in inner for v in each.mutated if v.storage in storages]
+        node.random = any(each.random for each in inner)
+        learns = node.grad_enabled and any(value.requires_grad for value in node.inputs)
+
+        def output(item: Any) -> Any:
+            if not isinstance(item, Tensor):
+                return item
+            value = self.value_of(item)
+            kind = value.kind._replace(requires_grad=learns and (item.is_floating_point() or item.is_complex()))
+            alias = node.inputs.index(storages[value.storage]) if value.storage in storages else None
+            return Output(kind, alias, value in node.mutated)
+
+        answer = tuple(map(output, result)) if isinstance(result, tuple) else output(result)
+        return self._record(node, answer, tensors_in(args))
+
+    def _record(self, node: Node, answer: Any, given: list[Tensor]) -> Any:
+        weighted = any(value.storage.weighted for value in node.inputs)
+
+        def symbol(item: Any) -> Any:
+            if type(item) is not Output:
+                return type(item)(map(symbol, item)) if isinstance(item, list | tuple) else item
+            if item.alias is not None and item.same and (node.inputs[item.alias] in node.mutated or item is answer):
+                return given[item.alias]
+            storage = Storage(weighted=weighted) if item.alias is None else node.inputs[item.alias].storage
+            node.outputs.append(Value(next(self._indices), item.kind, storage, node))
+            return Symbol.of(node.outputs[-1], self)
+
+        result = symbol(answer)
+        for value in node.mutated:
+            value.storage.mutated = True
+            value.storage.weighted |= weighted
+            if (
+                node.op not in _NORMS
+                and node.grad_enabled
+                and (value.dtype.is_floating_point or value.dtype.is_complex)
+            ):
+                value.storage.gained_grad |= any(other.requires_grad for other in node.inputs)
+        if node.outputs or node.mutated:
+            self.nodes.append(node)
+        return result
+
+    def _node(self, op: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Node:
+        inputs: list[Value] = []
+        marks: list[Hashable] = [op, torch.is_grad_enabled(), self.autocast, *kwargs]
+
+        def read(item: Any) -> Any:
+            if isinstance(item, Tensor) or type(item) is Value:
+                inputs.append(value := self.value_of(item) if isinstance(item, Tensor) else item)
+                if value.storage.gained_grad and not value.kind.requires_grad:
+                    value.kind = value.kind._replace(requires_grad=True)
+                marks.append(value.kind)
+                return value
+            if type(item) is list or type(item) is tuple:
+                marks.append((type(item), len(item)))
+                return type(item)(map(read, item))
+            marks.append(item if type(item) is int else (type(item), item if isinstance(item, Hashable) else id(item)))
+            return item
+
+        args, kwargs = tuple(map(read, args)), {name: read(item) for name, item in kwargs.items()}
+        modes = torch.is_grad_enabled(), self.autocast, self.modules[-1], self._region()
+        return Node(op, args, kwargs, inputs, [], [], False, *modes, tuple(marks))
+
+    def _region(self) -> int | None:
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        marker = hooks[0] if hooks and "_checkpoint_hook" in hooks[0].__qualname__ else self.reentrant
+        return None if marker is None else self._regions.setdefault(marker, len(self._regions))
+
+    def _reshape_in_place(self, func: Any, args: Any, kwargs: Any) -> Symbol:
+        symbol, packet = args[0], getattr(aten, func.overloadpacket.__name__.removesuffix("_"))
+        overload = func._overloadname if func._overloadname in packet.overloads() else "int"  # As for transpose.
+        view = self.__torch_dispatch__(getattr(packet, overload), (), args, kwargs)
+        if not isinstance(symbol, Symbol):
+            raise RuntimeError(f"{func} changes a tensor from outside the loss")
+        symbol.value = view.value
+        with torch._C._DisableTorchDispatch():
+            symbol.as_strided_(view.value.shape, view.value.kind.strides)
+        return symbol
+
+    def _try_out(self, node: Node) -> Any:
+        """For an operator whose result can't be foreseen, from the real contents of what decides it."""
+        blind = node.inputs[:1] if getattr(node.op, "overloadpacket", None) in _PICKING and node.inputs[1:] else []
+        tensors = compute(self.nodes, node.inputs[len(blind) :], self._read, self._constant)
+        if not blind and any(value.storage.weighted for value in node.inputs):
+            raise Unknown
+        for value in blind:
+            tensors[value.index] = torch.zeros((), dtype=value.dtype, device="cpu").expand(value.shape)
+        trial = on_cpu(node)
+        result = node.op(*filled(trial.args, tensors), **{k: filled(v, tensors) for k, v in trial.kwargs.items()})
+
+        def placed(item: Any) -> Any:
+            if type(item) is not Output:
+                return type(item)(map(placed, item)) if isinstance(item, list | tuple) else item
+            learns = node.grad_enabled and any(value.requires_grad for value in blind)
+            return item._replace(kind=item.kind._replace(device=node.inputs[0].kind.device, requires_grad=learns))
+
+        answer = placed(described(result, [tensors[value.index] for value in node.inputs]))
+        node.key = (node.key, repr(answer))
+        return answer
+
+    def _read(self, value: Value) -> Tensor:
+        self.read_rows |= value.source is not None and value.source.kind == "batch"
+        return self.tensors[value]
+
+    def _constant(self, tensor: Tensor) -> Value:
+        return self._source(Source("constant", ""), tensor, kind_of(tensor)._replace(requires_grad=False))
+
+    def _source(self, source: Source, tensor: Tensor, kind: Kind) -> Value:
+        value = Value(next(self._indices), kind, Storage(source, weighted=source.kind == "parameter"), None, source)
+        self.tensors[value] = tensor
+        return value
+
+    def _outside(self, function: Callable[[], Any]) -> Any:
+        with self._as_the_user(), torch.no_grad():
+            return function()
+
+    @contextlib.contextmanager
+    def _as_the_user(self) -> Iterator[None]:
+        with _disable_current_modes(), torch._C._ForceDispatchKeyGuard(*self._keys), torch._C.DisableTorchFunction():
+            hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+            # A gradient checkpoint must not take what is tried out here for its own.
+            with torch.autograd.graph.saved_tensors_hooks(_same, _same) if hooks else contextlib.nullcontext():
+                yield
+
+
+@functools.cache
+def _traits(op: Any) -> tuple[bool, list[tuple[int, str]], bool]:
+    """Whether it changes a shape in place, the arguments that it writes to, and whether it draws."""
+    arguments = enumerate(op._schema.arguments)
+    written = [(place, each.name) for place, each in arguments if each.alias_info and each.alias_info.is_write]
+    return torch.Tag.inplace_view in op.tags, written, torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _dropout_rate(op: Any, args: Any, kwargs: Any) -> Any:
+    place, name = _DROPOUTS[op]
+    return args[place] if place < len(args) else kwargs.get(name, 0)
+
+
+def _register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> None:
+    if tensor.requires_grad:
+        tensor.register_hook(hook)
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor.detach()

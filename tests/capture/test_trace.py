@@ -1,0 +1,193 @@
+"""A graph, run whole, gives the loss and the gradients that the loss itself gives."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import oddfleet
+from oddfleet.capture.replay import Replay
+from oddfleet.capture.trace import capture
+from oddfleet.rows.batch import read_batch
+from oddfleet.rows.default_loss import DefaultLoss
+from oddfleet.rows.loss import Objective, as_loss
+from tests import toy
+from tests.exactness.table import JOBS
+
+CPU = torch.device("cpu")
+
+
+def captured(model, loss, batch, dtype=None, seed=0):
+    rows = read_batch(batch)
+    return capture(Objective(model, loss or DefaultLoss(), CPU, dtype), rows, range(rows.rows), seed)
+
+
+def replayed(graph, model, batch):
+    rows, parameters = read_batch(batch), dict(model.named_parameters())
+    tensors = graph.bind(rows, range(rows.rows), CPU)
+    tensors |= {v.index: parameters[v.source.name] for v in graph.sources if v.source.kind == "parameter"}
+    Replay(graph.nodes, graph.results, CPU)(tensors, {})
+    return tensors[graph.result.mean.index]
+
+
+def with_gradients(model, mean):
+    model.zero_grad()
+    mean.backward()
+    return mean.detach(), {name: p.grad for name, p in model.named_parameters()}
+
+
+def assert_same(model, loss, batch, dtype=None, tolerance=1e-12):
+    got = with_gradients(model, replayed(captured(model, loss, batch, dtype), model, batch))
+    with torch.autocast("cpu", dtype, enabled=bool(dtype)):
+        mean = as_loss((loss or DefaultLoss())(model, batch)).mean
+    toy.assert_close(got, with_gradients(model, mean), tolerance)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama with gradient checkpointing", "masked bert", "t5", "vit"])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_models_of_transformers(name, dtype):
+    job = JOBS[name]
+    assert_same(job.model(), None, job.batch(1) | _pixels(job), dtype, 2e-2 if dtype else 1e-5)
+
+
+def _pixels(job):
+    return {key: value.float() for key, value in job.batch(1).items() if value.is_floating_point()}
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.factor * gradient, None
+
+
+reverse = Reversal.apply
+
+
+def filled_in_place(model, batch):
+    out = torch.zeros(len(batch[0]), 4, dtype=torch.float64)
+    left = out[:, :2]
+    out[:, 2:] = model(batch[0])
+    left += model(batch[0] * 2).relu_()
+    return out.unsqueeze_(1).transpose_(0, 2)[1:].square().mean()
+
+
+def hooked(model, batch):
+    output = model(batch[0])
+    output.register_hook(lambda gradient: gradient * 3)
+    return F.mse_loss(output, batch[1])
+
+
+def without_gradient(model, batch):
+    with torch.no_grad():
+        target = model(-batch[0])
+    return F.mse_loss(model(batch[0]), target + model[0].weight.data.sum() + model(batch[0]).detach())
+
+
+LOSSES = {
+    "an autograd function": lambda m, b: F.mse_loss(m[2](reverse(m[1](m[0](b[0])), 0.5)), b[1]),
+    "writes in place": filled_in_place,
+    "a hook": hooked,
+    "no_grad, detach and .data": without_gradient,
+    "rows picked by the batch": lambda m, b: m(b[0])[b[1][:, 0] > 0].square().mean(),
+    "a branch on the batch": lambda m, b: m(b[0]).mean() * (2 if b[1].sum() > 0 else 3) / int((b[1] > 0).sum()),
+    "lists and arrays of the batch": lambda m, b: m(b[0]).mean() * b[1].tolist()[0][0] * float(b[1].numpy().max()),
+    "new tensors": lambda m, b: (m(b[0]) * torch.tensor([1.0, 2.0]).add_(1) + torch.arange(2)).mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_what_losses_do(name):
+    assert_same(toy.model(), LOSSES[name], toy.batch())
+
+
+def test_a_graph_that_read_the_rows_says_so():
+    assert captured(toy.model(), LOSSES["a branch on the batch"], toy.batch()).of_these_rows
+    assert not captured(toy.model(), LOSSES["new tensors"], toy.batch()).of_these_rows
+
+
+def test_the_key_follows_python_values_and_shapes_and_the_outline_does_not():
+    model, settings = toy.model(), {"weight": 1.0}
+
+    def graph(rows=12, step=0):
+        return captured(model, lambda m, b: toy.loss(m, b) * settings["weight"], toy.batch(step, rows))
+
+    first, shorter = graph(), graph(rows=5)
+    assert first.key == graph(step=1).key != shorter.key
+    settings["weight"] = 2.0
+    assert first.key != graph().key
+    assert first.outline == shorter.outline == graph().outline
+
+
+def test_what_decides_a_branch_is_drawn_once_and_from_the_seed():
+    def loss(model, batch):
+        drawn = torch.rand([], dtype=torch.float64)
+        return model(batch[0]).mean() * 0 + (drawn if drawn < 0.5 else -drawn) + 0 * random.random()
+
+    model, batch = toy.model(), toy.batch()
+    means = [replayed(captured(model, loss, batch, seed=seed % 8), model, batch).item() for seed in range(16)]
+    assert means[:8] == means[8:]
+    assert len(set(means)) == 8
+    assert all(0 <= mean < 0.5 or mean <= -0.5 for mean in means)
+
+
+class Caching(nn.Linear):
+    mask = None
+
+    def __init__(self):
+        super().__init__(4, 2, dtype=torch.float64)
+        self.register_buffer("table", None, persistent=False)
+
+    def forward(self, x):
+        if self.mask is None:
+            self.mask, self.table = torch.ones(4).cumsum(0), torch.arange(2.0).exp()
+        return super().forward(x * self.mask) * self.table
+
+
+def test_a_table_that_the_model_caches_serves_later_captures_and_real_calls():
+    model = Caching()
+    captured(model, toy.loss, toy.batch())
+    assert_same(model, toy.loss, toy.batch())
+
+
+def test_checkpointed_regions_are_marked():
+    for name in ("llama with gradient checkpointing", "lora with reentrant checkpointing"):
+        graph = captured(JOBS[name].model(), None, JOBS[name].batch(0))
+        inside = {node.region is not None for node in graph.nodes if ".mlp" in node.module}
+        assert inside == {True}
+        assert graph.nodes[-1].region is None
+
+
+def branching(model, batch):
+    output = model(batch[0])
+    return output.mean() if output.sum() > 0 else output.max()
+
+
+def clamping(model, batch):
+    model[0].weight.data.clamp_(-1, 1)
+    return toy.loss(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [
+        (branching, r"(?s)depends on the model's parameters.*test_trace.py.*if output.sum\(\) > 0.*data and sharded"),
+        (lambda m, b: (y := m(b[0]))[y > 0].mean(), "decides a shape"),
+        (lambda m, b: oddfleet.Loss(y := toy.loss(m, b), metrics={"it": y.item()}), r"without .item\(\)"),
+        (JOBS["batch norm under a gradient penalty"].loss, "takes a gradient itself.*torch.autograd.grad"),
+        (clamping, "changes the parameter 0.weight"),
+    ],
+)
+def test_what_cannot_be_captured_is_refused_and_leaves_no_trace(loss, words):
+    model = toy.model()
+    before = toy.snapshot(model)
+    with pytest.raises(oddfleet.Error, match=words):
+        captured(model, loss, toy.batch())
+    toy.assert_close(model.state_dict(), before, 0)
+    assert_same(model, toy.loss, toy.batch())
