@@ -40,6 +40,7 @@ from oddfleet.reducers.protocol import Reducer
 from oddfleet.report.inspection import Inspection
 from oddfleet.report.meter import Meter
 from oddfleet.report.recorder import Recorder
+from oddfleet.report.trace import Tracer
 from oddfleet.rows.batch import Batch, read_batch
 from oddfleet.rows.default_loss import DefaultLoss
 from oddfleet.rows.fingerprint import fingerprint, require_same_batch
@@ -148,6 +149,7 @@ class Trainer:
                 self._inspection = Inspection(group, replica, settings.sync, holdings, self._update)
                 self._recorder = Recorder(group, run_dir, probe.fleet)
                 undo.callback(self._recorder.close)
+                self._tracer = Tracer(group)
                 seed = derive_seed(checksum(torch.get_rng_state()), list(holdings.parameters))
                 self._state = TrainingState(
                     Weights(group, model, holdings),
@@ -184,7 +186,7 @@ class Trainer:
     def step(self, batch: Any) -> StepResult:
         """One update from a global batch, which is the same on every rank, or from one of `batches`."""
         group, progress = self._group, self._state.progress
-        with group.call(f"step {progress.steps + 1}"), torch.enable_grad():
+        with group.call(f"step {progress.steps + 1}"), self._tracer.step(progress.steps + 1), torch.enable_grad():
             rows = read_batch(batch)
             self._recorder.begin(progress.run, progress.steps)
             if self._planner.profile is None:
@@ -292,12 +294,21 @@ class Trainer:
         with self._group.call("export"), self._using(weights):
             export_model(self._group, self._state.weights, Path(folder))
 
+    def trace(self, file: Folder, *, steps: int = 3, warmup: int = 1, operators: bool = False) -> None:
+        """After `warmup` more steps, record `steps` of all ranks as one Chrome trace, on the main rank's disk.
+
+        With `operators` it holds `torch.profiler`'s too. TensorBoard finds a file named `*.pt.trace.json`.
+        """
+        with self._group.call("trace"):
+            self._tracer.request(file, steps=steps, warmup=warmup, operators=operators)
+
     def close(self) -> None:
         """Release the connections, and the model, which keeps its trained weights.
 
         A split model is first made whole again, on the CPU, unless it was built on the meta device or doesn't fit.
         """
         with self._undo:
+            self._tracer.close()
             if self._holdings.is_split and not self._failed:
                 self._failed = True  # A second close has no connections.
                 with contextlib.suppress(PeerError), self._group.call("close"):

@@ -165,6 +165,7 @@ class Mesh:
 
     def glance(self, since: float = 0) -> None:
         self.lines.pump(0)
+        self.timeline.poll()
         now = time.monotonic()
         for line in self.lines.peers.values():
             left_early = line.farewell is not None and line.farewell < self.lines.calls
