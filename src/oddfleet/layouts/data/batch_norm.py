@@ -7,7 +7,7 @@ values a channel in all: dx = γ / σ · (dy − Σ dy / N − x̂ · Σ dy · x
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -78,6 +78,10 @@ def global_batch_norm(
     eps: float,
     **_: object,
 ) -> Tensor:
+    if not len(x):  # torch's kernels crash on no rows.
+        row, site = torch.cat([x, x.new_zeros(1, *x.shape[1:])]), replace(site, stand_in=True)
+        settings: dict[str, Any] = {"weight": weight, "bias": bias, "momentum": momentum, "eps": eps}
+        return global_batch_norm(site, row, running_mean, running_var, **settings)[:0]
     dtype = torch.promote_types(x.dtype, torch.float32)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         count, mean, variance = _statistics(site, x.to(dtype))
