@@ -56,7 +56,8 @@ def _sums(layers: tuple[Tensor, ...], k: int, mask: Tensor | None) -> Tensor:
 
 def _loss(sums: Tensor, experts: int) -> Tensor:
     choices, probabilities, tokens = sums.split([experts, experts, 1])
-    return (experts * (choices.detach() * probabilities).sum() / tokens[0].detach() ** 2).float()
+    loss: Tensor = experts * (choices.detach() * probabilities).sum() / tokens[0].detach() ** 2
+    return loss.float()
 
 
 def _is_pooled(function: Callable[..., Any]) -> bool:

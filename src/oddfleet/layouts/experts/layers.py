@@ -1,0 +1,133 @@
+"""Finding a model's layers of experts, ours and transformers', and running one expert from given tensors."""
+
+import inspect
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from oddfleet.nn.fused import fused_count, is_fused, run_fused
+from oddfleet.nn.moe import ExpertList
+from oddfleet.pieces.piece import Box, box_shape, whole_box
+from oddfleet.spec.errors import Error
+
+
+class Part(NamedTuple):
+    """One expert's box of a parameter."""
+
+    name: str
+    box: Box
+    parameter: nn.Parameter
+
+    @property
+    def size(self) -> int:
+        return torch.Size(box_shape(self.box)).numel()
+
+    @property
+    def size_bytes(self) -> int:
+        return self.size * self.parameter.element_size()
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    module: nn.Module
+    """Called with tokens [n, width], their choices [n, k] and their weights [n, k]."""
+    experts: list[dict[str, Part]]
+    """What each expert has for itself, by the names that its module uses. What it shares is of the dense rest."""
+    work: list[int]
+    """The weights that a token meets in each expert."""
+
+    @property
+    def fused(self) -> bool:
+        return not isinstance(self.module, ExpertList)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for expert in self.experts for part in expert.values()]
+
+    @property
+    def is_trained(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.module.parameters())
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+        return inspect.signature(type(self.module).forward).bind(None, *args, **kwargs).args[1:] if kwargs else args
+
+    def out_width(self, tokens: Tensor) -> int:
+        return self.module.out_width if isinstance(self.module, ExpertList) else tokens.shape[1]
+
+    def run(self, expert: int, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        if not isinstance(self.module, ExpertList):
+            return run_fused(self.module, tensors, x)
+        module = self.module[expert]
+        others = {key: tensor for key, tensor in tensors.items() if tensor is not self.experts[expert][key].parameter}
+        return self.module.checked(expert, x, torch.func.functional_call(module, others, (x,)) if others else module(x))
+
+
+def find_layers(model: nn.Module) -> list[Layer]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    shared = _kept_twice(model)
+    layers: list[Layer] = []
+    for name, module in model.named_modules():
+        if any(name.startswith(f"{layer.name}.") for layer in layers):  # Experts within an expert stay with it.
+            continue
+        if hasattr(module, "parameter_name") and is_fused(getattr(module, "get_base_layer", nn.Module)()):
+            raise Error(
+                f"An adapter changes the fused experts of {name} as a whole, so they can't be placed one by one. "
+                "Use layout='data', or leave them out of the adapter's target_parameters."
+            )
+        if isinstance(module, ExpertList):
+            layers.append(_listed(name, module, names, shared))
+        elif is_fused(module):
+            layers.append(_fused(name, module, names, shared))
+    if not layers:
+        raise Error(
+            f"The experts layout found no experts in this {type(model).__name__}. It places those of oddfleet.nn.MoE "
+            "and the fused ones of transformers' models, such as Mixtral's. Use layout='data' or 'auto'."
+        )
+    return layers
+
+
+def _kept_twice(model: nn.Module) -> set[int]:
+    """The parameters that an expert shares with another, or with the rest. A layer that is called twice shares none."""
+    modules = list(model.modules())
+    holders = Counter(id(each) for m in modules for each in (*m._parameters.values(), *m._modules.values()))
+    inner = {
+        module for each in modules if isinstance(each, ExpertList) for expert in each for module in expert.modules()
+    }
+    in_shared_modules = {id(p) for module in inner if holders[id(module)] > 1 for p in module.parameters()}
+    return in_shared_modules | {id(p) for p in model.parameters() if holders[id(p)] > 1}
+
+
+def _listed(name: str, experts: ExpertList, names: dict[int, str], shared: set[int]) -> Layer:
+    for inner, module in experts.named_modules(prefix=name):
+        if isinstance(module, _BatchNorm):
+            raise Error(
+                f"The expert's BatchNorm {inner} needs all its tokens at once, and the experts layout serves them in "
+                "parts. Use layout='data'."
+            )
+    parts = [
+        {key: Part(names[id(p)], whole_box(p.shape), p) for key, p in expert.named_parameters() if id(p) not in shared}
+        for expert in experts
+    ]
+    return Layer(name, experts, parts, [max(1, sum(p.numel() for p in expert.parameters())) for expert in experts])
+
+
+def _fused(name: str, module: nn.Module, names: dict[int, str], shared: set[int]) -> Layer:
+    count, k = fused_count(module), getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+    if isinstance(k, int) and k > count:
+        raise Error(
+            f"The router of {name} picks num_experts_per_tok={k} experts, above their number, {count}. Lower it in "
+            "the model's configuration, or add experts."
+        )
+    if tied := [names[id(p)] for p in module.parameters() if id(p) in shared]:
+        raise Error(f"The fused experts {tied[0]} are tied to another parameter. Use layout='data'.")
+    parts = [
+        {key: Part(names[id(p)], ((e, e + 1), *whole_box(p.shape[1:])), p) for key, p in module.named_parameters()}
+        for e in range(count)
+    ]
+    return Layer(name, module, parts, [sum(part.size for part in each.values()) for each in parts])

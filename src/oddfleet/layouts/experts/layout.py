@@ -1,0 +1,186 @@
+"""The `experts` layout. A piece is one expert's part of a parameter, or a whole parameter of the dense rest.
+
+Passes run as in the `data` layout, with each layer of experts replaced by the service of all ranks. Every rank
+back-propagates its sum of losses, so an expert's gradient is whole where it is made, and needs no sync.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from oddfleet.comm.group import Group
+from oddfleet.layouts.data.layout import DataLayout
+from oddfleet.layouts.data.passes import Pass
+from oddfleet.layouts.experts.checks import Checks
+from oddfleet.layouts.experts.layers import find_layers
+from oddfleet.layouts.experts.seating import Costs, Seating
+from oddfleet.layouts.experts.service import Service
+from oddfleet.layouts.protocol import Context, Listener
+from oddfleet.pieces.move import Places
+from oddfleet.pieces.piece import Piece
+from oddfleet.rows.batch import Batch
+from oddfleet.rows.loss import LossFunction, as_loss
+from oddfleet.rows.modes import with_forwards
+from oddfleet.spec.experts import Experts
+from oddfleet.spec.profile import Rehearsal
+from oddfleet.spec.shares import Split
+from oddfleet.spec.tally import Tally
+
+_WORTH_MEASURING_BYTES = 1_000_000  # Of all experts. Smaller ones start evenly spread, and the steps' timings follow.
+_USUAL_BYTES_PER_SECOND = {"gloo": 1e8, "nccl": 1e10}
+_STATE_OVER_WEIGHTS = 4  # A trained weight, its gradient, and two moments, as Adam has.
+
+
+class ExpertsLayout(DataLayout):
+    lockstep = True
+
+    def __init__(self, options: Experts, context: Context) -> None:
+        self._options, self._replica = options, context.replica
+        layers = find_layers(context.objective.model)
+        self._layers = layers if context.replica.size > 1 else []  # A rank that has all experts runs them as they are.
+        self._checks = Checks(self._layers, context.holdings)
+        self._diagnostics: dict[str, float] = {}
+        self._step_seconds: deque[float] = deque(maxlen=5)
+        self._training = False
+        super().__init__(options, context)
+        self._objective = dataclasses.replace(self._objective, loss=functools.partial(self._loss, self._objective.loss))
+
+    def prepare(self, batch: Batch, split: Split) -> Rehearsal:
+        with with_forwards(self._service.understudies()):
+            return super().prepare(batch, split)
+
+    def backward(
+        self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
+    ) -> Tally:
+        self._service.begin()
+        tally, effort = super().backward(batch, split, trained, factor, listener), self._service.effort
+        self._checks.after_passes([*self._profile.buffer_rules, *tally.changed_buffers])
+        tally.loads = dict(vars(effort))
+        # Shares divide the dense work, so that is the time that they must follow.
+        tally.busy_seconds = max(tally.busy_seconds - effort.seconds, 0.0)
+        self._diagnostics = {"experts_borrowed": effort.experts_borrowed, "experts_moved": 0}
+        return tally
+
+    def commit(self, tallies: Sequence[Tally]) -> None:
+        super().commit(tallies)
+        if not self._layers:
+            return
+        size, before = self._replica.size, list(self._seating.owners)
+        own = tallies if len(tallies) == size else tallies[self._group.rank - self._replica.rank :][:size]
+        served = [tally.loads["choices_served"] for tally in own]
+        self._diagnostics["choices_served"] = served[self._replica.rank] / (sum(served) or 1)
+        dense_seconds = max(tally.busy_seconds + (tally.lead_seconds or 0) for tally in tallies)
+        self._step_seconds.append(dense_seconds + max(tally.loads["seconds"] for tally in tallies))
+
+        places = [tallies[place::size] for place in range(size)]
+        self._seating.time(
+            [{key: sum(tally.loads[key] for tally in place) for key in ("seconds", "work")} for place in places],
+            [_seconds_per_row(place) for place in places],
+        )
+        if self._context.may_move:
+            if moved := self._seating.revise([tally.loads["loads"] for tally in tallies], len(tallies) // size):
+                with self._group.span("moving experts"):
+                    self._holdings.place(self._placement(moved))
+            old, new = (itertools.chain(*owners) for owners in (before, self._seating.owners))
+            self._diagnostics["experts_moved"] = sum(a != b for a, b in zip(old, new, strict=True))
+
+    def predict(
+        self, batch: Batch, split: Split, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
+    ) -> Any:
+        def served(model: Any, rows: Any) -> Any:
+            result = call(model, rows)
+            self._service.finish(training=False)
+            return result
+
+        return super().predict(batch, split, peers, served, padding)
+
+    def diagnostics(self) -> dict[str, float]:
+        held = sum(owners.count(self._replica.rank) for owners in self._seating.owners)
+        return {"experts_held": held, **self._diagnostics} if self._layers else {}
+
+    def describe(self) -> str:
+        counts = [sum(owners.count(rank) for owners in self._seating.owners) for rank in range(self._replica.size)]
+        layers = f"{len(self._layers)} layer{'s' * (len(self._layers) > 1)}"
+        return f"Experts by rank, of {sum(counts)} in {layers}: {', '.join(map(str, counts))}" if self._layers else ""
+
+    def predicted_seconds(self) -> float | None:
+        return statistics.median(self._step_seconds) if self._step_seconds else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._seating.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seating.load_state_dict(state)
+        self._holdings.place(self._placement(range(len(self._layers))))
+
+    def _place(self) -> None:
+        holdings, parts = self._holdings, [part for layer in self._layers for part in layer.parts]
+        optimized = {name for groups in holdings.groups() for names in groups for name in names}
+        if layers := [layer for layer in self._layers if any(part.name in optimized for part in layer.parts)]:
+            holdings.require_cut("elements" if any(layer.fused for layer in layers) else "tensors", "experts")
+        trained = holdings.trained_names()
+
+        def state_bytes(name: str, size_bytes: int) -> int:
+            return size_bytes * (_STATE_OVER_WEIGHTS if name in trained else 1)
+
+        costs = [
+            Costs(
+                layer.work,
+                [sum(part.size_bytes for part in expert.values()) for expert in layer.experts],
+                [sum(state_bytes(part.name, part.size_bytes) for part in each.values()) for each in layer.experts],
+            )
+            for layer in self._layers
+        ]
+        dense = holdings.parameters.keys() - {part.name for part in parts}
+        dense_bytes = sum(state_bytes(name, holdings.parameters[name].nbytes) for name in dense)
+        budgets = [int(min(place)) for place in self._context.by_place(self._context.budgets)]
+        speeds, rate = self._measure(sum(part.size_bytes for part in parts))
+        self._seating = Seating(self._options, costs, speeds, budgets, dense_bytes, rate, self._context.shares is None)
+        self._service = Service(self._replica, self._layers, self._seating, holdings, self._options.chunks)
+        holdings.place(holdings.everywhere() | self._placement(range(len(self._layers))))
+        self._model.to(self._group.device)
+
+    def _measure(self, expert_bytes: int) -> tuple[list[float], float]:
+        """The speed at each place of a replica, and the rate of its links. Fixed shares promise the same bits in
+        every run, so with them nothing is measured."""
+        context, size, rate = self._context, self._replica.size, _USUAL_BYTES_PER_SECOND[self._group.backend]
+        if context.shares:
+            return [sum(place) for place in context.by_place(context.shares)], rate
+        if size == 1 or expert_bytes < _WORTH_MEASURING_BYTES:
+            return [1.0] * size, rate
+        links = [context.probe.link(rank - 1, rank) for rank in range(self._group.size) if rank % size]
+        speeds = [sum(place) for place in context.by_place([d.flops_per_second for d in context.probe.fleet().devices])]
+        return speeds, min(link.bytes_per_second for link in links)
+
+    def _placement(self, indices: Iterable[int]) -> dict[str, Places]:
+        placement: dict[str, dict[Any, tuple[int, ...]]] = {}
+        for index in indices:
+            for expert, owner in zip(self._layers[index].experts, self._seating.owners[index], strict=True):
+                for part in expert.values():
+                    placement.setdefault(part.name, {})[part.box] = (owner,)
+        return dict(placement)
+
+    @contextlib.contextmanager
+    def _during(self, kind: str, this: Pass) -> Iterator[None]:
+        self._training = kind == "training"
+        with with_forwards(self._service.forwards(self._training, this.stand_in)):
+            yield
+
+    def _loss(self, loss: LossFunction, model: Any, rows: Any) -> Any:
+        answer = loss(model, rows)
+        ends = self._service.finish(self._training)
+        if ends and isinstance(mean := as_loss(answer).mean, Tensor):
+            return as_loss(answer)._replace(mean=mean + sum(end.sum() for end in ends))
+        return answer
+
+
+def _seconds_per_row(tallies: Sequence[Tally]) -> float:
+    rows = sum(tally.rows for tally in tallies)
+    return sum(tally.busy_seconds for tally in tallies if tally.rows) / rows if rows else 0.0

@@ -1,0 +1,166 @@
+"""A rank's service of its experts to the others of its replica.
+
+It goes in rounds. Each rank says which layer it has reached, or that its forward pass is over, and all serve the
+first of those layers. So a rank may skip a layer, or stop generating sooner than another.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oddfleet.comm.device import synchronize
+from oddfleet.comm.group import Group
+from oddfleet.comm.raw import dtype_name, dtype_named
+from oddfleet.layouts.experts.dispatch import Dispatch, Request, destinations
+from oddfleet.layouts.experts.layers import Layer
+from oddfleet.layouts.experts.seating import Seating
+from oddfleet.nn.mix import mix, runs_of
+from oddfleet.pieces.holdings import Holdings
+from oddfleet.spec.placement import Loans
+
+_CHUNK_SECONDS, _MOST_CHUNKS = 0.03, 4
+_CALL_TOKENS = 16  # What a call of an expert costs, whatever its tokens.
+
+
+@dataclass
+class Effort:
+    """Of this rank in one step."""
+
+    loads: list[list[int]]
+    """Its own choices of each expert of each layer."""
+    seconds: float = 0.0
+    work: int = 0
+    choices_served: int = 0
+    experts_borrowed: int = 0
+
+
+@dataclass
+class Service:
+    group: Group
+    layers: Sequence[Layer]
+    seating: Seating
+    holdings: Holdings
+    chunks: int | None
+    effort: Effort = field(init=False)
+    _loose_ends: list[Tensor] = field(default_factory=list)
+    _since: float | None = None
+
+    def __post_init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
+        self.effort, self._since = Effort([[0] * len(layer.experts) for layer in self.layers]), None
+
+    def forwards(self, training: bool, stand_in: bool) -> dict[nn.Module, Callable[..., Any]]:
+        """What takes the place of the layers' own in one pass. A stand-in's tokens must give no expert a gradient."""
+        self._loose_ends = []
+        forward = functools.partial(torch.compiler.disable(self._forward), training, training and stand_in)
+        return {layer.module: functools.partial(forward, index) for index, layer in enumerate(self.layers)}
+
+    def understudies(self) -> dict[nn.Module, Callable[..., Any]]:
+        """For a rehearsal, which each rank makes alone: its own experts play the others' parts as well."""
+
+        def forward(index: int, *args: Any, **kwargs: Any) -> Tensor:
+            layer, held = self.layers[index], self.held(index)
+            (tokens, choices, weights), cast = layer.arguments(args, kwargs), list(held)
+
+            def call(expert: int, x: Tensor) -> Tensor:
+                expert = expert if expert in held else cast[expert % len(cast)]
+                return layer.run(expert, held[expert], x)
+
+            runs = runs_of(choices, len(layer.experts)) if held else {}
+            return mix(tokens.new_zeros(len(tokens), layer.out_width(tokens)), tokens, weights, runs, call)
+
+        uncompiled = torch.compiler.disable(forward)
+        return {layer.module: functools.partial(uncompiled, index) for index, layer in enumerate(self.layers)}
+
+    def finish(self, training: bool) -> list[Tensor]:
+        """Serve until every rank's forward pass is over. Backward must reach the empty tensors that this returns."""
+        self._serve_until(None, training)
+        ends, self._loose_ends = self._loose_ends, []
+        return ends
+
+    def held(self, index: int) -> dict[int, dict[str, Tensor]]:
+        mine = [expert for expert, owner in enumerate(self.seating.owners[index]) if owner == self.group.rank]
+        return {
+            expert: {
+                key: next(piece.tensor for piece in self.holdings.of(part.name) if piece.box == part.box)
+                for key, part in self.layers[index].experts[expert].items()
+            }
+            for expert in mine
+        }
+
+    def _forward(self, training: bool, silent: bool, index: int, *args: Any, **kwargs: Any) -> Tensor:
+        layer, owners = self.layers[index], self.seating.owners[index]
+        tokens, choices, weights = layer.arguments(args, kwargs)
+        choices = torch.full_like(choices, len(owners)) if silent else choices
+        loads = torch.bincount(choices.flatten(), minlength=len(owners) + 1)[: len(owners)]
+        counts = torch.cat([loads, destinations(choices, owners, self.group.size).any(2).sum(1)]).tolist()
+        request = Request(
+            index,
+            torch.is_grad_enabled(),
+            tokens.shape[1],
+            choices.shape[1],
+            [dtype_name(tokens.dtype), dtype_name(weights.dtype)],
+            [torch.is_grad_enabled() and each.requires_grad for each in (tokens, weights)],
+            counts[: len(owners)],
+            counts[len(owners) :],
+        )
+        if torch._C._current_graph_task_id() == -1:  # Not a checkpoint's second forward.
+            self.effort.loads[index] = [a + b for a, b in zip(self.effort.loads[index], request.loads, strict=True)]
+        return self._serve(self._serve_until(request, training), training, tokens, choices, weights)
+
+    def _serve_until(self, own: Request | None, training: bool) -> list[Request]:
+        """Serve the layers that others want first. Returns all ranks' requests for this one's."""
+        while True:
+            requests = [each and Request(*each) for each in self.group.exchange("a layer of experts", own)]
+            if not any(requests):
+                return []
+            first = min(filter(None, requests), key=lambda request: request[:2])
+            idle = first._replace(gradients=[False] * 2, loads=[0] * len(first.loads), sizes=[0] * len(first.sizes))
+            agreed = [each if each and each[:2] == first[:2] else idle for each in requests]
+            if agreed[self.group.rank] is not idle:
+                return agreed
+            shapes, dtypes = (first.width, first.k, first.k), (first.dtypes[0], "int64", first.dtypes[1])
+            nothing = [
+                torch.empty(0, size, dtype=dtype_named(dtype), device=self.group.device)
+                for size, dtype in zip(shapes, dtypes, strict=True)
+            ]
+            with torch.set_grad_enabled(first.grad_enabled):
+                self._loose_ends.append(self._serve(agreed, training, *nothing))
+
+    def _serve(self, requests: list[Request], training: bool, *tensors: Tensor) -> Tensor:
+        self._clock(True)
+        index = requests[0].layer
+        layer, owners = self.layers[index], self.seating.owners[index]
+        lends = training and requests[0].grad_enabled
+        loans = self.seating.loans(index, [each.loads for each in requests]) if lends else Loans()
+        self.effort.experts_borrowed += sum(rank == self.group.rank for rank, _ in loans)
+        run, chunks = functools.partial(self._run, layer), self.chunks or self._chunks(requests)
+        out = Dispatch(self.group, layer, owners, requests, loans, chunks, self.held(index), run, self._clock)(*tensors)
+        self._clock(False)
+        return out
+
+    def _run(self, layer: Layer, expert: int, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        self.effort.choices_served += len(x)
+        self.effort.work += (len(x) + _CALL_TOKENS) * layer.work[expert]
+        return layer.run(expert, tensors, x)
+
+    def _chunks(self, requests: Sequence[Request]) -> int:
+        """Each costs a call of every expert, so only a transfer that takes a while is cut."""
+        most_bytes = max(
+            (sum(each.sizes) - each.sizes[rank]) * each.width * dtype_named(each.dtypes[0]).itemsize
+            for rank, each in enumerate(requests)
+        )
+        return min(max(math.floor(most_bytes / self.seating.bytes_per_second / _CHUNK_SECONDS), 1), _MOST_CHUNKS)
+
+    def _clock(self, entering: bool) -> None:
+        synchronize(self.group.device)
+        now = self.group.working_seconds()
+        self.effort.seconds += 0 if self._since is None else now - self._since
+        self._since = now if entering else None

@@ -1,0 +1,127 @@
+"""The table's jobs with a mixture put into each model, and jobs of mixtures under every layout that splits rows."""
+
+import dataclasses
+from functools import partial
+
+import torch
+from torch import nn
+
+import oddfleet
+from tests import hf_models as hf
+from tests import mixtures
+from tests.exactness import table
+from tests.exactness.suite import Fleet, exactness_test
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job(table.Job):
+    def __reduce__(self):
+        return _job, (next(name for name, job in JOBS.items() if job is self),)
+
+
+def _job(name):
+    return JOBS[name]
+
+
+def _with_a_mixture(build):
+    """After the model's first linear layer."""
+    model = build()
+    linear = next(module for module in model.modules() if isinstance(module, nn.Linear))
+    width = linear.out_features
+    linear.moe = oddfleet.nn.MoE([mixtures.Expert(width, 3) for _ in range(3)], width, balance=0)
+    linear.register_forward_hook(lambda module, _, y: y + module.moe(y))
+    return model
+
+
+def _ours(model=mixtures.Mixture, loss=mixtures.loss, batch=mixtures.batch, **changes):
+    return Job(model, loss, batch, **changes)
+
+
+def _theirs(model, **changes):
+    return Job(model, None, hf.text, tolerance=2e-5, **changes)
+
+
+def _unbalanced(**options):
+    return partial(mixtures.Mixture, balance=0, z_loss=0, **options)
+
+
+def _skipping(model, batch):
+    """Some rows skip a layer, so that ranks reach different ones, and different numbers of them."""
+    x, y, mask, labelled, kinds = batch
+    terms = [
+        (model(x[rows], mask[rows], layers) - y[rows])[labelled[rows]].square().sum()
+        for kind, layers in enumerate([(1,), (0, 1), ()])
+        if (rows := kinds == kind).any()
+    ]
+    return sum(terms) / labelled.sum(), labelled.sum()
+
+
+def _freeze_in_turns(step, model, _):
+    model.requires_grad_(step != 1).last.requires_grad_(True)
+    model.layers[0].experts[1].requires_grad_(step < 2)
+    model.layers[1].experts[0].down.requires_grad_(step % 2 == 1)
+
+
+def _normed(width, hidden):
+    return nn.Sequential(nn.Linear(width, hidden), nn.BatchNorm1d(hidden), nn.Linear(hidden, width))
+
+
+_SGD = {"optimizers": ("sgd",)}
+JOBS = {
+    f"table: {name}": Job(**vars(job) | {"model": partial(_with_a_mixture, job.model)})
+    for name, job in table.JOBS.items()
+    if job.loss is not None and name != "complex weights"
+} | {
+    "ours": _ours(optimizers=("sgd", "adamw", "adafactor")),
+    "ours with capacity": _ours(partial(mixtures.Mixture, capacity=0.9), options={"clip_norm": 0.1}),
+    "ours, top-1 of one expert": _ours(partial(mixtures.Mixture, 1, 1), **_SGD),
+    "ours, top-3 with few tokens": _ours(
+        partial(mixtures.Mixture, 9, 3), batch=lambda step: mixtures.batch(step, [1, 2, 5, 1][step], 2)
+    ),
+    "ours, lopsided": _ours(mixtures.lopsided, options={"clip_value": 0.02}),
+    "ours, checkpointed": _ours(partial(mixtures.Mixture, capacity=1.2, reentrant=False), **_SGD),
+    "ours, checkpointed reentrantly": _ours(_unbalanced(reentrant=True), mixtures.plain_loss, **_SGD),
+    "ours in microbatches": _ours(_unbalanced(), mixtures.plain_loss, options={"microbatch_size": 2}),
+    "ours, frozen in turns": _ours(before_step=_freeze_in_turns, optimizers=("adamw",)),
+    "ours, skipped by some rows": _ours(
+        _unbalanced(), _skipping, lambda step: (*mixtures.batch(step), (torch.arange(12) // 4 + step) % 3), **_SGD
+    ),
+    "ours with batch norm": _ours(partial(mixtures.Mixture, 3, expert=_normed), **_SGD),
+    "mixtral": _theirs(mixtures.mixtral, optimizers=("sgd", "adamw", "adafactor")),
+    "mixtral, checkpointed": _theirs(lambda: hf.checkpointed(mixtures.mixtral()), options={"clip_norm": 0.1}, **_SGD),
+    "mixtral with lora": _theirs(lambda: hf.lora(mixtures.mixtral(initializer_range=0.1)), **_SGD),
+    "qwen": _theirs(mixtures.qwen, optimizers=("adamw",)),
+    "olmoe": _theirs(mixtures.olmoe, **_SGD),
+    "gpt-oss": _theirs(mixtures.gpt_oss, **_SGD),
+}
+
+_RESTLESS = "rebalance=1,lend=true"
+_CHIEF = "^(ours|ours with capacity|ours, top.*|mixtral)/(sgd|adamw)"
+
+test_experts_apart_get_what_one_process_gets = exactness_test(
+    {
+        "2 ranks, changing": Fleet(
+            f"experts:{_RESTLESS},chunks=2", 2, [(3, 1), (0, 1), (1, 2), (1, 0)], without="^table.*/(adamw|fused)"
+        ),
+        "2 ranks, measured": Fleet("experts", 2, only="^(ours|mixtral)/sgd"),
+        "3 ranks, one idle": Fleet("experts", 3, (3, 1, 0), only=_CHIEF),
+        "4 ranks, the main one idle": Fleet(f"experts:{_RESTLESS}", 4, (0, 5, 1, 2), only=f"{_CHIEF}|skipped"),
+        "2 replicas of 2": Fleet(f"experts:replicas=2,{_RESTLESS}", 4, (2, 1, 1, 1), only=_CHIEF),
+        "a GPU and a CPU": Fleet(f"experts:{_RESTLESS},chunks=2", ["cuda:0", "cpu"], (3, 1)),
+        "2 GPUs": Fleet(f"experts:{_RESTLESS},chunks=2", ["cuda:0", "cuda:1"], (1, 2)),
+    },
+    refused={
+        "gradient penalty": ["create_graph", "layout='data'"],
+        "ours with batch norm": ["BatchNorm layers.0.experts.0.1", "layout='data'"],
+        "mixtral/adafactor": ["Adafactor", "data"],
+    },
+    jobs=JOBS,
+)
+
+test_a_router_sees_the_global_batch_under_other_layouts = exactness_test(
+    {
+        "data": Fleet("data", 3, (3, 0, 1), only="^(ours.*|mixtral|olmoe)/sgd"),
+        "replicas of one rank": Fleet("experts:replicas=2", 2, (3, 1), only="^mixtral/adafactor"),
+    },
+    jobs=JOBS,
+)
