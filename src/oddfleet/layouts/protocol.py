@@ -10,10 +10,13 @@ from oddfleet.pieces.piece import Piece
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.loss import Objective
 from oddfleet.rows.memory import RowLimit
-from oddfleet.spec.fleet import Fleet, Link
+from oddfleet.spec.budget import Room
+from oddfleet.spec.errors import Error
+from oddfleet.spec.fleet import Collective, Fleet, Link
 from oddfleet.spec.profile import Profile, Rehearsal
 from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
+from oddfleet.spec.text import format_bytes
 
 
 class Listener(Protocol):
@@ -36,8 +39,20 @@ class Probe(Protocol):
 
     def link(self, source: int, target: int) -> Link: ...
 
-    def rehearse(self, batch: Batch) -> Rehearsal:
-        """Run the loss on a few rows, each rank for itself, and set the limit of rows in a pass."""
+    def speeds(self, seconds: float = 0.25) -> tuple[float, ...]:
+        """Each rank's FLOP/s."""
+
+    def collectives(self, among: Group, most_bytes: float) -> tuple[Collective, ...]:
+        """Those that move shards of unequal size, among some ranks, timed on tensors up to about that size."""
+
+    def rooms(self, *, offloaded: bool = False) -> list[Room]:
+        """Each rank's memory. With `offloaded`, also that of a GPU's host."""
+
+    def rehearse(self, batch: Batch, group: Group | None = None, room_bytes: float | None = None) -> Rehearsal:
+        """Run the loss on a few rows, each rank for itself, and set the limit of rows in a pass.
+
+        A layout may give the group through which ranks talk meanwhile, and what it has left for activations.
+        """
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,17 @@ class Context:
     def by_place(self, values: Sequence[float]) -> list[Sequence[float]]:
         """For each place in a replica, the values of the ranks that have it."""
         return [values[place :: self.replica.size] for place in range(self.replica.size)]
+
+    def require_room_for_the_model(self) -> None:
+        """Refuse a budget of the user's that can't hold all of it. All ranks call this."""
+        for rank, room in enumerate(self.probe.rooms()):
+            if room.is_given and (needed_bytes := sum(self.holdings.stored_bytes().values())) > room.budget_bytes:
+                raise Error(
+                    f"The model does not fit. With gradients and optimizer state it needs {format_bytes(needed_bytes)} "
+                    f"on every rank, and the memory budget of rank {self.group.name(rank)} is "
+                    f"{format_bytes(room.budget_bytes)}. Raise that, or split the model over the ranks' "
+                    f"{format_bytes(sum(self.budgets))} with layout='sharded'."
+                )
 
 
 class Layout(Protocol):

@@ -18,7 +18,7 @@ from oddfleet.pieces.move import Places, Spread, move
 from oddfleet.pieces.piece import Box, Piece, hollow, whole_box
 from oddfleet.pieces.pointing import Pointing
 from oddfleet.pieces.relocate import outline, relocate
-from oddfleet.pieces.separable import Cut, finest_cut
+from oddfleet.pieces.separable import Cut, finest_cut, state_per_element
 from oddfleet.spec.errors import Error
 
 Placement = Mapping[str, Places]
@@ -93,6 +93,19 @@ class Holdings:
                 piece.tensor.requires_grad_(self.parameters[piece.name].requires_grad)
         names = self.trained_names()
         return [piece for piece in self.pieces if piece.name in names]
+
+    def stored_bytes(self) -> dict[str, int]:
+        """What each whole parameter takes in training, with its gradient, its optimizer state and its average."""
+        copies = dict.fromkeys(trained := self.trained_names(), 2.0)
+        for optimizer, groups in zip(self._optimizers, self.groups(), strict=True):
+            state = state_per_element(optimizer)
+            for name in trained.intersection(itertools.chain(*groups)):
+                copies[name] += state
+        return {
+            name: round(p.nbytes * copies.get(name, 1))
+            + (p.numel() * max(4, p.element_size()) if self._average and name in trained else 0)
+            for name, p in self.parameters.items()
+        }
 
     def bytes_to_come(self) -> int:
         """For gradients, and for two moments, as Adam has, where an optimizer has made no state yet."""

@@ -34,6 +34,19 @@ def finest_cut(optimizer: Optimizer) -> Cut:
     return "elements" if _alike(joined - a[0], alone - a[0]) else "tensors"
 
 
+def state_per_element(optimizer: Optimizer) -> float:
+    """How many numbers it keeps for each of a parameter's. Adam's two, if it can't be tried."""
+    parameter = nn.Parameter(torch.ones(64, 64, dtype=torch.float32, device="cpu"))
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+            twin = _twin(optimizer, [parameter])
+            parameter.grad = parameter.detach().clone()
+            twin.step()
+    except Exception:
+        return 2
+    return sum(x.nbytes for x in twin.state[parameter].values() if isinstance(x, Tensor)) / parameter.nbytes
+
+
 def _trained(like: Optimizer, histories: Sequence[Tensor]) -> list[Tensor]:
     parameters = [nn.Parameter(history[0].clone()) for history in histories]
     optimizer = _twin(like, parameters)

@@ -4,27 +4,63 @@ import functools
 
 from oddfleet.comm.group import Group
 from oddfleet.pieces.holdings import Holdings
-from oddfleet.probe.fleet import probe_fleet
-from oddfleet.probe.links import probe_link
-from oddfleet.probe.memory import rank_memory
+from oddfleet.probe.fleet import measure_flops, probe_fleet
+from oddfleet.probe.links import probe_link, probe_uneven
+from oddfleet.probe.memory import free_host_bytes, rank_memory, resident_bytes
 from oddfleet.probe.rehearsal import rehearse
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.loss import Objective
 from oddfleet.rows.memory import RowLimit
+from oddfleet.spec.budget import Room
+from oddfleet.spec.fleet import Collective
 from oddfleet.spec.profile import Rehearsal
+
+_GROWTH_BYTES = 64 << 20  # Code and buffers that a process touches only once it trains.
+_USABLE = 0.85  # Of the free memory. The rest is for fragmentation and for other programs.
+_LEAST_ROOM = 0.2  # Of the free memory, however much gradients and the optimizer are expected to take.
 
 
 class Instruments:
     def __init__(
-        self, group: Group, objective: Objective, holdings: Holdings, limit: RowLimit, budget_bytes: int
+        self,
+        group: Group,
+        objective: Objective,
+        holdings: Holdings,
+        limit: RowLimit,
+        budget_bytes: int,
+        is_given: bool = False,
     ) -> None:
-        self._budget_bytes = budget_bytes
+        """`is_given`: the budget is the user's, and so covers all that the process holds on its device."""
         self._group, self._objective, self._holdings, self._limit = group, objective, holdings, limit
+        on_host = is_given and group.device.type == "cpu"
+        overhead_bytes = max(0, resident_bytes() - self._held_bytes()) + _GROWTH_BYTES if on_host else 0
+        self._room = Room(budget_bytes, overhead_bytes, None, is_given)
+        self._speeds: tuple[float, ...] | None = None
         self.fleet = functools.cache(functools.partial(probe_fleet, group))
         self.link = functools.cache(functools.partial(probe_link, group))
 
-    def rehearse(self, batch: Batch) -> Rehearsal:
-        trained, reserved_bytes = self._holdings.trained(), self._holdings.bytes_to_come()
-        held_bytes = sum(p.tensor.nbytes for p in self._holdings.pieces if p.tensor.device == self._group.device)
-        free_bytes = max(0, min(rank_memory(self._group).free_bytes, self._budget_bytes - held_bytes))
-        return rehearse(self._group, self._objective, batch, trained, self._limit, free_bytes, reserved_bytes)
+    def speeds(self, seconds: float = 0.25) -> tuple[float, ...]:
+        if self._speeds is None:
+            self._group.exchange("the start of the timing")  # Ranks that share cores must be timed at the same moment.
+            self._speeds = tuple(self._group.exchange("the speeds", measure_flops(self._group.device, seconds)))
+        return self._speeds
+
+    def collectives(self, among: Group, most_bytes: float) -> tuple[Collective, ...]:
+        return probe_uneven(among, most_bytes)
+
+    def rooms(self, *, offloaded: bool = False) -> list[Room]:
+        group = self._group
+        host_bytes = free_host_bytes(group) if offloaded and group.device.type != "cpu" else None
+        return [Room(*fields) for fields in group.exchange("the memory", self._room._replace(host_bytes=host_bytes))]
+
+    def rehearse(self, batch: Batch, group: Group | None = None, room_bytes: float | None = None) -> Rehearsal:
+        if room_bytes is None:
+            budget_bytes = self._room.budget_bytes - self._held_bytes()
+            if budget_bytes > self._room.overhead_bytes:
+                budget_bytes -= self._room.overhead_bytes
+            free_bytes = max(0, min(rank_memory(self._group).free_bytes, budget_bytes))
+            room_bytes = max(_USABLE * free_bytes - self._holdings.bytes_to_come(), _LEAST_ROOM * free_bytes)
+        return rehearse(group or self._group, self._objective, batch, self._holdings, self._limit, room_bytes)
+
+    def _held_bytes(self) -> int:
+        return sum(p.tensor.nbytes for p in self._holdings.pieces if p.tensor.device == self._group.device)

@@ -32,6 +32,10 @@ def rank_memory(group: Group) -> Memory:
     return Memory(total // sharers, free // sharers)
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def free_host_bytes(group: Group) -> int:
     """This rank's part of its host's free memory."""
     return host_memory().free_bytes // sum(member.host == group.members[group.rank].host for member in group.members)

@@ -6,7 +6,6 @@ Buffers are put back and gradients dropped. The caller keeps the random generato
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.pieces.buffers import Snapshot, buffer_slots
+from oddfleet.pieces.holdings import Holdings
 from oddfleet.pieces.piece import Piece
 from oddfleet.probe.split_check import check_split
 from oddfleet.rows.backward import backward, graph_nodes
@@ -34,29 +34,23 @@ _FIRST_ROWS = 2  # The fewest that BatchNorm takes.
 _CHECKED_ROWS = 5
 _LONG_ENOUGH_SECONDS = 0.15
 _PEAK_OVER_SAVED = 1.5  # Backward needs room for its temporaries, beside the tensors that forward saved.
-_USABLE = 0.85  # Of the free memory. The rest is for fragmentation and for other programs.
-_LEAST_ROOM = 0.2  # Of the free memory, however much gradients and the optimizer are expected to take.
 
 
 def rehearse(
-    group: Group,
-    objective: Objective,
-    batch: Batch,
-    trained: Sequence[Piece],
-    limit: RowLimit,
-    free_bytes: int,
-    reserved_bytes: int,
+    group: Group, objective: Objective, batch: Batch, holdings: Holdings, limit: RowLimit, room_bytes: float
 ) -> Rehearsal:
-    """Learn what can be learnt, and set `limit`'s estimate. `reserved_bytes` are yet to be allocated for the update."""
-    room_bytes = max(_USABLE * free_bytes - reserved_bytes, _LEAST_ROOM * free_bytes)
+    """Learn what can be learnt, and set `limit`'s estimate so that a pass's activations fit in `room_bytes`."""
+    trained, bytes_per_row = holdings.trained(), None
 
     def first(rows: int) -> range:
         return batch.held[: min(rows, limit.rows(batch))]
 
     def observe() -> Profile:
+        nonlocal bytes_per_row
         rows = first(_FIRST_ROWS)
-        profile, saved_bytes = _observe(objective, batch, rows, trained)
-        limit.estimate = max(1.0, room_bytes * len(rows) / (_PEAK_OVER_SAVED * saved_bytes + 1)) * limit.growth(batch)
+        profile, saved_bytes = _observe(objective, batch, rows, trained, holdings.pieces)
+        bytes_per_row = (_PEAK_OVER_SAVED * saved_bytes + 1) / len(rows)
+        limit.estimate = max(1.0, room_bytes / bytes_per_row) * limit.growth(batch)
         if group.size == 1 and limit.rows(batch) == batch.rows:
             return profile
         # Where a pass takes one row, two still fit without gradients. Otherwise the loss may take gradients itself.
@@ -64,7 +58,7 @@ def rehearse(
             return check_split(objective, batch, batch.held[: max(2, len(first(_CHECKED_ROWS)))], profile)
 
     def time_of(rows: int) -> tuple[int, float]:
-        return len(first(rows)), _time(objective, batch, first(rows))
+        return len(first(rows)), _time(group, objective, batch, first(rows), trained)
 
     norms = [module for module in objective.model.modules() if isinstance(module, nn.SyncBatchNorm)]
     with with_forwards({norm: local_forward(norm) for norm in norms}):
@@ -79,7 +73,7 @@ def rehearse(
             too_short = bool(timed and timed[1] < _LONG_ENOUGH_SECONDS and timed[0] == wanted < most)
             wanted = min(most, 4 * wanted) if too_short else wanted
             more = any(group.exchange("a timed rehearsal", too_short))
-    return Rehearsal(profile, seconds_per_row)
+    return Rehearsal(profile, seconds_per_row, bytes_per_row)
 
 
 class _RanOut(Exception):
@@ -104,7 +98,9 @@ def _if_possible(attempt: Callable[[], T], batch: Batch, limit: RowLimit, device
         free_caches(device)
 
 
-def _observe(objective: Objective, batch: Batch, rows: range, trained: Sequence[Piece]) -> tuple[Profile, int]:
+def _observe(
+    objective: Objective, batch: Batch, rows: range, trained: Sequence[Piece], held: Sequence[Piece]
+) -> tuple[Profile, int]:
     order: dict[str, None] = {}
     couplings: list[None] = []
     topics: list[str] = []
@@ -117,12 +113,17 @@ def _observe(objective: Objective, batch: Batch, rows: range, trained: Sequence[
         couplings.append(None)
         return x
 
-    with _undone(objective, rows), gathering(couple), shared_by(topics.append), contextlib.ExitStack() as hooks:
+    with (
+        _undone(objective, rows, trained),
+        gathering(couple),
+        shared_by(topics.append),
+        contextlib.ExitStack() as hooks,
+    ):
         for piece in trained:
             hook = piece.tensor.register_post_accumulate_grad_hook(lambda _, name=piece.label: arrived(name))
             hooks.callback(hook.remove)
         outcome = objective(batch, rows)
-        saved_bytes = _saved_bytes(objective, outcome)
+        saved_bytes = _saved_bytes(objective, outcome, held)
         backward(outcome.mean, 1)
         sparse = [piece.label for piece in trained if piece.tensor.grad is not None and piece.tensor.grad.is_sparse]
     carries = outcome.carry is not None
@@ -130,17 +131,17 @@ def _observe(objective: Objective, batch: Batch, rows: range, trained: Sequence[
     return profile, saved_bytes
 
 
-def _time(objective: Objective, batch: Batch, rows: range) -> float:
-    with _undone(objective, rows):
+def _time(group: Group, objective: Objective, batch: Batch, rows: range, trained: Sequence[Piece]) -> float:
+    with _undone(objective, rows, trained):
         synchronize(objective.device)
-        start = time.perf_counter()
+        start = group.working_seconds()
         backward(objective(batch, rows).mean, 1)
         synchronize(objective.device)
-        return time.perf_counter() - start
+        return group.working_seconds() - start
 
 
 @contextlib.contextmanager
-def _undone(objective: Objective, rows: range) -> Iterator[None]:
+def _undone(objective: Objective, rows: range, trained: Sequence[Piece]) -> Iterator[None]:
     before = Snapshot(buffer_slots(objective.model))
     try:
         with torch.enable_grad():
@@ -152,11 +153,13 @@ def _undone(objective: Objective, rows: range) -> Iterator[None]:
     finally:
         before.restore()
         objective.model.zero_grad()
+        for piece in trained:
+            piece.tensor.grad = None
 
 
-def _saved_bytes(objective: Objective, outcome: Outcome) -> int:
+def _saved_bytes(objective: Objective, outcome: Outcome, held: Sequence[Piece]) -> int:
     """What forward keeps for backward, without the weights and autocast's copies of them."""
-    weights = list(objective.model.parameters())
+    weights = [*objective.model.parameters(), *(piece.tensor for piece in held)]
     skipped = {weight.untyped_storage().data_ptr() for weight in weights}
     shapes = {tuple(sorted(weight.shape)) for weight in weights} if objective.autocast_dtype else set()
     storages = {}
@@ -164,7 +167,8 @@ def _saved_bytes(objective: Objective, outcome: Outcome) -> int:
         for name in dir(node):
             saved: Any = getattr(node, name) if name.startswith("_raw_saved_") else ()
             for entry in saved if isinstance(saved, tuple) else (saved,):
-                tensor = getattr(entry, "data", None)  # Without unpacking, which would recompute a checkpoint.
+                packed = getattr(entry, "data", None)  # Without unpacking, which would recompute a checkpoint.
+                tensor = packed[0] if isinstance(packed, tuple) and packed else packed  # As hooks may have packed it.
                 if isinstance(tensor, Tensor) and not tensor.is_sparse and tuple(sorted(tensor.shape)) not in shapes:
                     storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
     return sum(size for pointer, size in storages.items() if pointer not in skipped)

@@ -4,10 +4,23 @@ import math
 import re
 from collections.abc import Iterable
 from numbers import Real
+from typing import NamedTuple
 
 from oddfleet.spec.errors import Error
 
 _QUANTITY = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?b?")
+
+
+class Room(NamedTuple):
+    """What one rank has."""
+
+    budget_bytes: int
+    overhead_bytes: int = 0
+    """The part of the budget that the process needs for itself."""
+    host_bytes: int | None = None
+    """For its pieces, if they are offloaded to another memory."""
+    is_given: bool = False
+    """Whether the budget is the user's, and not measured."""
 
 
 def read_memory(value: object, ranks: int) -> tuple[int, ...] | None:

@@ -47,3 +47,5 @@ class Rehearsal:
 
     profile: Profile | None = None
     seconds_per_row: float | None = None
+    bytes_per_row: float | None = None
+    """That activations take at their peak."""

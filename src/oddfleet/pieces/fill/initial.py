@@ -140,7 +140,7 @@ def _reset_of(module: nn.Module) -> Callable[[], object] | None:
 
 def _adapter_calls(slot: Slot, layer: Any) -> list[Callable[[], object]]:
     """peft moves fresh adapters to the device of their layer. Those of plain LoRA can be drawn again."""
-    configs = next((vars(module)["peft_config"] for module in slot.path if "peft_config" in vars(module)), {})
+    configs: Any = next((vars(each)["peft_config"] for each in slot.path if "peft_config" in vars(each)), {})
     adapter = next((part for part in reversed(slot.name.split(".")) if part in configs), None)
     scheme = getattr(configs.get(adapter), "init_lora_weights", None)
     if scheme not in (True, False, "gaussian") or not hasattr(layer, "reset_lora_parameters"):

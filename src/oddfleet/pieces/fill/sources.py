@@ -29,7 +29,7 @@ class Source(NamedTuple):
 def find_sources(tensors: Sequence[Kept], reader: TensorReader) -> dict[Kept, Source]:
     stored = {key: Source(entry.shape, functools.partial(reader.read, key)) for key, entry in reader.entries.items()}
     hosted: dict[Any, dict[str, Kept]] = {}
-    sources = {}
+    sources: dict[Kept, Source] = {}
     for kept in tensors:
         for slot in kept.slots:
             if key := next((key for key in (slot.name, slot.name.replace("_orig_mod.", "")) if key in stored), None):

@@ -1,0 +1,1 @@
+"""The `sharded` layout: storage follows memory, and rows follow speed."""
