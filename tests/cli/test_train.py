@@ -66,6 +66,20 @@ def test_a_run_shows_the_model_the_plan_its_progress_and_the_result(oddfleet, sm
     assert {"config.toml", "fleet.json", "plan.json", "model"} <= {path.name for path in folder.iterdir()}
 
 
+def test_a_mixture_of_experts_shows_its_speed_in_words_its_memory_and_its_routing(oddfleet, small):
+    flags = ["--model", "moe", "--experts", 3, "--capacity", 0.5, "--steps", 2, "--out", "a", "--json"]
+    status, out, err = oddfleet("train", "--devices", "cpu", *small, *flags)
+    summary = json.loads(out)
+    loads = [f"{summary['eval'][f'load/blocks.1.moe/{expert}']:.1%}" for expert in range(3)]
+    assert status == 0
+    assert ["blocks.1.moe", *loads] in [line.split() for line in err.splitlines()]
+    assert summary["train"]["dropped"] >= 0.49
+    assert f"Dropped in the latest epoch: {summary['train']['dropped']:.1%}" in err
+    assert summary["peak_memory_bytes"][0] > 16 * summary["parameters"]
+    assert all(part in err for part in ("words/s", "perplexity", "Peak memory by rank: "))
+    assert "load/" not in err
+
+
 def test_json_is_all_that_is_printed_and_flags_override_the_file(oddfleet, small, tmp_path):
     (tmp_path / "run.toml").write_text("steps = 100\ntensorboard = true\nbatch_size = 4")
     flags = ["--steps", 2, "--no-tensorboard", "--override", "*.bias:lr=0", "--override", "tokens.*:lr=0.1"]
@@ -110,6 +124,8 @@ def test_the_help_shows_switches_whole(oddfleet):
         (["--steps", "0"], "--steps is 0"),
         (["--steps", "1", "--epochs", "1"], "Keep one"),
         (["--shares", "1,2,3"], "3 entries for 2 ranks"),
+        (["--memory", "1GB,2GB,3GB"], "3 entries for 2 ranks"),
+        (["--trace-warmup", "0"], "needs a file for the trace"),
         (["--layout", "fancy"], "The known ones: auto, data"),
         (["--sync", "exact", "--sync", "powersgd:rnak=2"], "Unknown option 'rnak'"),
         (["--sync", "exact", "--sync", "gossip:topology=2x2"], "doesn't fit 2 ranks"),

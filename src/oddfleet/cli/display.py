@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from oddfleet.spec.text import format_seconds
+from oddfleet.spec.text import format_bytes, format_seconds, format_table
 from oddfleet.zoo.job import events
 from oddfleet.zoo.job.comparison import Comparison, format_figure
 from oddfleet.zoo.job.events import (
@@ -33,6 +33,8 @@ from oddfleet.zoo.job.events import (
 
 _LINE_SECONDS = 5.0  # Between progress lines, where there is no terminal.
 _TEXT_COLUMNS = 70  # With room for the echo of a Ctrl-C, which would wrap a full line and leave it behind.
+_LOAD = "load/"
+_ROUTERS = (_LOAD, "balance", "router_z", "dropped")
 
 
 class Display:
@@ -187,18 +189,33 @@ def _closing(summary: Summary) -> str:
     lines = [""]
     if summary.speed:
         lines.append(f"Reached step {summary.steps} in {summary.seconds:,.0f} s: {_speed(summary.speed, ', ')}")
+    lines.append(f"Peak memory by rank: {', '.join(map(format_bytes, summary.peak_memory_bytes))}")
     lines.append(f"Held-out {_figures(summary.eval or {})}")
     if summary.eval_ema:
         lines.append(f"Averaged weights: held-out {_figures(summary.eval_ema)}")
     if summary.eval_local:
         lines.append(f"Ranks' own weights: held-out {_spread(summary.eval_local, summary.consensus_distance)}")
+    if loads := _loads(summary.eval or {}):
+        lines += ["", "Each expert's part of the held-out tokens:", textwrap.indent(loads, "  ")]
+    if "dropped" in summary.train:
+        lines.append(f"Dropped in the latest epoch: {summary.train['dropped']:.1%} of the routers' choices")
     if summary.sample:
         lines += ["", "Sample:", textwrap.indent(summary.sample.strip("\n"), "  ")]
     return "\n".join([*lines, "", f"Checkpoint: {summary.checkpoint}", f"Weights:    {summary.weights}"])
 
 
+def _loads(figures: Figures) -> str:
+    layers: dict[str, list[str]] = {}
+    for name, value in figures.items():
+        if name.startswith(_LOAD):
+            layers.setdefault(name.removeprefix(_LOAD).rpartition("/")[0], []).append(f"{value:.1%}")
+    experts = max(map(len, layers.values()), default=0)
+    rows = [[layer, *loads, *[""] * (experts - len(loads))] for layer, loads in layers.items()]
+    return format_table(["layer", *map(str, range(experts))], rows) if rows else ""
+
+
 def _speed(speed: Speed, separator: str) -> str:
-    unit = "images" if speed.unit == "images" else "tokens"
+    unit = "tokens" if speed.unit == "bytes" else speed.unit
     rate = f"{speed.units_per_second:,.0f}" if speed.units_per_second >= 10 else f"{speed.units_per_second:.2f}"
     mean, time_unit = format_seconds(speed.step_seconds).split()
     deviation = speed.step_seconds_deviation * (1000 if time_unit == "ms" else 1)
@@ -206,4 +223,6 @@ def _speed(speed: Speed, separator: str) -> str:
 
 
 def _figures(figures: Figures) -> str:
-    return ", ".join(f"{name} {format_figure(name, value)}" for name, value in figures.items()) or "skipped"
+    """Without the routers', which are too many for a line."""
+    shown = {name: value for name, value in figures.items() if not name.startswith(_ROUTERS)}
+    return ", ".join(f"{name} {format_figure(name, value)}" for name, value in shown.items()) or "skipped"

@@ -19,6 +19,7 @@ _PANELS = {  # By the first setting in each.
     "steps": "Training",
     "layout": "Fleet",
     "eval_every": "Evaluation and checkpoints",
+    "trace": "Trace",
 }
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 

@@ -38,6 +38,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ("shares = [0, 0]", "All shares are zero"),
         ("batch_size = 0", "at least 1"),
         ('sync = "exact:speed=3"', "Unknown option 'speed'"),
+        ('memory = "lots"', "such as '24GB'"),
+        ("memory = true", "such as '24GB'"),
+        ("experts = 1", "at least 2"),
+        ("capacity = 0", "above 0"),
         ("ema = 1", "below 1"),
         ('override = ["head.*"]', "Can't read the override 'head.*'"),
         ('override = ["head.*:rate=1"]', "Can't read the override"),
@@ -54,6 +58,12 @@ def test_a_mistake_gets_the_file_the_key_and_the_fix(tmp_path, text, message):
     (tmp_path / "run.toml").write_text(text, encoding="utf-8")
     with pytest.raises(Error, match=rf"run\.toml.*{re.escape(message)}"):
         read_settings(tmp_path / "run.toml")
+
+
+@pytest.mark.parametrize(("value", "text"), [("8e9", "8000000000.0"), ('["24GB", 1000]', "24GB,1000")])
+def test_budgets_may_be_numbers_and_lists(tmp_path, value, text):
+    (tmp_path / "run.toml").write_text(f"memory = {value}")
+    assert read_settings(tmp_path / "run.toml") == {"memory": text}
 
 
 def test_flags_give_lists_and_averages_as_text():

@@ -22,6 +22,12 @@ def test_stored_shares_hold_only_for_as_many_ranks():
     assert settle(Request(), {"shares": (3, 1)}, 1, is_main=True).shares == ()
 
 
+def test_stored_budgets_hold_only_for_as_many_ranks_unless_they_are_one_for_all():
+    assert settle(Request(), {"memory": "3GB,1GB"}, 2, is_main=True).memory == "3GB,1GB"
+    assert settle(Request(), {"memory": "3GB,1GB"}, 3, is_main=True).memory is None
+    assert settle(Request(), {"memory": "3GB"}, 3, is_main=True).memory == "3GB"
+
+
 def test_paths_are_stored_so_that_any_working_folder_will_do(text_file, monkeypatch):
     monkeypatch.chdir(text_file.parent)
     (text_file.parent / "gpt").mkdir()

@@ -114,6 +114,15 @@ def test_flags_extend_a_finished_run_and_change_its_rate(out, text_file):
     assert "steps = 4" in (out / "config.toml").read_text()
 
 
+def test_a_short_run_is_traced_and_resuming_it_spares_the_trace(tmp_path, out, text_file):
+    trace = tmp_path / "trace.json"
+    job(out, text_file, steps=3, trace=str(trace), trace_steps=2)
+    written = trace.read_text()
+    assert [f'"step {number}"' in written for number in (1, 2, 3)] == [False, True, True]
+    job(out, resume=True, steps=4)
+    assert trace.read_text() == written
+
+
 def test_the_stored_config_repeats_the_run(tmp_path, out, text_file):
     job(out, text_file, steps=2, seed=5, precision="bf16", override=["tokens.*:lr=0"])
     again = run_job(Request(config_file=out / "config.toml", out=tmp_path / "again"))

@@ -19,6 +19,14 @@ def test_gpt_has_the_parameters_of_the_formula(name, layers, width):
     assert count(model) == layers * (12 * width**2 + 13 * width) + (2 * vocabulary + length + 2) * width
 
 
+def test_the_reference_mixture_has_the_parameters_of_the_formula():
+    vocabulary, length, width, experts = 30_000, 32, 1024, 6
+    with torch.device("meta"):
+        model = LANGUAGE_MODELS["moe-large"](vocabulary, length, experts=experts)
+    layer = 4 * width**2 + 8 * width + experts * (8 * width**2 + 6 * width)
+    assert count(model) == 20 * layer + (2 * vocabulary + length + 2) * width
+
+
 @pytest.mark.parametrize(("name", "parameters"), [("resnet18", 11_689_512), ("resnet50", 25_557_032)])
 def test_resnets_have_their_published_size_on_imagenet(name, parameters):
     with torch.device("meta"):
@@ -32,7 +40,7 @@ def test_image_models_adapt_to_the_images(name, channels, size):
     assert model(torch.zeros(2, channels, size, size)).shape == (2, 7)
 
 
-@pytest.mark.parametrize("name", ["gpt", "lstm", "mlp", "vgg", "resnet20", "vit"])
+@pytest.mark.parametrize("name", ["gpt", "lstm", "moe", "mlp", "vgg", "resnet20", "vit"])
 def test_a_model_on_the_meta_device_is_filled_module_by_module(name):
     with torch.device("meta"):
         model = LANGUAGE_MODELS[name](11, 8) if name in LANGUAGE_MODELS else IMAGE_MODELS[name](1, 8, 3)

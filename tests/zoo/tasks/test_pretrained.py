@@ -87,6 +87,17 @@ def test_a_preset_can_use_a_models_tokenizer(gpt2, text_file):
     assert load("gpt", text_file, tokens=str(gpt2)).model.head.out_features == len(WORDS)
 
 
+def test_a_mixture_of_experts_reports_their_loads_beside_its_own_loss(tmp_path, text_file):
+    config = transformers.MixtralConfig(vocab_size=len(WORDS), num_key_value_heads=2, num_local_experts=3, **SMALL)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "mixtral")
+    save_tokenizer(tmp_path / "mixtral")
+    task = load(tmp_path / "mixtral", text_file, length=8)
+    batch = batch_of(task, task.held_out)
+    loss = task.loss(task.model, batch)
+    assert loss.mean == task.model(**batch).loss
+    assert (len(loss.metrics), sum(loss.metrics.values())) == (3, pytest.approx(1))
+
+
 def test_a_masked_model_gets_new_masks_in_training_and_fixed_ones_held_out(tmp_path, text_file):
     config = transformers.BertConfig(vocab_size=len(WORDS), max_position_embeddings=22, **SMALL)
     transformers.BertForMaskedLM(config).save_pretrained(tmp_path / "bert")

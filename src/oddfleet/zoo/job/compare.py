@@ -10,6 +10,7 @@ import gc
 import itertools
 import math
 import signal
+from pathlib import Path
 
 from oddfleet.comm.group import Group
 from oddfleet.zoo.job import folder as files
@@ -58,6 +59,8 @@ def _rehearse(group: Group, config: Config, timeout: float) -> Config:
         with make_trainer(run, sync, None, timeout):
             pass
         group.exchange("the check of a sync")
+        if config.on_meta:  # Only one trainer can fill such a model.
+            run = prepare(group, config)
     return dataclasses.replace(run.config, shares=config.shares or _measure_shares(group, run, timeout))
 
 
@@ -77,7 +80,8 @@ def _measure_shares(group: Group, run: Run, timeout: float) -> tuple[float, ...]
 def _take_turn(group: Group, request: Request, config: Config, entry: Entry, signals: Signals, watch: Watch) -> Entry:
     gc.collect()  # The last run's model, before the next is built.
     resume = request.resume and any(group.exchange("the runs so far", (entry.folder / files.CONFIG).exists()))
-    run = prepare(group, dataclasses.replace(config, sync=(entry.sync,)))
+    trace = config.trace and str(entry.folder / Path(config.trace).name)
+    run = prepare(group, dataclasses.replace(config, sync=(entry.sync,), trace=trace))
     run = dataclasses.replace(run, task=dataclasses.replace(run.task, sample=no_sample))
     try:
         summary = train(group, dataclasses.replace(request, out=entry.folder, resume=resume), run, signals, watch)

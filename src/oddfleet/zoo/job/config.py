@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import re
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
+from oddfleet.spec.budget import read_memory
 from oddfleet.spec.errors import Error
 from oddfleet.spec.parse import parse_ema, parse_layout, parse_sync
 from oddfleet.spec.shares import check_shares
@@ -33,6 +35,13 @@ def _texts(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else (value,) if isinstance(value, str) else value
 
 
+def _joined(value: Any) -> Any:
+    """TOML may give a budget as a number, and several as an array."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value) if isinstance(value, int | float) else value
+
+
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Epochs = Annotated[tuple[PositiveInt, ...] | Literal["all"], BeforeValidator(_numbers)]
 
@@ -49,7 +58,7 @@ class Config(TaskOptions):
     """Decides the first weights, the order of the rows and their augmentation."""
 
     optimizer: Literal["adamw", "adam", "sgd", "nesterov"] | None = None
-    """Default: adamw."""
+    """Default: adamw, or adam for moe-large."""
     lr: PositiveFloat | None = None
     """The peak learning rate. Default: one that suits the model, or 0.1 for sgd and nesterov."""
     momentum: Fraction = 0.9
@@ -68,10 +77,10 @@ class Config(TaskOptions):
     """After which epochs the schedule `step` drops, as in 30,60. Default: at half and three quarters of the run."""
     decay_factor: Fraction = 0.1
     """What each drop multiplies the learning rate by."""
-    clip_norm: NonNegativeFloat = 1.0
-    """The most that the gradient's norm may be, or 0 for no limit."""
-    clip_value: NonNegativeFloat = 0.0
-    """The most that any element of the gradient may be, or 0 for no limit."""
+    clip_norm: NonNegativeFloat | None = None
+    """The most that the gradient's norm may be, or 0 for no limit. Default: 1, or 0 for moe-large."""
+    clip_value: NonNegativeFloat | None = None
+    """The most that any element of the gradient may be, or 0 for no limit. Default: 0, or 0.05 for moe-large."""
     unit_filters: bool = False
     """Keep each filter of the convolutions at unit norm."""
     ema: Annotated[float | str | None, BeforeValidator(_number)] = None
@@ -83,6 +92,8 @@ class Config(TaskOptions):
     """How replicas agree. Repeat it to train with each, and compare them."""
     shares: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_numbers)] = ()
     """Each rank's fixed part of the rows, as in 3,1. Default: measured, and followed."""
+    memory: Annotated[str | None, BeforeValidator(_joined)] = None
+    """The most that a rank may use, as in 24GB, or one for each: 24GB,8GB. Default: measured."""
     precision: Literal["none", "bf16", "fp16"] = "none"
     """Mixed precision."""
     microbatch_size: PositiveInt | None = None
@@ -102,6 +113,14 @@ class Config(TaskOptions):
     """How many of the latest checkpoints stay. Those of epochs listed by number stay too."""
     tensorboard: bool = False
     """Also write the figures for TensorBoard."""
+    trace: Annotated[str, Field(min_length=1)] | None = None
+    """A file for a Chrome trace of a few steps of all ranks, which Perfetto opens."""
+    trace_steps: PositiveInt | None = None
+    """The steps in that trace. Default: 3."""
+    trace_warmup: NonNegativeInt | None = None
+    """Steps before them. Default: 5, or fewer in a short run."""
+    trace_operators: bool = False
+    """Add torch.profiler's operators to the trace."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,10 +134,21 @@ class Config(TaskOptions):
             parse_ema(self.ema)
         if self.shares:
             check_shares(self.shares, len(self.shares))
+        if self.memory is not None:
+            read_memory(self.memory, budgets_in(self.memory))
         for text in self.override:
             parse_override(text)
         if self.steps and self.epochs:
             raise Error("Both steps and epochs are given. Keep one of them.")
+
+    @property
+    def on_meta(self) -> bool:
+        # Filters get their unit norm before the trainer has them, so they need values.
+        return parse_layout(self.layout).name not in ("auto", "data") and not self.unit_filters
+
+
+def budgets_in(memory: str) -> int:
+    return len(re.split("[,:]", memory))
 
 
 class Override(NamedTuple):

@@ -87,6 +87,8 @@ class Summary:
     bytes_sent: int | None
     """By a rank in all of the run's steps, on average. It is known at an evaluation."""
     speed: Speed | None
+    peak_memory_bytes: list[int]
+    """By rank, since the latest start."""
     train: Figures
     """The means of the latest epoch, so far."""
     eval: Figures | None

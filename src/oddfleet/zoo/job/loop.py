@@ -27,7 +27,6 @@ from oddfleet.trainer import Trainer, WeightsName
 from oddfleet.zoo.job.checkpoints import FIGURES, checkpoint_at, prune
 from oddfleet.zoo.job.config import Config, Epochs
 from oddfleet.zoo.job.events import EpochEnded, Evaluated, Figures, Planned, Speed, Stepped, Watch, as_json
-from oddfleet.zoo.job.filters import normalise_filters
 from oddfleet.zoo.job.folder import add_epoch, replace_text
 from oddfleet.zoo.job.optimizers import Optimization
 from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, Stopwatch, merged
@@ -126,12 +125,13 @@ class Loop:
         batch = next(stream)
         result = trainer.step((batch, progress.carry) if self.task.carries_state else batch)
         if self.steps_apart:  # Mixing comes after the optimizer, and a mean of unit vectors is shorter.
-            normalise_filters(self.optimization.filters)
+            self.optimization.normalise_filters()
 
         self._advanced, self.evaluation = trainer.steps > steps, None
         progress.batches += 1
         progress.carry = result.carry if self._advanced and _is_finite(result.carry) else None
-        account.add(result, batch.split[self.group.rank])
+        # Ranks that work on the same rows, as a pipeline's do, have one entry in the split between them.
+        account.add(result, batch.split[self.group.rank * len(batch.split) // self.group.size])
         if account.skips >= MOST_SKIPS and self._diverged_at is None:
             self._diverged_at = trainer.steps
         self.speed = self._stopwatch.add(time.perf_counter() - start, len(batch) * self.task.units_per_row)

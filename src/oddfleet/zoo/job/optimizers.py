@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.job.config import Config, Override, parse_override
-from oddfleet.zoo.job.filters import normalise_filters, trained_convolutions
+from oddfleet.zoo.job.filters import held_filters, normalise_filters, trained_convolutions
 from oddfleet.zoo.tasks.task import Task
 
 _SGD_RATE = 0.1
@@ -21,8 +21,11 @@ class Optimization(NamedTuple):
     optimizer: torch.optim.Optimizer
     settings: list[dict[str, Any]]
     """Each group's, with its peak learning rate."""
-    filters: list[Tensor]
+    filters: dict[str, torch.Size]
     """The weights whose filters every update leaves at unit norm."""
+
+    def normalise_filters(self) -> None:
+        normalise_filters(held_filters(self.optimizer, self.filters))
 
     def set_rates(self, factor: float) -> None:
         """Sets the rest as well: a checkpoint brings back the settings of its time, which flags may override."""
@@ -37,6 +40,8 @@ def with_optimizer_defaults(config: Config, task: Task) -> Config:
         optimizer=name,
         lr=config.lr or (task.learning_rate if name.startswith("adam") else _SGD_RATE),
         weight_decay=_WEIGHT_DECAYS[name] if config.weight_decay is None else config.weight_decay,
+        clip_norm=task.clip_norm if config.clip_norm is None else config.clip_norm,
+        clip_value=task.clip_value if config.clip_value is None else config.clip_value,
     )
 
 
@@ -57,19 +62,18 @@ def make_optimization(model: nn.Module, config: Config) -> Optimization:
         raise Error("The overrides freeze every parameter, so nothing would train. Narrow their patterns.")
     adam = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
     optimizer = adam(groups, fused=True) if is_adam else torch.optim.SGD(groups)
-    filters = trained_convolutions(model) if config.unit_filters else []
-    if filters:
-        normalise_filters(filters)
+    optimization = Optimization(optimizer, settings, trained_convolutions(model) if config.unit_filters else {})
+    if optimization.filters:
+        optimization.normalise_filters()
         # In the optimizer's step, so that gossip, DiLoCo and the running average take in the projected update.
-        optimizer.register_step_post_hook(lambda *_: normalise_filters(filters))
-    optimization = Optimization(optimizer, settings, filters)
+        optimizer.register_step_post_hook(lambda *_: optimization.normalise_filters())
     optimization.set_rates(1.0)
     return optimization
 
 
 def _group(
     model: nn.Module, overrides: list[Override]
-) -> dict[tuple[bool, tuple[tuple[str, float], ...]], list[nn.Parameter]]:
+) -> dict[tuple[bool, tuple[tuple[str, float], ...]], list[tuple[str, nn.Parameter]]]:
     """The trained parameters, by whether they decay and by what is overridden. Later overrides win."""
     names: dict[nn.Parameter, list[str]] = {}  # A tied weight answers to each of its names.
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -87,11 +91,11 @@ def _group(
         for parameter in matched:
             values[parameter] |= given
 
-    groups: dict[tuple[bool, tuple[tuple[str, float], ...]], list[nn.Parameter]] = {}
+    groups: dict[tuple[bool, tuple[tuple[str, float], ...]], list[tuple[str, nn.Parameter]]] = {}
     for parameter, overridden in values.items():
         if overridden.get("lr") == 0:
             parameter.requires_grad_(False)
         else:
             decays = parameter.dim() > 1 and not names[parameter][0].endswith("bias")
-            groups.setdefault((decays, tuple(sorted(overridden.items()))), []).append(parameter)
+            groups.setdefault((decays, tuple(sorted(overridden.items()))), []).append((names[parameter][0], parameter))
     return groups

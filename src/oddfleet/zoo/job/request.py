@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from oddfleet.spec.budget import read_memory
 from oddfleet.spec.errors import Error
 from oddfleet.spec.local_syncs import Gossip
 from oddfleet.spec.parse import parse_sync
 from oddfleet.spec.shares import check_shares
 from oddfleet.spec.topology import make_topology
-from oddfleet.zoo.job.config import Config
+from oddfleet.zoo.job.config import Config, budgets_in
 from oddfleet.zoo.job.config_file import checked, read_settings
 from oddfleet.zoo.job.folder import CONFIG, check_unused
 from oddfleet.zoo.tasks.options import flag
@@ -23,9 +24,10 @@ from oddfleet.zoo.tasks.options import flag
 PATHS = ("model", "data", "eval_data", "tokens")
 # With another value for one of these, a checkpoint's weights, optimizer state or place in the data mean something else.
 _FIXED = (
-    *("model", "lora", "tokens", "length", "text_field", "image_size", "augment"),
+    *("model", "lora", "experts", "tokens", "length", "text_field", "image_size", "augment"),
     *("batch_size", "seed", "optimizer", "override", "unit_filters", "ema"),
 )
+_OF_A_TRACE = ("trace", "trace_steps", "trace_warmup", "trace_operators")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,10 @@ def settle(request: Request, stored: Mapping[str, Any], ranks: int | None, *, is
     settings = checked(stored)
     if ranks is not None and len(settings.get("shares", ())) != ranks:
         settings.pop("shares", None)  # They were meant for another fleet.
+    if ranks is not None and budgets_in(settings.get("memory", "")) not in (1, ranks):
+        del settings["memory"]
+    for name in _OF_A_TRACE:  # Or every resumption would overwrite it.
+        settings.pop(name, None)
     for given in (read_settings(request.config_file) if request.config_file else {}, checked(request.flags)):
         if given.keys() & {"steps", "epochs"}:
             settings |= {"steps": None, "epochs": None}
@@ -76,6 +82,9 @@ def settle(request: Request, stored: Mapping[str, Any], ranks: int | None, *, is
         _check_fit(config, ranks)
     if config.decay_epochs and config.schedule != "step":
         raise Error(f"--decay-epochs does not apply to the schedule {config.schedule}. Add --schedule step.")
+    for name in _OF_A_TRACE if config.trace is None else ():
+        if getattr(config, name) is not getattr(Config(), name):
+            raise Error(f"{flag(name)} needs a file for the trace. Add one, as in --trace trace.json.")
     for name in ("data", "eval_data"):
         if (path := getattr(config, name)) and not path.startswith("hf:") and not os.path.lexists(path):
             raise Error(f"There is no file or folder {path}. Give {flag(name)} a path, or hf:NAME for a hub's dataset.")
@@ -95,6 +104,7 @@ def _absolute(name: str, value: Any) -> Any:
 def _check_fit(config: Config, ranks: int) -> None:
     if config.shares:
         check_shares(config.shares, ranks)
+    read_memory(config.memory, ranks)
     for options in map(parse_sync, config.sync):
         if isinstance(options, Gossip):
             make_topology(options.topology, ranks)

@@ -22,17 +22,19 @@ from oddfleet.zoo.job.config import Config
 from oddfleet.zoo.job.config_file import to_toml
 from oddfleet.zoo.job.events import Event, Started, Summary, Watch
 from oddfleet.zoo.job.loop import Loop, epoch_batches
+from oddfleet.zoo.job.memory import peak_bytes
 from oddfleet.zoo.job.optimizers import Optimization, make_optimization, with_optimizer_defaults
-from oddfleet.zoo.job.progress import Account, Progress, merged
+from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, merged
 from oddfleet.zoo.job.request import PATHS, Request
 from oddfleet.zoo.job.schedule import total_steps, with_schedule_defaults
 from oddfleet.zoo.job.stop import Signals, Stop
 from oddfleet.zoo.job.tensorboard import tensorboard_watch
-from oddfleet.zoo.tasks.load import load_task
+from oddfleet.zoo.tasks.load import default_experts, load_task
 from oddfleet.zoo.tasks.task import Task
 
-_OF_THE_MACHINE = (*PATHS, "workers", "microbatch_size", "gradient_checkpointing", "tensorboard")
+_OF_THE_MACHINE = (*PATHS, "workers", "microbatch_size", "gradient_checkpointing", "tensorboard", "trace")
 _FINGERPRINT_ROWS = 16
+_TRACED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Run:
 def prepare(group: Group, config: Config) -> Run:
     """Load the data, and build the model and its optimizer. Nothing is written."""
     start = time.monotonic()
+    config = dataclasses.replace(config, experts=config.experts or default_experts(config.model, group.size))
     torch.manual_seed(config.seed)
     task = load_task(config)
     config = with_optimizer_defaults(dataclasses.replace(config, batch_size=task.batch_size), task)
@@ -68,6 +71,7 @@ def train(group: Group, request: Request, run: Run, signals: Signals, watch: Wat
         progress = Progress(run.data, [Account() for _ in range(group.size)])
         if saved:
             progress = Progress.from_extra(_resume(trainer, folder, saved, run.data), group.size)
+        _ask_for_trace(group, trainer, run)
         watches = [watch]
         if trainer.is_main:
             _write_start(folder, config, task, progress)
@@ -140,6 +144,8 @@ def make_trainer(run: Run, sync: str, folder: Path | None, timeout: float) -> Tr
         precision=None if config.precision == "none" else config.precision,
         microbatch_size=config.microbatch_size,
         ema=config.ema,
+        memory=config.memory,
+        weights=run.task.weights,
         timeout=timeout,
         run_dir=folder,
     )
@@ -161,6 +167,15 @@ def _resume(trainer: Trainer, folder: Path, saved: list[int], data: str) -> dict
             "the same data, or start a new run in another folder."
         )
     return extra
+
+
+def _ask_for_trace(group: Group, trainer: Trainer, run: Run) -> None:
+    config = run.config
+    if file := group.exchange("the trace", config.trace)[0]:
+        steps = config.trace_steps or _TRACED_STEPS
+        spare = max(total_steps(config, epoch_batches(run.task)) - trainer.steps - steps, 0)
+        warmup = min(MEASURING_STEPS + 1, spare) if config.trace_warmup is None else config.trace_warmup
+        trainer.trace(file, steps=steps, warmup=warmup, operators=config.trace_operators)
 
 
 def _write_start(folder: Path, config: Config, task: Task, progress: Progress) -> None:
@@ -193,6 +208,7 @@ def _finish(loop: Loop, is_complete: bool, started: Started, start: float) -> Su
         trainer.export(weights)
         if trainer.is_main:
             files.copy_assets(loop.folder, weights)
+    sample = loop.task.sample(trainer.predict) if can_write else None
     return Summary(
         folder=loop.folder,
         steps=trainer.steps,
@@ -204,12 +220,13 @@ def _finish(loop: Loop, is_complete: bool, started: Started, start: float) -> Su
         training_seconds=merged(loop.progress.accounts).seconds,
         bytes_sent=round(last.diagnostics["total_bytes_sent"]) if last else None,
         speed=loop.speed,
+        peak_memory_bytes=loop.group.exchange("the peak memory", peak_bytes(loop.group.device)),
         train=loop.train_figures(),
         eval=last.figures if last else None,
         eval_ema=last.ema_figures if last else None,
         eval_local=last.local_figures if last else None,
         consensus_distance=last.diagnostics.get("consensus_distance") if last else None,
-        sample=loop.task.sample(trainer.predict) if can_write else None,
+        sample=sample,
         checkpoint=checkpoint_at(loop.folder, trainer.steps),
         weights=weights if is_complete else None,
         stopped_by=loop.stop.signal.name if loop.stop.signal else None,

@@ -8,9 +8,16 @@ from torch import nn
 from oddfleet.zoo.models.gpt import GPT
 from oddfleet.zoo.models.lstm import LSTM
 from oddfleet.zoo.models.mlp import MLP
+from oddfleet.zoo.models.moe import MoEGPT
 from oddfleet.zoo.models.resnet import ResNet
 from oddfleet.zoo.models.vgg import VGG
 from oddfleet.zoo.models.vit import ViT
+
+MOE_MODELS: Mapping[str, Callable[..., nn.Module]] = {
+    "moe": partial(MoEGPT, layers=2, heads=4, width=128, experts=8),
+    "moe-large": partial(MoEGPT, layers=20, heads=32, width=1024, experts=4),
+}
+"""The language models that also take `experts` and `capacity`."""
 
 LANGUAGE_MODELS: Mapping[str, Callable[[int, int], nn.Module]] = {
     "gpt": partial(GPT, layers=2, heads=4, width=128),
@@ -25,6 +32,7 @@ LANGUAGE_MODELS: Mapping[str, Callable[[int, int], nn.Module]] = {
     "gpt-175b": partial(GPT, layers=96, heads=96, width=12288),
     "gpt-1t": partial(GPT, layers=128, heads=128, width=25600),
     "lstm": lambda vocabulary, length: LSTM(vocabulary, layers=2, width=200, dropout=0.2),
+    **MOE_MODELS,
 }
 """Each is called with the size of the vocabulary and the length of a row."""
 

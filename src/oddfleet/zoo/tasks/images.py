@@ -22,7 +22,7 @@ from oddfleet.zoo.readers.images import FORMATS, open_images
 from oddfleet.zoo.readers.pictures import Pictures
 from oddfleet.zoo.tasks import pretrained
 from oddfleet.zoo.tasks.options import TaskOptions
-from oddfleet.zoo.tasks.task import Task
+from oddfleet.zoo.tasks.task import Task, building
 
 HELD_OUT_FRACTION = 0.1
 MOST_HELD_OUT_IMAGES = 10_000
@@ -89,7 +89,8 @@ def preset_task(options: TaskOptions, preset: str) -> Task:
     train, held_out = _load_parts(options)
     pictures = train.pictures
     preparation = _measure(train, pictures.channels, options.image_size or min(pictures.side, LARGEST_DEFAULT_SIDE))
-    model = IMAGE_MODELS[preset](pictures.channels, preparation.size, len(pictures.classes))
+    with building(options):
+        model = IMAGE_MODELS[preset](pictures.channels, preparation.size, len(pictures.classes))
     return Task(
         model=model,
         loss=classification_loss,
@@ -107,6 +108,7 @@ def preset_task(options: TaskOptions, preset: str) -> Task:
 def pretrained_task(options: TaskOptions, config: Any) -> Task:
     train, held_out = _load_parts(options)
     classes = train.pictures.classes
+    new_head = config.num_labels != len(classes)
     config.id2label = dict(enumerate(classes))
     config.label2id = {name: label for label, name in enumerate(classes)}
     settings = _processor_settings(options.model)
@@ -118,7 +120,8 @@ def pretrained_task(options: TaskOptions, config: Any) -> Task:
             (folder / "preprocessor_config.json").write_text(json.dumps(settings, indent=2))
 
     return Task(
-        model=pretrained.load_model(options, config, "image"),
+        model=pretrained.load_model(options, config, "image", new_head=new_head),
+        weights=pretrained.weights(options),
         loss=classification_loss,
         train=Images(train, preparation, options.augment),
         held_out=Images(held_out, preparation, augment=False),

@@ -1,29 +1,27 @@
 """Language modelling: predict each next token, or each masked one, of text or of a conversation's replies."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from oddfleet.rows.loss import Loss
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.models.lstm import LSTM
-from oddfleet.zoo.models.presets import LANGUAGE_MODELS
+from oddfleet.zoo.models.presets import LANGUAGE_MODELS, MOE_MODELS
 from oddfleet.zoo.readers.corpus import tokenize
 from oddfleet.zoo.readers.hub_tokenizer import HubTokenizer, load_tokenizer
 from oddfleet.zoo.readers.text import open_text
 from oddfleet.zoo.readers.tokenizers import Bytes, Tokenizer, learn_words
 from oddfleet.zoo.tasks import pretrained
+from oddfleet.zoo.tasks.losses import loss_of, transformers_loss
 from oddfleet.zoo.tasks.masking import Masked
 from oddfleet.zoo.tasks.options import TaskOptions
 from oddfleet.zoo.tasks.sampling import Sampler
-from oddfleet.zoo.tasks.task import Rows, Task, no_sample
+from oddfleet.zoo.tasks.task import Rows, Task, building, no_sample
 from oddfleet.zoo.tasks.windows import IGNORED, Conversations, Row, Streams, Windows, cut_rows
 
 PROMPT_TOKENS = 16
@@ -44,15 +42,18 @@ class Text:
 
 
 def preset_task(options: TaskOptions, preset: str) -> Task:
-    length = options.length or (64 if preset in ("gpt", "lstm") else 128)
-    text = _load_text(options, options.tokens or "bytes", span=length + 1, overlap=1)
-    model = LANGUAGE_MODELS[preset](text.tokenizer.size, length)
+    has_experts = preset in MOE_MODELS
+    length = options.length or (32 if has_experts else 64 if preset in ("gpt", "lstm") else 128)
+    text = _load_text(options, options.tokens or ("words" if has_experts else "bytes"), span=length + 1, overlap=1)
+    given = {name: value for name in ("experts", "capacity") if (value := getattr(options, name)) is not None}
+    with building(options):
+        model = LANGUAGE_MODELS[preset](text.tokenizer.size, length, **given)
     recurrent = isinstance(model, LSTM)
     streams = _streams(text.train, options) if recurrent and isinstance(text.train, Windows) else None
     width = model.get_parameter("tokens.weight").shape[1]
-    return Task(
+    task = Task(
         model=model,
-        loss=recurrent_loss if recurrent else next_token_loss,
+        loss=loss_of(model),
         train=streams or text.train,
         held_out=text.held_out,
         collate=collate_shifted,
@@ -65,6 +66,9 @@ def preset_task(options: TaskOptions, preset: str) -> Task:
         sample=Sampler(_recurrent_logits if recurrent else _logits, text.tokenizer, text.prompt, length),
         save_assets=text.tokenizer.save,
     )
+    if preset == "moe-large":  # As in fairscale's benchmark of this model.
+        return replace(task, optimizer="adam", learning_rate=1e-3, clip_norm=0.0, clip_value=0.05)
+    return task
 
 
 def pretrained_task(options: TaskOptions, config: Any, kind: pretrained.Kind) -> Task:
@@ -79,9 +83,11 @@ def pretrained_task(options: TaskOptions, config: Any, kind: pretrained.Kind) ->
             "Give --tokens the tokenizer that the model was trained with."
         )
     train, held_out = (text.train, text.held_out) if causal else _mask(text, options)
+    model = pretrained.load_model(options, config, kind)
     return Task(
-        model=pretrained.load_model(options, config, kind),
-        loss=None,
+        model=model,
+        weights=pretrained.weights(options),
+        loss=transformers_loss(model),
         train=train,
         held_out=held_out,
         collate=partial(collate_for_transformers, padding_id=getattr(config, "pad_token_id", None) or 0),
@@ -153,26 +159,6 @@ def collate_for_transformers(rows: list[Row], padding_id: int) -> dict[str, Tens
         "attention_mask": pad_sequence([torch.ones_like(ids) for ids, _ in rows], batch_first=True),
         "labels": pad_sequence([labels for _, labels in rows], batch_first=True, padding_value=IGNORED),
     }
-
-
-def next_token_loss(model: Any, batch: Mapping[str, Tensor]) -> Loss:
-    return _cross_entropy(model(batch["ids"]), batch["targets"])
-
-
-def recurrent_loss(model: Any, batch: Any) -> Loss:
-    """On `(batch, carry)` it continues from the carry and returns the next; on a bare batch it starts from zero."""
-    if isinstance(batch, Mapping):
-        return _cross_entropy(model(batch["ids"])[0], batch["targets"])
-    rows, carry = batch
-    logits, state = model(rows["ids"], carry)
-    return _cross_entropy(logits, rows["targets"])._replace(carry=tuple(part.detach() for part in state))
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Loss:
-    count = (targets != IGNORED).sum()
-    total = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
-    correct = (logits.detach().max(-1).indices == targets).sum().to(total.dtype)
-    return Loss(total / count.clamp(min=1), count, {"accuracy": correct / count.clamp(min=1)})
 
 
 def perplexity(loss: float) -> dict[str, float]:

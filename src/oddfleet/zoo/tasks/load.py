@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from oddfleet.zoo.models.presets import IMAGE_MODELS, LANGUAGE_MODELS
+from oddfleet.zoo.models.presets import IMAGE_MODELS, LANGUAGE_MODELS, MOE_MODELS
 from oddfleet.zoo.tasks import images, language, pretrained
 from oddfleet.zoo.tasks.options import TaskOptions
 from oddfleet.zoo.tasks.task import Task
@@ -15,7 +15,10 @@ def load_task(options: TaskOptions) -> Task:
 
     Every rank may call it at once, also on one disk.
     """
-    if preset := find_preset(options.model):
+    preset = find_preset(options.model)
+    if preset not in MOE_MODELS:
+        options.refuse("experts", "capacity", because=f"which is none of {', '.join(MOE_MODELS)}")
+    if preset:
         options.refuse("lora", "gradient_checkpointing", because="which is a preset and not a Hugging Face model")
         preset_task = images.preset_task if preset in IMAGE_MODELS else language.preset_task
         return preset_task(options, preset)
@@ -26,6 +29,11 @@ def load_task(options: TaskOptions) -> Task:
     if kind == "image":
         return images.pretrained_task(options, config)
     return language.pretrained_task(options, config, kind)
+
+
+def default_experts(model: str, ranks: int) -> int | None:
+    """Where their number follows the fleet."""
+    return 2 * ranks if find_preset(model) == "moe-large" else None
 
 
 def find_preset(name: str) -> str | None:

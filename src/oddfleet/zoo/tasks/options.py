@@ -18,7 +18,7 @@ class TaskOptions:
     batch_size: int | None = None
     """Rows in a global batch."""
     tokens: str | None = None
-    """`bytes`, `words`, or the hub name or folder of a tokenizer. Default: the model's own, or bytes for a preset."""
+    """`bytes`, `words`, or the hub name or folder of a tokenizer. Default: the model's own; bytes; for moe, words."""
     length: int | None = None
     """Tokens in a row."""
     text_field: str = "text"
@@ -31,14 +31,25 @@ class TaskOptions:
     """The rank of LoRA adapters, which then train in place of the weights."""
     gradient_checkpointing: bool = False
     """Recompute a Hugging Face model's activations, to save memory."""
+    experts: int | None = None
+    """In each layer of a mixture of experts. Default: 8 for moe, and two a rank for moe-large."""
+    capacity: float | None = None
+    """An expert takes at most this many times its even part of a batch's tokens. Default: none is dropped."""
 
     def __post_init__(self) -> None:
-        for name, least in {"batch_size": 1, "length": 2, "image_size": 1, "lora": 1}.items():
+        for name, least in {"batch_size": 1, "length": 2, "image_size": 1, "lora": 1, "experts": 2}.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise Error(f"{flag(name)} must be at least {least}, but is {value}.")
+        if self.capacity is not None and not self.capacity > 0:
+            raise Error(f"--capacity must be above 0, but is {self.capacity}.")
         for name in ("model", "data", "eval_data", "tokens", "text_field"):
             if getattr(self, name) == "":
                 raise Error(f"{flag(name)} is empty. Give it a value, or leave it out.")
+
+    @property
+    def on_meta(self) -> bool:
+        """Whether the model is built without values, for the trainer to fill piece by piece."""
+        return False
 
     def refuse(self, *names: str, because: str) -> None:
         """Raises if one of these options is set, since ignoring it would mislead."""

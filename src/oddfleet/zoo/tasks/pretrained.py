@@ -1,10 +1,12 @@
 """Loads a Hugging Face model for training: its kind, its weights, LoRA and gradient checkpointing."""
 
+import contextlib
 import difflib
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.models.presets import IMAGE_MODELS, LANGUAGE_MODELS
@@ -62,22 +64,18 @@ def kind_of(name: str, config: Any) -> Kind:
     return kinds[0]
 
 
-def load_model(options: TaskOptions, config: Any, kind: Kind) -> Any:
-    """The model in training mode. An image classifier whose config has other classes gets a new head."""
+def load_model(options: TaskOptions, config: Any, kind: Kind, *, new_head: bool = False) -> Any:
+    """The model in training mode. An image classifier gets a `new_head` if its config has other classes."""
     import transformers
 
-    try:
-        model = getattr(transformers, _AUTO_CLASSES[kind][0]).from_pretrained(
-            options.model,
-            config=config,
-            # Small updates vanish in 16-bit weights. Frozen ones get none, and may stay as they were saved.
-            dtype="auto" if options.lora else torch.float32,
-            ignore_mismatched_sizes=kind == "image",
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
-    except Exception as error:
-        raise Error(f"Cannot load the weights of {options.model}, which must be safetensors: {error}") from error
+    auto = getattr(transformers, _AUTO_CLASSES[kind][0])
+    # Small updates vanish in 16-bit weights. Frozen ones get none, and may stay as they were saved.
+    if options.on_meta:
+        model = _on_meta(auto, options.model, config, config.dtype if options.lora else torch.float32)
+        if new_head:
+            _fill_head(model)
+    else:
+        model = _from_files(auto, options.model, config, "auto" if options.lora else torch.float32, kind)
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             options.refuse("gradient_checkpointing", because="for which transformers does not offer it")
@@ -85,6 +83,44 @@ def load_model(options: TaskOptions, config: Any, kind: Kind) -> Any:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
     return (_add_lora(model, options, kind) if options.lora else model).train()
+
+
+def weights(options: TaskOptions) -> str | None:
+    """What the trainer fills the model from."""
+    return options.model if options.on_meta else None
+
+
+def _from_files(auto: Any, name: str, config: Any, dtype: torch.dtype | str, kind: Kind) -> Any:
+    try:
+        return auto.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            ignore_mismatched_sizes=kind == "image",
+            use_safetensors=True,
+            trust_remote_code=False,
+        )
+    except Exception as error:
+        raise Error(f"Cannot load the weights of {name}, which must be safetensors: {error}") from error
+
+
+def _on_meta(auto: Any, name: str, config: Any, dtype: torch.dtype | None) -> Any:
+    from transformers import GenerationConfig
+
+    with torch.device("meta"):
+        model = auto.from_config(config, dtype=dtype or torch.float32, trust_remote_code=False)
+    if model.can_generate():
+        with contextlib.suppress(OSError):  # Not every model has one. Exported weights take it along.
+            model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def _fill_head(model: Any) -> None:
+    """With values of its own, it is not filled from the files, which hold one for other classes."""
+    body = set(model.base_model.modules())
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module not in body and module.out_features == model.config.num_labels:
+            model._init_weights(module.to_empty(device="cpu"))
 
 
 def _add_lora(model: Any, options: TaskOptions, kind: Kind) -> Any:

@@ -1,13 +1,16 @@
 """`Task`: all that a training loop needs to know, so that it has no branch on what it trains."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from oddfleet.rows.loss import LossFunction
+from oddfleet.zoo.tasks.options import TaskOptions
 
 Predict = Callable[[Any, Callable[[Any, Any], Any]], Any]
 """`Trainer.predict`; or, for a whole model in eval mode, `lambda batch, call: call(model, batch)`."""
@@ -21,6 +24,11 @@ class Rows(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+def building(options: TaskOptions) -> contextlib.AbstractContextManager[object]:
+    """The context in which a model is made."""
+    return torch.device("meta") if options.on_meta else contextlib.nullcontext()
+
+
 def no_figures(loss: float) -> Mapping[str, float]:
     return {}
 
@@ -32,6 +40,8 @@ def no_sample(predict: Predict) -> str | None:
 @dataclass(frozen=True, kw_only=True)
 class Task:
     model: nn.Module
+    weights: str | None = None
+    """The hub name or folder that fills a pretrained model on the meta device."""
     loss: LossFunction | None
     """None is the trainer's default, for Hugging Face language models."""
     train: Rows
@@ -42,7 +52,9 @@ class Task:
     """The one asked for, or else a default that is at most `len(train)`."""
     optimizer: str = "adamw"
     learning_rate: float
-    """It and `optimizer` are defaults that train this model."""
+    clip_norm: float = 1.0
+    clip_value: float = 0.0
+    """These four are defaults that train this model."""
     unit: str
     """What throughput counts: bytes, words, tokens or images."""
     units_per_row: float
