@@ -50,8 +50,21 @@ def test_two_busy_experts_are_parted_by_one_move():
 
 
 def test_an_expert_is_lent_only_where_the_link_and_the_memory_allow():
-    def loans(bytes_per_second, free_bytes):
-        return lend((0, 1), [[200, 200], [100, 100]], Demand([1, 1], [10, 10]), [1, 2], bytes_per_second, free_bytes)
+    def loans(free_bytes=20, bytes_per_second=1e9, token_bytes=0):
+        loads, layer = [[200, 200], [100, 100]], Demand([1, 1], [10, 10])
+        return lend((0, 0), loads, layer, [1, 2], [0, free_bytes], bytes_per_second, token_bytes)[0]
 
-    assert loans(1, [20, 20]) == {(0, 1): 100}  # Each rank then needs 400 seconds.
-    assert loans(0.05, [20, 20]) == loans(1, [19, 20]) == {}
+    assert loans() == {(1, 0): [99, 100]}  # The borrower's own tokens first. Each rank then needs about 400 seconds.
+    assert loans(token_bytes=1e9) == {(1, 0): [0, 100]}
+    assert loans(free_bytes=19) == loans(bytes_per_second=0.05) == {}
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(WORK, PACES, st.sampled_from([0.1, 10, 1e9]))
+def test_loans_serve_no_choice_twice_and_never_slow_a_layer(work, paces, bytes_per_second):
+    owners, loads = tuple(e % len(paces) for e in range(len(work))), [work] * len(paces)
+    loans, seconds = lend(owners, loads, alike([1] * len(work)), paces, PLENTY[: len(paces)], bytes_per_second)
+    assert max(seconds) <= max(busy_seconds(owners, [len(paces) * each for each in work], paces))
+    for expert, load in enumerate(work):
+        served = [counts for (rank, lent), counts in loans.items() if lent == expert and rank != owners[expert]]
+        assert all(sum(column) <= load for column in zip(*served, strict=True))

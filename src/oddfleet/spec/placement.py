@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 Owners = tuple[int, ...]
 """The rank of each expert of a layer."""
-Loans = dict[tuple[int, int], int]
-"""For a rank and another's expert: how many of its own choices that rank serves itself, from a copy of the weights."""
+Loans = dict[tuple[int, int], list[int]]
+"""For a rank and another's expert: how many of each rank's choices it serves, from a copy of the weights."""
 
 _LEAST_GAIN = 0.02  # Of a layer's time. A move that gains less only follows noise.
+_UNHIDDEN = 0.5  # Of the time that a loan is on the link. So much it costs in copying, and in delaying the tokens.
 
 
 @dataclass(frozen=True)
@@ -83,31 +84,39 @@ def lend(
     loads: Sequence[Sequence[int]],
     layer: Demand,
     paces: Sequence[float],
-    bytes_per_second: float,
     free_bytes: Sequence[float],
-) -> Loans:
-    """No placement evens out an expert that alone has too much to do. Others then serve their own tokens.
+    bytes_per_second: float,
+    token_bytes: int = 0,
+) -> tuple[Loans, list[float]]:
+    """No placement evens out an expert that alone has too much to do. Then others serve a part of its tokens.
 
-    `loads` are each rank's choices of each expert, and the layer's work is that of one choice. A loan must save the
-    busiest rank more time than the weights take there and their gradients back.
+    `loads` are each rank's choices of each expert, and the layer's work is that of one choice. Also returns each
+    rank's seconds. A borrower can't start before the weights are there, nor end before their gradients are back.
     """
-    totals = [sum(column) * each for column, each in zip(zip(*loads, strict=True), layer.work, strict=True)]
+    left = [list(column) for column in zip(*loads, strict=True)]
+    totals = [sum(column) * each for column, each in zip(left, layer.work, strict=True)]
     seconds, free, loans = busy_seconds(owners, totals, paces), list(free_bytes), Loans()
     while True:
         busiest = seconds.index(max(seconds))
         best, loan = 0.0, None
         for expert in (expert for expert, owner in enumerate(owners) if owner == busiest):
             work, both_ways = layer.work[expert], 2 * layer.size_bytes[expert]
+            # The owner's tokens would make four trips that they are spared now.
+            stay = left[expert][busiest] * (4 * token_bytes / bytes_per_second > work * paces[busiest])
+            movable, link_seconds = sum(left[expert]) - stay, both_ways / bytes_per_second
             for rank, pace in enumerate(paces):
-                level = (seconds[busiest] - seconds[rank]) / (work * (paces[busiest] + pace))
-                choices = min(loads[rank][expert], math.floor(level))
-                gain = choices * work * paces[busiest] - both_ways / bytes_per_second
+                start = max(seconds[rank], link_seconds)
+                choices = min(movable, math.floor((seconds[busiest] - start) / (work * (paces[busiest] + pace))))
+                gain = choices * work * paces[busiest] - _UNHIDDEN * link_seconds - _LEAST_GAIN * seconds[busiest]
                 if gain > best and (rank, expert) not in loans and both_ways <= free[rank]:
-                    best, loan = gain, (rank, expert, choices)
+                    best, loan = gain, (rank, expert, choices, start)
         if loan is None:
-            return loans
-        rank, expert, choices = loan
-        loans[rank, expert] = choices
+            return loans, seconds
+        rank, expert, choices, start = loan
         seconds[busiest] -= choices * layer.work[expert] * paces[busiest]
-        seconds[rank] += choices * layer.work[expert] * paces[rank]
+        seconds[rank] = start + choices * layer.work[expert] * paces[rank]
         free[rank] -= 2 * layer.size_bytes[expert]
+        taken = loans[rank, expert] = [0] * len(paces)
+        for source in sorted(range(len(paces)), key=lambda source: (source != rank, source == busiest)):
+            taken[source] = min(left[expert][source], choices - sum(taken))
+            left[expert][source] -= taken[source]

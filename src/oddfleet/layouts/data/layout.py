@@ -43,6 +43,7 @@ class DataLayout(Layout):
 
     def _place(self) -> None:
         """Put the parameters and buffers where they start."""
+        self._context.require_room_for_the_model()
         self._holdings.place(self._holdings.everywhere())
         self._model.to(self._group.device)
 

@@ -23,6 +23,7 @@ from oddfleet.spec.placement import Loans, Owners
 from oddfleet.spec.shares import cut
 
 _FEW = 64  # So few tokens cost less than a call of an expert does, which goes through all its weights.
+_NOWHERE = -1
 
 
 class Request(NamedTuple):
@@ -39,6 +40,10 @@ class Request(NamedTuple):
     """Its choices of each expert."""
     sizes: Sequence[int]
     """Its tokens for each rank, if nothing is borrowed."""
+
+    @property
+    def token_bytes(self) -> int:
+        return self.width * dtype_named(self.dtypes[0]).itemsize
 
 
 @dataclass(frozen=True)
@@ -61,17 +66,21 @@ class Dispatch:
         trained = any(any(each.gradients) for each in self.requests) or self.layer.is_trained
         trained = trained and torch.is_grad_enabled()
         chain = Chain(self.group, f"the experts {self.layer.name}", (tokens, weights), trained, self.clock)
-        own, borrowed = self._kept(runs_of(choices, len(self.owners)), choices.new_empty(0))
-        rows, picked, sizes = self._route(choices, [*own.values(), *borrowed.values()])
-        outbound = self._send(chain, tokens, picked, weights, rows, sizes)
+        servers, own, borrowed = self._assign(choices)
+        rows, picked, sizes = self._route(choices, servers)
         lent = self._lend(chain) if self.loans else None
+        outbound = self._send(chain, tokens, picked, weights, rows, sizes)
+        tensors = dict(self.held)
 
         def serve(out: Tensor, x: Tensor, scales: Tensor, runs: Mapping[int, Tensor]) -> Tensor:
             return mix(out, x, scales, runs, lambda expert, part: self.run(expert, tensors[expert], part))
 
-        tensors = dict(self.held)
         early, late = _halves(own) if outbound else (own, {})
         out = serve(tokens.new_zeros(len(tokens), width), tokens, weights, early)
+        if lent:
+            arrived = [iter(each) for each in chain.finish(lent)]
+            for expert in (expert for rank, expert in self.loans if rank == me):
+                tensors[expert] = {key: next(arrived[self.owners[expert]]) for key in self.layer.experts[expert]}
         inbound = []
         for transfer in outbound:
             x, scales, theirs = zip(*chain.finish(transfer), strict=True)
@@ -84,34 +93,33 @@ class Dispatch:
                 for side in (transfer.expected, transfer.sent)
             )
             inbound.append(chain.start("the answers", answers, *forms))
-        out = serve(out, tokens, weights, late) if late else out
-        if lent:
-            arrived = [iter(each) for each in chain.finish(lent)]
-            for expert in (expert for rank, expert in self.loans if rank == me):
-                tensors[expert] = {key: next(arrived[self.owners[expert]]) for key in self.layer.experts[expert]}
-            out = serve(out, tokens, weights, borrowed) if borrowed else out
+        out = serve(out, tokens, weights, late | borrowed) if late or borrowed else out
         for transfer, places in zip(inbound, _chunked(rows, sizes[me], len(inbound)), strict=True):
             for (answer,), where in zip(chain.finish(transfer), places, strict=True):
                 out.index_add_(0, where, answer)
         return chain.tied_to(out)
 
-    def _kept(self, runs: dict[int, Tensor], nothing: Tensor) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-        """The pairs that don't travel: those for this rank's experts, and those for the ones that it borrows."""
-        me, own = self.group.rank, {}
+    def _assign(self, choices: Tensor) -> tuple[Tensor, dict[int, Tensor], dict[int, Tensor]]:
+        """The rank to which each choice travels; and those that stay, for own experts and for borrowed ones."""
+        me, runs, nothing = self.group.rank, runs_of(choices, len(self.owners)), choices.new_empty(0)
+        servers, own, borrowed = servers_of(choices, self.owners).flatten(), {}, {}
+        for (rank, expert), counts in self.loans.items():
+            if counts[me]:
+                pairs, runs[expert] = runs[expert][: counts[me]], runs[expert][counts[me] :]
+                servers[pairs] = rank
+                borrowed |= {expert: pairs} if rank == me else {}
         for expert in self.held:
-            load = self.requests[me].loads[expert]
-            guests = sum(each.loads[expert] - self.loans.get((r, expert), 0) for r, each in enumerate(self.requests))
-            if load >= _FEW or (load and load == guests):  # Otherwise they go with the other ranks' tokens.
-                own[expert] = runs[expert]
-            elif not guests and self.layer.fused and torch.is_grad_enabled():
-                own[expert] = nothing  # Its rows of the whole gradient are zeros, on which an optimizer acts.
-        return own, {expert: runs[expert][:count] for (rank, expert), count in self.loans.items() if rank == me}
+            load, run = sum(each.loads[expert] for each in self.requests), runs.get(expert, nothing)
+            alone = load == len(run) + sum(sum(counts) for (_, lent), counts in self.loans.items() if lent == expert)
+            # A few go with the other ranks' tokens. A fused expert with none has a gradient all the same: zeros.
+            if len(run) >= _FEW or (len(run) and alone) or (not load and self.layer.fused and torch.is_grad_enabled()):
+                own[expert] = run
+        servers[torch.cat([nothing, *own.values(), *borrowed.values()])] = _NOWHERE
+        return servers.view(choices.shape), own, borrowed
 
-    def _route(self, choices: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor, list[Sequence[int]]]:
+    def _route(self, choices: Tensor, servers: Tensor) -> tuple[Tensor, Tensor, list[Sequence[int]]]:
         """The tokens that travel, by their rank; their choices there; and how many go from each rank to each."""
-        goes = destinations(choices, self.owners, self.group.size)
-        if kept:
-            goes.view(self.group.size, choices.numel())[:, torch.cat(kept)] = False
+        goes = destinations(servers, self.group.size)
         ranks, rows = goes.any(2).nonzero().unbind(1)
         sizes = [each.sizes for each in self.requests]
         sizes[self.group.rank] = torch.bincount(ranks, minlength=self.group.size).tolist()
@@ -158,10 +166,13 @@ class Dispatch:
         return chain.start("the weights", tensors, [forms(me, r) for r in ranks], [forms(r, me) for r in ranks])
 
 
-def destinations(choices: Tensor, owners: Owners, ranks: int) -> Tensor:
-    """[ranks, tokens, k]: whether that choice's expert is on that rank."""
-    places = torch.tensor([*owners, ranks], device=choices.device)[choices]
-    return (places == torch.arange(ranks, device=choices.device)[:, None, None]).contiguous()
+def servers_of(choices: Tensor, owners: Owners) -> Tensor:
+    return torch.tensor([*owners, _NOWHERE], device=choices.device)[choices]
+
+
+def destinations(servers: Tensor, ranks: int) -> Tensor:
+    """[ranks, tokens, k]: whether that choice goes to that rank."""
+    return servers == torch.arange(ranks, device=servers.device)[:, None, None]
 
 
 def _chunked(tensor: Tensor, sizes: Sequence[int], chunks: int) -> list[Sequence[Tensor]]:

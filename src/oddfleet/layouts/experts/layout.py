@@ -19,7 +19,7 @@ from oddfleet.comm.group import Group
 from oddfleet.layouts.data.layout import DataLayout
 from oddfleet.layouts.data.passes import Pass
 from oddfleet.layouts.experts.checks import Checks
-from oddfleet.layouts.experts.layers import find_layers
+from oddfleet.layouts.experts.layers import Part, find_layers
 from oddfleet.layouts.experts.seating import Costs, Seating
 from oddfleet.layouts.experts.service import Service
 from oddfleet.layouts.protocol import Context, Listener
@@ -35,7 +35,6 @@ from oddfleet.spec.tally import Tally
 
 _WORTH_MEASURING_BYTES = 1_000_000  # Of all experts. Smaller ones start evenly spread, and the steps' timings follow.
 _USUAL_BYTES_PER_SECOND = {"gloo": 1e8, "nccl": 1e10}
-_STATE_OVER_WEIGHTS = 4  # A trained weight, its gradient, and two moments, as Adam has.
 
 
 class ExpertsLayout(DataLayout):
@@ -125,21 +124,21 @@ class ExpertsLayout(DataLayout):
         optimized = {name for groups in holdings.groups() for names in groups for name in names}
         if layers := [layer for layer in self._layers if any(part.name in optimized for part in layer.parts)]:
             holdings.require_cut("elements" if any(layer.fused for layer in layers) else "tensors", "experts")
-        trained = holdings.trained_names()
+        stored = holdings.stored_bytes()
 
-        def state_bytes(name: str, size_bytes: int) -> int:
-            return size_bytes * (_STATE_OVER_WEIGHTS if name in trained else 1)
+        def state_bytes(part: Part) -> int:
+            return stored[part.name] * part.size // (part.parameter.numel() or 1)
 
         costs = [
             Costs(
                 layer.work,
                 [sum(part.size_bytes for part in expert.values()) for expert in layer.experts],
-                [sum(state_bytes(part.name, part.size_bytes) for part in each.values()) for each in layer.experts],
+                [sum(map(state_bytes, expert.values())) for expert in layer.experts],
             )
             for layer in self._layers
         ]
         dense = holdings.parameters.keys() - {part.name for part in parts}
-        dense_bytes = sum(state_bytes(name, holdings.parameters[name].nbytes) for name in dense)
+        dense_bytes = sum(stored[name] for name in dense)
         budgets = [int(min(place)) for place in self._context.by_place(self._context.budgets)]
         speeds, rate = self._measure(sum(part.size_bytes for part in parts))
         self._seating = Seating(self._options, costs, speeds, budgets, dense_bytes, rate, self._context.shares is None)
@@ -156,7 +155,7 @@ class ExpertsLayout(DataLayout):
         if size == 1 or expert_bytes < _WORTH_MEASURING_BYTES:
             return [1.0] * size, rate
         links = [context.probe.link(rank - 1, rank) for rank in range(self._group.size) if rank % size]
-        speeds = [sum(place) for place in context.by_place([d.flops_per_second for d in context.probe.fleet().devices])]
+        speeds = [sum(place) for place in context.by_place(context.probe.speeds())]
         return speeds, min(link.bytes_per_second for link in links)
 
     def _placement(self, indices: Iterable[int]) -> dict[str, Places]:

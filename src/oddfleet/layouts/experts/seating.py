@@ -4,6 +4,8 @@ Every so many steps it looks for better seats for the mean load since the last l
 up from look to look, and the experts move once that exceeds the time of the move. So a load that flickers moves none.
 """
 
+import math
+import operator
 import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -71,8 +73,8 @@ class Seating:
         self.owners: list[Owners] = owners
         self._free_bytes = self._count_free_bytes()
 
-    def loans(self, index: int, loads: Sequence[Sequence[int]]) -> Loans:
-        return self._loans(index, self.owners[index], loads)
+    def loans(self, index: int, loads: Sequence[Sequence[int]], token_bytes: int) -> Loans:
+        return self._lend(index, self.owners[index], loads, token_bytes)[0]
 
     def time(self, efforts: Sequence[Mapping[str, Any]], rows: Sequence[float]) -> None:
         """Take in a step's work and seconds in experts, and each rank's seconds for a row of the dense rest."""
@@ -131,7 +133,7 @@ class Seating:
         layer, now = self._layers[index], self.owners[index]
         work = [(load + _UPDATE_TOKENS) * each for load, each in zip(loads, layer.work, strict=True)]
         new = improve(now, Demand(work, layer.state_bytes), self._paces or self._first_paces, self._free_bytes)
-        before, after = (self._seconds(index, owners, loads, work) for owners in (now, new))
+        before, after = (self._seconds(index, owners, loads) for owners in (now, new))
         if before - after < _CLEAR_GAIN * before:
             self._forgone_seconds[index] = 0.0
             return None
@@ -141,24 +143,23 @@ class Seating:
         moving_bytes = sum(size for size, old, owner in zip(layer.state_bytes, now, new, strict=True) if old != owner)
         return new if self._paces and self._forgone_seconds[index] > moving_bytes / self.bytes_per_second else None
 
-    def _seconds(self, index: int, owners: Owners, loads: list[float], work: list[float]) -> float:
+    def _seconds(self, index: int, owners: Owners, loads: list[float]) -> float:
         """Of a step in this layer, with the loans that it would get if rows go by speed."""
         layer, paces = self._layers[index], self._paces or self._first_paces
-        seconds, speed, lending_seconds = busy_seconds(owners, work, paces), sum(1 / pace for pace in paces), 0.0
-        by_rank = [[round(load / pace / speed) for load in loads] for pace in paces]
-        for (rank, expert), choices in self._loans(index, owners, by_rank).items():
-            seconds[owners[expert]] -= choices * layer.work[expert] * paces[owners[expert]]
-            seconds[rank] += choices * layer.work[expert] * paces[rank]
-            lending_seconds += 2 * layer.weight_bytes[expert] / self.bytes_per_second if self._paces else 0
-        return max(seconds) + lending_seconds
+        speed = sum(1 / pace for pace in paces)
+        _, serving = self._lend(index, owners, [[round(load / pace / speed) for load in loads] for pace in paces], 0)
+        updating = busy_seconds(owners, [_UPDATE_TOKENS * each for each in layer.work], paces)
+        return max(map(operator.add, serving, updating))
 
-    def _loans(self, index: int, owners: Owners, loads: Sequence[Sequence[int]]) -> Loans:
-        if self._options.lend is False or not (self._options.lend or self._paces):
-            return {}
-        layer, rate = self._layers[index], float("inf") if self._options.lend else self.bytes_per_second
-        free_bytes = [each / len(self._layers) for each in self._free_bytes]  # Backward needs every layer's loans.
+    def _lend(
+        self, index: int, owners: Owners, loads: Sequence[Sequence[int]], token_bytes: int
+    ) -> tuple[Loans, list[float]]:
+        allowed = self._paces is not None if self._options.lend is None else self._options.lend
+        # Backward needs the loans of all layers at once.
+        free_bytes = [each / len(self._layers) if allowed else -1 for each in self._free_bytes]
+        layer, rate = self._layers[index], math.inf if self._options.lend else self.bytes_per_second
         demand = Demand(layer.work, layer.weight_bytes)
-        return lend(owners, loads, demand, self._paces or self._first_paces, rate, free_bytes)
+        return lend(owners, loads, demand, self._paces or self._first_paces, free_bytes, rate, token_bytes)
 
     def _count_free_bytes(self) -> list[float]:
         free = list(self._room_bytes)

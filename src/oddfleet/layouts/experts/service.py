@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
-from oddfleet.layouts.experts.dispatch import Dispatch, Request, destinations
+from oddfleet.layouts.experts.dispatch import Dispatch, Request, destinations, servers_of
 from oddfleet.layouts.experts.layers import Layer
 from oddfleet.layouts.experts.seating import Seating
 from oddfleet.nn.mix import mix, runs_of
@@ -100,7 +100,7 @@ class Service:
         tokens, choices, weights = layer.arguments(args, kwargs)
         choices = torch.full_like(choices, len(owners)) if silent else choices
         loads = torch.bincount(choices.flatten(), minlength=len(owners) + 1)[: len(owners)]
-        counts = torch.cat([loads, destinations(choices, owners, self.group.size).any(2).sum(1)]).tolist()
+        counts = torch.cat([loads, destinations(servers_of(choices, owners), self.group.size).any(2).sum(1)]).tolist()
         request = Request(
             index,
             torch.is_grad_enabled(),
@@ -139,7 +139,9 @@ class Service:
         index = requests[0].layer
         layer, owners = self.layers[index], self.seating.owners[index]
         lends = training and requests[0].grad_enabled
-        loans = self.seating.loans(index, [each.loads for each in requests]) if lends else Loans()
+        loans = (
+            self.seating.loans(index, [each.loads for each in requests], requests[0].token_bytes) if lends else Loans()
+        )
         self.effort.experts_borrowed += sum(rank == self.group.rank for rank, _ in loans)
         run, chunks = functools.partial(self._run, layer), self.chunks or self._chunks(requests)
         out = Dispatch(self.group, layer, owners, requests, loans, chunks, self.held(index), run, self._clock)(*tensors)
@@ -153,10 +155,7 @@ class Service:
 
     def _chunks(self, requests: Sequence[Request]) -> int:
         """Each costs a call of every expert, so only a transfer that takes a while is cut."""
-        most_bytes = max(
-            (sum(each.sizes) - each.sizes[rank]) * each.width * dtype_named(each.dtypes[0]).itemsize
-            for rank, each in enumerate(requests)
-        )
+        most_bytes = max((sum(each.sizes) - each.sizes[rank]) * each.token_bytes for rank, each in enumerate(requests))
         return min(max(math.floor(most_bytes / self.seating.bytes_per_second / _CHUNK_SECONDS), 1), _MOST_CHUNKS)
 
     def _clock(self, entering: bool) -> None:
