@@ -53,6 +53,7 @@ class Seating:
         self._options, self._layers, self._measured = options, layers, measured
         self._first_paces = [1 / max(speed / max(speeds), _LEAST_SPEED) for speed in speeds]
         self._paces: list[float] | None = None  # In seconds, once they are measured.
+        self._latest_paces: list[float] | None = None  # A loan is for one pass, so it follows them at once.
         self._timings: deque[list[float | None]] = deque(maxlen=_RECENT_STEPS)
         self._steps = self._last_look = 0
         self._loads = [[0] * len(layer.work) for layer in layers]
@@ -74,7 +75,7 @@ class Seating:
         self._free_bytes = self._count_free_bytes()
 
     def loans(self, index: int, loads: Sequence[Sequence[int]], token_bytes: int) -> Loans:
-        return self._lend(index, self.owners[index], loads, token_bytes)[0]
+        return self._lend(index, self.owners[index], loads, self._latest_paces or self._first_paces, token_bytes)[0]
 
     def time(self, efforts: Sequence[Mapping[str, Any]], rows: Sequence[float]) -> None:
         """Take in a step's work and seconds in experts, and each rank's seconds for a row of the dense rest."""
@@ -91,6 +92,7 @@ class Seating:
             for row, first in zip(rows, self._first_paces, strict=True)
         ]
         self._paces = [own or guess * pace for own, guess in zip(paces, guesses, strict=True)]
+        self._latest_paces = [latest or usual for latest, usual in zip(self._timings[-1], self._paces, strict=True)]
 
     def revise(self, loads: Sequence[Sequence[Sequence[int]]], replicas: int) -> list[int]:
         """Take in a step's loads from each rank of the fleet. Returns the layers whose experts are to move now."""
@@ -147,19 +149,20 @@ class Seating:
         """Of a step in this layer, with the loans that it would get if rows go by speed."""
         layer, paces = self._layers[index], self._paces or self._first_paces
         speed = sum(1 / pace for pace in paces)
-        _, serving = self._lend(index, owners, [[round(load / pace / speed) for load in loads] for pace in paces], 0)
+        by_rank = [[round(load / pace / speed) for load in loads] for pace in paces]
+        _, serving = self._lend(index, owners, by_rank, paces, 0)
         updating = busy_seconds(owners, [_UPDATE_TOKENS * each for each in layer.work], paces)
         return max(map(operator.add, serving, updating))
 
     def _lend(
-        self, index: int, owners: Owners, loads: Sequence[Sequence[int]], token_bytes: int
+        self, index: int, owners: Owners, loads: Sequence[Sequence[int]], paces: Sequence[float], token_bytes: int
     ) -> tuple[Loans, list[float]]:
         allowed = self._paces is not None if self._options.lend is None else self._options.lend
         # Backward needs the loans of all layers at once.
         free_bytes = [each / len(self._layers) if allowed else -1 for each in self._free_bytes]
         layer, rate = self._layers[index], math.inf if self._options.lend else self.bytes_per_second
         demand = Demand(layer.work, layer.weight_bytes)
-        return lend(owners, loads, demand, self._paces or self._first_paces, free_bytes, rate, token_bytes)
+        return lend(owners, loads, demand, paces, free_bytes, rate, token_bytes)
 
     def _count_free_bytes(self) -> list[float]:
         free = list(self._room_bytes)
