@@ -1,37 +1,56 @@
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
 TINY = ["--model", "gpt", "--batch-size", "4", "--length", "8", "--rounds", "1"]
+FAULT = "oddfleet=data+tests.bench.faults.Fault:kind="
 
 
-def test_two_ranks_time_every_contender(oddfleet):
-    names = ["oddfleet", "ddp", "ddp-1mb", "ddp-fp16", "ddp-powersgd", "oddfleet=data+powersgd:rank=16"]
-    status, out, err = oddfleet("bench", *names, *TINY, "--devices", "cpu,cpu", "--json")
+def test_two_ranks_time_every_contender_and_outlive_those_that_fail(oddfleet):
+    names = ["oddfleet=data+powersgd:rank=16", "fsdp2:keep=forward,activations=recompute"]
+    failures = {
+        FAULT + "kill": ("does not fit", "Rank 1: It was killed by SIGKILL"),
+        FAULT + "hoard": ("does not fit", "the budget is 400 MB"),
+        FAULT + "raise": ("failed", "Rank 1: ValueError: a bug"),
+    }
+    flags = ["--devices", "cpu,cpu", "--warmup", "1", "--memory", "2GB,400MB", "--profile", "traces", "--json"]
+    path = ":".join([str(Path(__file__).parents[2]), *sys.path])
+    status, out, err = oddfleet("bench", *failures, *names, *TINY, *flags, PYTHONPATH=path)
     assert status == 0, err
     figures = json.loads(out)
     assert list(figures["seconds"]) == [*names, "alone", "limit"]
     assert 0 < figures["seconds"]["limit"] < figures["seconds"]["alone"]
-    assert (figures["devices"], figures["rows"]) == (["cpu", "cpu"], 4)
-    assert err.count("Round 1 of 1") == 1
+    assert (figures["devices"], figures["rows"], figures["parameters"]) == (["cpu", "cpu"], 4, 463_360)
 
-
-def test_one_rank_is_its_own_limit(oddfleet):
-    status, out, _ = oddfleet("bench", "oddfleet=data+exact:bucket_mb=1", "ddp", *TINY, "--devices", "cpu")
-    rows = [line.split() for line in out.splitlines()[3:]]
-    assert status == 0
-    assert [row[0] for row in rows] == ["oddfleet=data+exact:bucket_mb=1", "ddp", "alone", "limit"]
-    assert rows[2][-1] == "100%"
+    contenders = figures["contenders"]
+    for name, (outcome, words) in failures.items():
+        assert contenders[name]["status"] == outcome
+        assert words in contenders[name]["reason"]
+    assert contenders[names[1]]["bytes_sent"] == pytest.approx(1.5 * 4 * figures["parameters"], rel=0.02)
+    assert contenders[names[1]]["tflop_per_step"] > 1.25 * figures["tflop_per_step"]
+    for name in names:
+        events = json.loads(Path(contenders[name]["trace"]).read_text())["traceEvents"]
+        for wanted in ("forward", "aten::addmm"):
+            assert {event["pid"] for event in events if event["name"] == wanted} == {0, 1}
+        for rank in contenders[name]["ranks"]:
+            assert list(rank["memory"]) == ["start", "build", "wrap", "forward", "backward", "optimizer", "peak"]
+            # What an earlier contender hoarded doesn't count.
+            assert 0 < rank["memory"]["peak"]["host"] - rank["memory"]["start"]["host"] < 300e6
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--model gtp", "Unknown model 'gtp'. The known ones: gpt,"),
+        ("--model gtp!", "Unknown model 'gtp!'. The known ones: gpt,"),
         ("dpp", "Unknown contender 'dpp'. The known ones: ddp,"),
+        ("fsdp2:kep=none", "Unknown option 'kep' of the contender fsdp2"),
         ("oddfleet=dta", "Unknown layout 'dta'"),
         ("oddfleet=data+exakt", "Unknown sync 'exakt'"),
-        ("--model gpt-1t", "Choose a smaller model"),
+        ("--memory lots", "memory must be a number of bytes"),
+        ("--json --csv", "Give one of them"),
+        ("--profile /dev/null/traces", "Cannot write traces"),
     ],
 )
 def test_bad_input_is_refused_before_any_step(oddfleet, line, message):

@@ -1,88 +1,86 @@
-"""Times contenders side by side. They take turns, so that a noisy machine slows them alike."""
+"""One benchmark from start to end, as each rank runs it. The ranks only give orders: workers do the training."""
 
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
 
-import psutil
-import torch
-import torch.distributed as dist
-
-from oddfleet.bench.comparison import ALONE, Comparison, summarize
-from oddfleet.bench.contenders import PEERS, Arena, Step, alone, find_contender
-from oddfleet.bench.workload import Workload
-from oddfleet.comm.group import Group
+from oddfleet.bench.comparison import ALONE, LIMIT, Comparison
+from oddfleet.bench.contenders import Alone, Contender
+from oddfleet.bench.figures import TERA
+from oddfleet.bench.heats import Heats
+from oddfleet.bench.nursery import Nursery
+from oddfleet.bench.setup import Setup
+from oddfleet.bench.survey import take_survey
+from oddfleet.bench.workload import make_workload
+from oddfleet.comm.collectives import require_same
+from oddfleet.comm.connect import connect
+from oddfleet.launch.failure import Failure
 from oddfleet.spec.errors import Error
-from oddfleet.spec.text import format_bytes
+from oddfleet.zoo.tasks.load import default_experts, find_preset
 
-_WARM_STEPS = 4
-_STEPS_PER_ROUND = 2
-_BYTES_PER_PARAMETER = 16  # In float32: the weight, its gradient and AdamW's two moments.
+_TIMEOUT_SECONDS = 600  # The ranks meet several times a second, so this is for their start.
 
 
 def compare(
-    group: Group, workload: Workload, names: Sequence[str], rounds: int, announce: Callable[[str], None]
+    nursery: Nursery,
+    setup: Setup,
+    contenders: Mapping[str, Contender],
+    traces: Path | None,
+    announce: Callable[[str], None],
+    on_failure: Callable[[str, Failure], None],
 ) -> Comparison:
-    """Every rank calls this, inside a call of `group`. `announce` is told what comes next, between the timings."""
-    contenders = {ALONE: alone} | {name: find_contender(name) for name in names}
-    parameters = workload.count_parameters()
-    _check_memory(group, workload.name, parameters * _BYTES_PER_PARAMETER * len(contenders))
-    if workload.rows < group.size and PEERS.keys() & contenders:
-        raise Error(f"PyTorch's strategies need a row for each rank. Give --batch-size {group.size} or more.")
-    with ExitStack() as cleanup:
-        _start_default_group(group, cleanup)
-        arena = Arena(workload, group.device, group.rank, group.size, cleanup)
-        steps: dict[str, Step] = {}
-        for name, contender in contenders.items():
-            announce(f"Warming up {name}")
-            steps[name] = contender(arena)
-            _time(group, steps[name], range(1 if name == ALONE else _WARM_STEPS), together=name != ALONE)
-        times: dict[str, list[float]] = {name: [] for name in steps}
-        for turn in range(rounds):
-            announce(f"Round {turn + 1} of {rounds}")
-            first = _WARM_STEPS + turn * _STEPS_PER_ROUND
-            for name, step in steps.items():
-                times[name].append(_time(group, step, range(first, first + _STEPS_PER_ROUND), together=name != ALONE))
-        seconds = summarize(group.exchange("times", times))
-    devices = tuple(member.device for member in group.members)
-    return Comparison(workload.name, parameters, workload.rows, workload.length, group.backend, devices, seconds)
+    """`announce` is told what comes next, and `on_failure` why a contender is out."""
+    with _without_gpu():
+        group = connect(_TIMEOUT_SECONDS)
+    with group, group.call("bench"):
+        facts = {name: str(value) for name, value in asdict(setup).items() if name != "model"}  # Paths may differ.
+        facts |= {"the list of contenders": " ".join(contenders), "--profile": "given" if traces else "not given"}
+        require_same(group, "their flags", facts, "Give every rank the same command.")
+        model = find_preset(setup.model) or setup.model
+        setup = replace(setup, model=model, experts=setup.experts or default_experts(model, group.size))
+        workload = make_workload(setup)
+        if traces and group.rank == 0:
+            _make_folder(traces)
+        survey = take_survey(group, nursery, workload)
+        # First, since what it takes shows how much room the others may need.
+        heats = Heats(group, nursery, workload, survey, {ALONE: Alone(), **contenders}, traces, announce, on_failure)
+        heats.run()
+        group.exchange("the end")
+    figures = {name: heats.figures[name] for name in [*(name for name in contenders if name != ALONE), ALONE]}
+    seconds = {name: each.seconds for name, each in figures.items()} | {LIMIT: heats.limit}
+    return Comparison(
+        model=setup.model,
+        parameters=survey.parameters,
+        rows=setup.rows,
+        length=workload.length,
+        backend=survey.backend,
+        devices=survey.devices,
+        seconds={name: value for name, value in seconds.items() if value},
+        tflop_per_step=survey.flops.step / TERA if survey.flops else None,
+        budgets=tuple(room.device for room in survey.rooms),
+        setup=setup,
+        contenders=figures,
+    )
 
 
-def _time(group: Group, step: Step, indices: range, *, together: bool) -> float:
-    """Seconds a step: until the last rank is done if `together`, else until this one is."""
-    _drain(group.device)
-    group.exchange("start")
-    start = time.perf_counter()
-    for index in indices:
-        step(index)
-    _drain(group.device)
-    if together:
-        group.exchange("finish")
-    return (time.perf_counter() - start) / len(indices)
+@contextlib.contextmanager
+def _without_gpu() -> Iterator[None]:
+    """Or the rank's own CUDA context would take memory from the contenders."""
+    forced = {"ODDFLEET_DEVICE": "cpu", "ODDFLEET_BACKEND": "gloo"}
+    before = {name: os.environ.get(name, "") for name in forced}
+    os.environ.update(forced)
+    try:
+        yield
+    finally:
+        os.environ.update(before)
 
 
-def _drain(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def _start_default_group(group: Group, cleanup: ExitStack) -> None:
-    """PyTorch's strategies use the default process group. It gets the backend that ours would choose."""
-    if not dist.is_initialized():
-        store = dist.HashStore() if group.size == 1 else None
-        dist.init_process_group(group.backend, store=store, rank=group.rank, world_size=group.size)
-        cleanup.callback(dist.destroy_process_group)
-
-
-def _check_memory(group: Group, model: str, needed_bytes: int) -> None:
-    me = group.members[group.rank]
-    if group.device.type == "cuda":
-        total_bytes = torch.cuda.get_device_properties(group.device).total_memory
-    else:
-        total_bytes = psutil.virtual_memory().total
-    own_bytes = total_bytes // sum((other.host, other.device) == (me.host, me.device) for other in group.members)
-    if needed_bytes > own_bytes:
-        raise Error(
-            f"Each contender keeps its own {model} with AdamW's state, which takes {format_bytes(needed_bytes)} in "
-            f"all, and this rank has {format_bytes(own_bytes)}. Choose a smaller model, or fewer contenders."
-        )
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise Error(f"Cannot write traces to {folder}: {error.strerror}. Give --profile another folder.") from None

@@ -1,13 +1,18 @@
-"""The figures of one benchmark, from the rounds' times to a table or JSON."""
+"""The result of one benchmark, and its forms for programs: JSON and CSV."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from statistics import median
+import csv
+import io
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from oddfleet.bench.figures import PHASES, Figures, RankFigures, Spread
+from oddfleet.bench.setup import Setup
 from oddfleet.spec import stored
-from oddfleet.spec.text import format_seconds, format_table
 
 ALONE, LIMIT = "alone", "limit"
+MOMENTS = ("start", "build", "wrap", "forward", "backward", "optimizer", "peak")
+MEMORY_KINDS = ("allocated", "reserved", "host")
 
 
 @dataclass(frozen=True)
@@ -19,26 +24,43 @@ class Comparison:
     backend: str
     devices: tuple[str, ...]
     seconds: dict[str, float]
-    """A step of each contender, of `alone` and of `limit`."""
+    """A step of each contender that could be timed, of `alone` and of `limit`."""
+    tflop_per_step: float | None
+    budgets: tuple[int, ...]
+    setup: Setup
+    contenders: dict[str, Figures]
 
     def to_json(self) -> str:
         return stored.to_json(self, "bench", 1)
 
-    def __str__(self) -> str:
-        shape = f"{self.rows} rows" + (f" of {self.length} tokens" if self.length else "")
-        title = f"{self.model}, {self.parameters:,} parameters, {shape}, on {', '.join(self.devices)} ({self.backend})"
-        rows = [
-            (name, format_seconds(seconds), f"{self.seconds[LIMIT] / seconds:.0%}")
-            for name, seconds in self.seconds.items()
-        ]
-        return f"{title}\n\n{format_table(('contender', 'step', 'of the limit'), rows)}"
+    def to_csv(self) -> str:
+        """A line for each contender and rank, or one for a contender that wasn't timed, with fixed columns."""
+        setup = {name: getattr(self, name) for name in ("model", "parameters", "rows", "length", "backend")}
+        setup |= {name: getattr(self.setup, name) for name in ("optimizer", "precision", "dtype")}
+        setup["limit_seconds"] = self.seconds.get(LIMIT)
+        text = io.StringIO()
+        writer = csv.DictWriter(text, ["contender", *_columns(), "device", *setup], lineterminator="\n")
+        writer.writeheader()
+        for name, figures in self.contenders.items():
+            fields: dict[str, Any] = asdict(figures) | {"notes": " ".join(figures.notes)}
+            for rank in fields.pop("ranks") or [{}]:
+                place = {"rank": rank["rank"], "device": self.devices[rank.pop("rank")]} if rank else {}
+                writer.writerow({"contender": name, **dict(_flat(fields | {"rank": rank})), **place, **setup})
+        return text.getvalue()
 
 
-def summarize(times_by_rank: Sequence[Mapping[str, Sequence[float]]]) -> dict[str, float]:
-    """The median step of each contender on the main rank, `alone` on the fastest rank, and `limit`.
+def _columns() -> list[str]:
+    spread, phases = Spread(0, 0, 0), dict.fromkeys((*PHASES, "other"), 0.0)
+    rank = asdict(RankFigures(0, 0, 0, spread, phases, 0, dict.fromkeys(MOMENTS, dict.fromkeys(MEMORY_KINDS, 0))))
+    fields = asdict(Figures("ok", over_steps=spread, over_ranks=spread, phases=phases))
+    del fields["ranks"], rank["rank"]
+    names = [name for name, _ in _flat({name: value or 0 for name, value in fields.items()})]
+    return [*names, "rank", *(name for name, _ in _flat({"rank": rank}))]
 
-    The limit is the step with the work split perfectly and free links: the ranks' speeds alone add up.
-    """
-    alone = [median(times[ALONE]) for times in times_by_rank]
-    together = {name: median(rounds) for name, rounds in times_by_rank[0].items() if name != ALONE}
-    return together | {ALONE: min(alone), LIMIT: 1 / sum(1 / seconds for seconds in alone)}
+
+def _flat(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}_")
+        elif value is not None:
+            yield prefix + name, value

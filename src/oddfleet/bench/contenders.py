@@ -1,93 +1,110 @@
-"""The ways to train a workload that `bench` can time. Another of PyTorch's is a function and an entry in `PEERS`."""
+"""The contenders by name, with their options. `entrants/` makes each of them train."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Literal, NamedTuple
 
-import torch
-from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.nn.parallel import DistributedDataParallel
-
-from oddfleet.bench.workload import Workload, loss, optimizer_for
 from oddfleet.spec.errors import Error
-from oddfleet.spec.parse import parse_layout, parse_sync
-from oddfleet.trainer import Trainer
-
-_ONE_BUCKET_MB = 1_000_000
-
-Step = Callable[[int], object]
-"""Makes one update on the batch with that number."""
+from oddfleet.spec.options import Options, bounded
+from oddfleet.spec.parse import parse_layout, parse_options, parse_sync
+from oddfleet.spec.syncs import SyncOptions
 
 
-@dataclass(frozen=True)
-class Arena:
-    """What a contender is built from. The default process group is up, and `cleanup` runs after the last round."""
+@dataclass(frozen=True, kw_only=True)
+class Alone(Options):
+    """Plain PyTorch on the whole batch, on each rank by itself."""
 
-    workload: Workload
-    device: torch.device
-    rank: int
-    size: int
-    cleanup: ExitStack
+    name = "alone"
 
 
-Contender = Callable[[Arena], Step]
+@dataclass(frozen=True, kw_only=True)
+class DDP(Options):
+    name = "ddp"
+    bucket_mb: int | None = bounded(None, at_least=1)
+    activations: Literal["keep", "recompute"] = "keep"
 
 
-def alone(arena: Arena) -> Step:
-    """Plain PyTorch on the whole batch."""
-    return _plain_step(arena, arena.workload.model().to(arena.device), slice(None))
+@dataclass(frozen=True, kw_only=True)
+class SmallBucketDDP(DDP):
+    name = "ddp-1mb"
+    bucket_mb: int | None = bounded(1, at_least=1)
 
 
-def _ddp(arena: Arena, bucket_mb: int | None = None, hook: tuple[object, Callable[..., Any]] | None = None) -> Step:
-    model = arena.workload.model().to(arena.device)
-    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mb)
-    if hook:
-        wrapped.register_comm_hook(*hook)
-    return _plain_step(arena, wrapped, slice(arena.rank, None, arena.size))
+@dataclass(frozen=True, kw_only=True)
+class HalfDDP(SmallBucketDDP):
+    name = "ddp-fp16"
 
 
-def _ddp_powersgd(arena: Arena) -> Step:
-    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=16, start_powerSGD_iter=2)
-    # With several buckets, this hook's collectives can cross on Gloo and abort the process.
-    return _ddp(arena, _ONE_BUCKET_MB, (state, powerSGD_hook.powerSGD_hook))
+@dataclass(frozen=True, kw_only=True)
+class PowerSGDDDP(DDP):
+    name = "ddp-powersgd"
+    # One bucket: with several, this hook's collectives can cross on Gloo and abort the process.
+    bucket_mb: int | None = bounded(1_000_000, at_least=1)
+    rank: int = bounded(16, at_least=1)
 
 
-PEERS: Mapping[str, Contender] = {
-    "ddp": _ddp,
-    "ddp-1mb": partial(_ddp, bucket_mb=1),
-    "ddp-fp16": partial(_ddp, bucket_mb=1, hook=(None, default_hooks.fp16_compress_hook)),
-    "ddp-powersgd": _ddp_powersgd,
-}
+@dataclass(frozen=True, kw_only=True)
+class FSDP2(Options):
+    name = "fsdp2"
+    keep: Literal["none", "forward"] = "none"
+    prefetch: Literal["none", "backward", "both"] = "backward"
+    offload: bool = False
+    activations: Literal["keep", "recompute"] = "keep"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipelining(Options):
+    microbatches: int | None = bounded(None, at_least=1)
+    replicas: int = bounded(1, at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPipe(Pipelining):
+    name = "gpipe"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneFOneB(Pipelining):
+    name = "1f1b"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZBV(Pipelining):
+    name = "zbv"
+
+
+class Ours(NamedTuple):
+    layout: Options
+    sync: SyncOptions
+
+
+Contender = Ours | Options
+
+_PEERS: list[type[Options]] = [DDP, SmallBucketDDP, HalfDDP, PowerSGDDDP, FSDP2, GPipe, OneFOneB, ZBV, Alone]
 
 
 def find_contender(name: str) -> Contender:
-    """`name` is a key of `PEERS`, or `oddfleet`, `oddfleet=LAYOUT` or `oddfleet=LAYOUT+SYNC`."""
-    if name in PEERS:
-        return PEERS[name]
+    """`name` is `PEER`, `PEER:OPTIONS`, `oddfleet`, `oddfleet=LAYOUT` or `oddfleet=LAYOUT+SYNC`."""
     library, _, choice = name.partition("=")
-    if library != "oddfleet":
-        raise Error(f"Unknown contender '{name}'. The known ones: {', '.join(PEERS)}, oddfleet[=LAYOUT[+SYNC]].")
-    layout_name, _, sync_name = choice.partition("+")
-    layout, sync = parse_layout(layout_name or "auto"), parse_sync(sync_name or "exact")
-
-    def ours(arena: Arena) -> Step:
-        model = arena.workload.model()
-        trainer = arena.cleanup.enter_context(Trainer(model, optimizer_for(model), loss, layout=layout, sync=sync))
-        return lambda index: trainer.step(arena.workload.batch(index))
-
-    return ours
+    if library == "oddfleet":
+        layout, _, sync = choice.partition("+")
+        return Ours(parse_layout(layout or "auto"), parse_sync(sync or "exact"))
+    known = [peer.name for peer in _PEERS]
+    if name.partition(":")[0] not in known:
+        raise Error(f"Unknown contender '{name}'. The known ones: {', '.join(known)}, oddfleet[=LAYOUT[+SYNC]].")
+    return parse_options("contender", name, _PEERS)
 
 
-def _plain_step(arena: Arena, model: nn.Module, rows: slice) -> Step:
-    optimizer = optimizer_for(model)
+def option(contender: Contender, name: str, default: object) -> object:
+    """An option that ours and PyTorch's spell alike, if this contender has it."""
+    return getattr(contender.layout if isinstance(contender, Ours) else contender, name, default)
 
-    def step(index: int) -> None:
-        inputs, targets = (tensor[rows].to(arena.device) for tensor in arena.workload.batch(index))
-        optimizer.zero_grad()
-        loss(model, (inputs, targets)).backward()
-        optimizer.step()
 
-    return step
+def recomputes(contender: Contender) -> bool:
+    return option(contender, "activations", "keep") in ("recompute", "offload")
+
+
+def splits_model(contender: Contender) -> bool:
+    """Whether a rank may hold less than the whole model."""
+    if isinstance(contender, Ours):
+        return contender.layout.name != "data"
+    return isinstance(contender, FSDP2 | Pipelining)
