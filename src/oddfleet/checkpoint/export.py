@@ -9,13 +9,34 @@ from typing import Any
 from torch import Tensor
 
 from oddfleet.checkpoint.folder import explained, open_tensors, read_manifest
-from oddfleet.checkpoint.tensor_file import Entry, file_order, write_tensors
+from oddfleet.checkpoint.split_export import plan_export
+from oddfleet.checkpoint.tensor_file import file_order, write_tensors
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.group import Group
+from oddfleet.pieces.move import by_name, gather, survey
+from oddfleet.pieces.tensor_reader import Entry
 from oddfleet.spec.errors import Error
 
 
 def export_model(group: Group, weights: Weights, folder: Path) -> None:
+    (_export_split if weights.holdings.is_split else _export_whole)(group, weights, folder)
+    group.exchange("the end")
+
+
+def _export_split(group: Group, weights: Weights, folder: Path) -> None:
+    pieces = weights.pieces()
+    spreads, held = survey(group, pieces), by_name(pieces)
+    export = plan_export(weights, spreads) if group.rank == 0 else None
+    names = group.exchange("the tensors to export", export and export.names)[0]
+    arriving: Iterator[Any] = (gather(group, spreads[name], held.get(name, {})) for name in names)
+    if export is not None:
+        with _staged(folder) as stage:
+            export.write(stage, arriving)
+    for _ in arriving:
+        pass
+
+
+def _export_whole(group: Group, weights: Weights, folder: Path) -> None:
     state = weights.state_dict(copy=False)
     if group.rank == 0:
         model: Any = weights.model
@@ -26,7 +47,6 @@ def export_model(group: Group, weights: Weights, folder: Path) -> None:
                 tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
                 entries = file_order(Entry(key, tuple(value.shape), value.dtype) for key, value in tensors.items())
                 write_tensors(stage / "model.safetensors", entries, (tensors[entry.name] for entry in entries))
-    group.exchange("the end")
 
 
 def export_checkpoint(checkpoint: Path, folder: Path, *, average: bool = False) -> list[Path]:

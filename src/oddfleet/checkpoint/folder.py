@@ -12,7 +12,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from oddfleet.checkpoint.tensor_file import Entry, TensorReader, verify, write_tensors
+from oddfleet.checkpoint.tensor_file import verify, write_tensors
+from oddfleet.pieces.tensor_reader import Entry, TensorReader
 from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import MANIFEST, TENSOR_FILE, Manifest, StoredFile, manifest_from_json, manifest_to_json
 

@@ -14,12 +14,12 @@ from oddfleet.checkpoint import frozen
 from oddfleet.checkpoint.folder import open_tensors, read_manifest
 from oddfleet.checkpoint.optimizers import check_optimizers, put_together
 from oddfleet.checkpoint.state import TrainingState
-from oddfleet.checkpoint.tensor_file import Entry, TensorReader
 from oddfleet.checkpoint.weights import check_fit, fill
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
 from oddfleet.pieces.move import Spread, by_name, scatter, survey
 from oddfleet.pieces.piece import Box, Piece, whole_box
+from oddfleet.pieces.tensor_reader import Entry, TensorReader
 from oddfleet.pieces.values import decode
 from oddfleet.rows.generators import restore_generators
 from oddfleet.spec.errors import Error

@@ -22,13 +22,17 @@ def make_recipe(weights: Weights) -> Recipe | None:
         return None
 
 
+def untied(model: Any, keys: dict[str, str]) -> dict[str, str]:
+    """Without those that transformers' `from_pretrained` ties again, which it does unless it finds both."""
+    tied = {key for key, source in model.all_tied_weights_keys.items() if keys.get(key) == keys.get(source)}
+    return {key: name for key, name in keys.items() if key not in tied}
+
+
 def _of_transformers(model: Any, keys: dict[str, str]) -> Recipe:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    # from_pretrained ties these again, unless it finds both.
-    tied = {key for key, source in model.all_tied_weights_keys.items() if keys.get(key) == keys.get(source)}
     configs = [config, model.generation_config] if model.can_generate() else [config]
-    return Recipe("model.safetensors", {key: name for key, name in keys.items() if key not in tied}, _files(configs))
+    return Recipe("model.safetensors", untied(model, keys), _files(configs))
 
 
 def _of_peft(model: Any, keys: dict[str, str]) -> Recipe:

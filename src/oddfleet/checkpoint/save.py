@@ -12,10 +12,11 @@ from oddfleet.checkpoint import frozen
 from oddfleet.checkpoint.folder import Draft, explained
 from oddfleet.checkpoint.optimizers import take_apart
 from oddfleet.checkpoint.state import TrainingState
-from oddfleet.checkpoint.tensor_file import Entry, file_order
+from oddfleet.checkpoint.tensor_file import file_order
 from oddfleet.comm.group import Group
 from oddfleet.pieces.move import Spread, by_name, gather, survey
 from oddfleet.pieces.piece import Box, Piece
+from oddfleet.pieces.tensor_reader import Entry
 from oddfleet.pieces.values import encode
 from oddfleet.rows.generators import generator_states
 from oddfleet.spec.errors import Error

@@ -12,9 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from oddfleet.comm.raw import dtype_name, host_bytes
-from oddfleet.pieces.tensor_reader import DTYPE_CODES
-from oddfleet.pieces.tensor_reader import Entry as Entry
-from oddfleet.pieces.tensor_reader import TensorReader as TensorReader
+from oddfleet.pieces.tensor_reader import DTYPE_CODES, Entry
 from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import StoredFile
 

@@ -75,7 +75,7 @@ class Budgeting:
         fits = all(
             self._needs.shortfall(r, self._fraction(storage, rank), keep) <= 0 for rank, r in enumerate(self.rooms)
         )
-        return storage if fits else None
+        return storage if fits or not self._context.may_move else None
 
     def free_bytes(self, storage: Storage, keep: Keep, rank: int) -> float:
         """For activations."""

@@ -71,6 +71,8 @@ class ShardedLayout(DataLayout):
             keep = self._keep if self._is_resumed else budgeting.keep(storage, row_bytes, split, most_rows, any(wholes))
             self._adopt(storage, keep)
             rows = budgeting.free_bytes(storage, keep, group.rank) / row_bytes
+            if keep == "forward" and min(rows, most_rows[group.rank]) < split[group.rank]:
+                rows = budgeting.free_bytes(storage, "all", group.rank) / row_bytes  # A second pass meets gradients.
             self._limit.estimate = max(1.0, rows) * self._limit.growth(batch)
         return found
 
