@@ -134,7 +134,7 @@ class Trainer:
                 start_alike(group, model, optimizers, filler.names)
 
                 limit, budgets = RowLimit(settings.microbatch_size), measure_budgets(group, memory, model.parameters())
-                probe = Instruments(group, objective, holdings, limit, budgets[group.rank])
+                probe = Instruments(group, objective, holdings, limit, budgets[group.rank], memory is not None)
                 stateless = isinstance(settings.sync, Exact)
                 may_move = stateless or replica is group
                 context = Context(group, replica, objective, limit, holdings, probe, settings.shares, budgets, may_move)

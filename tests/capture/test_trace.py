@@ -73,8 +73,8 @@ reverse = Reversal.apply
 def filled_in_place(model, batch):
     out = torch.zeros(len(batch[0]), 4, dtype=torch.float64)
     left = out[:, :2]
-    out[:, 2:] = model(batch[0])
     left += model(batch[0] * 2).relu_()
+    out[:, 2:] = model(batch[0])
     return out.unsqueeze_(1).transpose_(0, 2)[1:].square().mean()
 
 

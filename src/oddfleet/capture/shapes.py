@@ -58,8 +58,9 @@ def described(result: Any, inputs: Sequence[Tensor]) -> Any:
         return (list if isinstance(result, list) else tuple)(described(item, inputs) for item in result)
     if not isinstance(result, Tensor):
         return result
+    memory = result.untyped_storage()
     same = [place for place, tensor in enumerate(inputs) if tensor is result]
-    aliases = same or [place for place, tensor in enumerate(inputs) if torch._C._is_alias_of(tensor, result)]
+    aliases = same or [place for place, tensor in enumerate(inputs) if tensor.untyped_storage() is memory]
     return Output(kind_of(result), aliases[0] if aliases else None, bool(same))
 
 
@@ -72,9 +73,7 @@ def _faked(node: Node, device: torch.device) -> Any:
         ]
         for value, tensor in zip(node.inputs, inputs, strict=True):
             tensor.requires_grad_(value.kind.requires_grad and value not in node.mutated)
-        # One value may be several arguments, and the answer must also serve where they are different ones.
-        places = iter(inputs)
-        fakes: Any = _InOrder(lambda: next(places))
+        fakes = _InOrder(inputs)
         try:
             result = node.op(*filled(node.args, fakes), **{k: filled(v, fakes) for k, v in node.kwargs.items()})
         except (DataDependentOutputException, DynamicOutputShapeException):
@@ -82,11 +81,14 @@ def _faked(node: Node, device: torch.device) -> Any:
         return described(result, inputs)
 
 
-class _InOrder(NamedTuple):
-    following: Callable[[], Tensor]
+class _InOrder(dict[int, Tensor]):
+    """One value may be several arguments, and the answer must also serve where they are different ones."""
 
-    def __getitem__(self, _: Any) -> Any:  # type: ignore[override]
-        return self.following()
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = iter(tensors)
+
+    def __missing__(self, _: int) -> Tensor:
+        return next(self._tensors)
 
 
 @functools.cache

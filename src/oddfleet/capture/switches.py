@@ -35,7 +35,7 @@ def tracing(tracer: Tracer, model: nn.Module, autocast_device: torch.device | No
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         # Beneath `Function.apply`, since users keep references to that.
-        _SingleLevelFunction.apply = classmethod(functools.partial(_apply, tracer))  # type: ignore[assignment, method-assign]
+        _SingleLevelFunction.apply = classmethod(functools.partial(_apply, tracer))  # type: ignore[attr-defined]
         stack.callback(delattr, _SingleLevelFunction, "apply")
         if autocast_device is not None:
             stack.enter_context(_NoteAutocast(tracer, autocast_device.type))

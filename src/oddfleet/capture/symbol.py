@@ -38,7 +38,7 @@ class Symbol(Tensor):
         args, kwargs = tree_map_only(Symbol, Symbol.real_tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return self.value.requires_grad
 
@@ -63,5 +63,5 @@ class Symbol(Tensor):
         with torch.utils._python_dispatch._disable_current_modes():
             return real.numpy(force=True)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"tensor(..., size={self.value.shape}, dtype={self.value.dtype})"

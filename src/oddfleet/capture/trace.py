@@ -50,7 +50,9 @@ def capture(objective: Objective, batch: Batch, rows: range, seed: int) -> Graph
         couplings.append(None)
         return x
 
-    norms = {m: local_forward(m) for m in model.modules() if isinstance(m, torch.nn.SyncBatchNorm)}
+    norms: dict[torch.nn.Module, Any] = {
+        m: local_forward(m) for m in model.modules() if isinstance(m, torch.nn.SyncBatchNorm)
+    }
     try:
         with private_generators(seed, _CPU), gathering(couple), shared_by(topics.append), with_forwards(norms):
             with _refusing(), tracing(tracer, model, objective.device if objective.autocast_dtype else None):

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from oddfleet.capture.replay import filled, tensors_in
 from oddfleet.capture.shapes import DependsOnData, Output, dense_kind, described, foresee, kind_of
 from oddfleet.capture.symbol import Symbol
 
+T = TypeVar("T")
 aten = torch.ops.aten
 
 # Their result's shape follows the contents of their other arguments, but not those of the first.
@@ -36,7 +37,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, sources: Mapping[int, Source], device: torch.device) -> None:
         """`sources` are the parameters and buffers, by their ids."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self.tensors: dict[Value, Tensor] = {}
         """Of each source."""
@@ -72,7 +73,7 @@ class Tracer(TorchDispatchMode):
         node.mutated = [value]
         self.nodes.append(node)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.lift_fresh.default:  # A tensor made from Python's numbers, which every run may change anew.
             func = aten.clone.default
         reshapes, written, random = _traits(func)
@@ -143,7 +144,7 @@ class Tracer(TorchDispatchMode):
 
     def _node(self, op: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Node:
         inputs: list[Value] = []
-        marks: list[Hashable] = [op, torch.is_grad_enabled(), self.autocast, *kwargs]
+        marks: list[object] = [op, torch.is_grad_enabled(), self.autocast, *kwargs]
 
         def read(item: Any) -> Any:
             if isinstance(item, Tensor) or type(item) is Value:
@@ -211,7 +212,7 @@ class Tracer(TorchDispatchMode):
         self.tensors[value] = tensor
         return value
 
-    def _outside(self, function: Callable[[], Any]) -> Any:
+    def _outside(self, function: Callable[[], T]) -> T:
         with self._as_the_user(), torch.no_grad():
             return function()
 

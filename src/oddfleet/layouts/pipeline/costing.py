@@ -1,0 +1,104 @@
+"""From a graph and the fleet to the `Chain` on which stages are chosen."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy
+
+from oddfleet.layouts.pipeline.chunk import Recomputing
+from oddfleet.layouts.pipeline.deferred import deferrable
+from oddfleet.layouts.pipeline.levels import Levels
+from oddfleet.layouts.pipeline.timing import Sample, counted, timed
+from oddfleet.layouts.protocol import Context
+from oddfleet.spec.stages import Chain
+
+_USABLE = 0.85  # Of a budget. The rest is for temporaries and fragmentation.
+_LEAST_OVERHEAD = 0.01  # What a microbatch costs beside its rows, in rows of the smallest sample.
+# Where shares are fixed nothing is measured, so that every run makes the same plan. Only the ratio of these matters.
+_NOMINAL_FLOPS, _NOMINAL_BYTES_PER_SECOND = 1e11, 1e9
+
+
+def make_chain(
+    context: Context, samples: Sequence[Sample], rows: int, of_parameter: Mapping[str, int], recomputing: Recomputing
+) -> Chain:
+    """For `rows` rows, from samples of fewer, the smaller first. The slowest replica counts."""
+    group, size, levels = context.group, context.replica.size, samples[0].levels
+    scale = rows / len(samples[0].rows)
+    latencies, rates = numpy.zeros((size, size)), numpy.full((size, size), _NOMINAL_BYTES_PER_SECOND)
+    if context.shares or size == 1:
+        speeds = [sum(shares) or 1 for shares in context.by_place(context.shares or [1] * group.size)]
+        seconds = [counted(levels, recomputing) * scale / (speed * _NOMINAL_FLOPS) for speed in speeds]
+        overheads = [0.0] * size
+    else:
+        reports = group.exchange("the times of the levels", _measure(context, samples, rows, recomputing))
+        slowest = [
+            max(some, key=lambda report: numpy.sum(report[0])) for some in (reports[p::size] for p in range(size))
+        ]
+        seconds, overheads = [numpy.array(report[0]) for report in slowest], [report[1] for report in slowest]
+        for a, b in itertools.combinations(range(size), 2):
+            link = context.probe.link(a, b)
+            latencies[a, b] = latencies[b, a] = link.latency_seconds
+            rates[a, b] = rates[b, a] = link.bytes_per_second
+    held_bytes, kept_bytes = _activation_bytes(levels, recomputing)
+    crossing = [scale * sum(value.nbytes for value in values) for values in levels.crossing]
+    chain = Chain(
+        rows,
+        [each.tolist() for each in seconds],
+        overheads,
+        _stored_bytes(context, levels, of_parameter),
+        [scale * size_bytes for size_bytes in held_bytes],
+        [scale * size_bytes for size_bytes in kept_bytes],
+        [size_bytes if levels.can_cut_after(level) else None for level, size_bytes in enumerate(crossing)],
+        latencies.tolist(),
+        rates.tolist(),
+        [_USABLE * min(budgets) for budgets in context.by_place(context.budgets)],
+    )
+    return Chain(**group.exchange("the costs of the levels", vars(chain) if group.rank == 0 else None)[0])
+
+
+def _measure(context: Context, samples: Sequence[Sample], rows: int, recomputing: Recomputing) -> list[object]:
+    """Each level's seconds for `rows` rows, and what a microbatch adds to them."""
+    context.group.exchange("the start of the timing")  # Ranks that share cores must be timed at the same moment.
+    try:
+        times = [timed(sample, recomputing, context.group.device) for sample in samples]
+    except (
+        RuntimeError,
+        IndexError,
+        ValueError,
+    ):  # An operator may refuse made-up inputs. The first steps set it right.
+        times = [counted(sample.levels, recomputing) / _NOMINAL_FLOPS for sample in samples]
+    (few, many), (short, long) = (len(samples[0].rows), len(samples[-1].rows)), (times[0].sum(), times[-1].sum())
+    per_row = (long - short) / (many - few) if many > few else long / many
+    per_row = min(max(per_row, 0.02 * long / many), long / many)
+    fixed = max(long - many * per_row, _LEAST_OVERHEAD * few * per_row)
+    return [(times[-1] * rows * per_row / long).tolist(), float(fixed / (rows * per_row))]
+
+
+def _stored_bytes(context: Context, levels: Levels, of_parameter: Mapping[str, int]) -> list[float]:
+    stored, parameters = [0.0] * levels.count, context.holdings.parameters
+    for name, size_bytes in context.holdings.stored_bytes().items():
+        stored[of_parameter[name]] += size_bytes
+    for level, nodes in enumerate(levels.nodes):
+        borrowed = {name for node in nodes for name in levels.flow.parameters[node] if of_parameter[name] != level}
+        stored[level] += sum(parameters[name].nbytes * (1 + parameters[name].requires_grad) for name in borrowed)
+    return stored
+
+
+def _activation_bytes(levels: Levels, recomputing: Recomputing) -> tuple[list[int], list[int]]:
+    """From F to B, and from B to W. The first counts every new tensor, though autograd lets go of some."""
+    held, kept = [0] * levels.count, [0] * levels.count
+    counted_already = set()
+    for level, nodes in enumerate(levels.nodes):
+        for node in nodes:
+            if levels.flow.differentiated.isdisjoint(node.outputs):
+                continue
+            values = node.outputs
+            if (unit := recomputing.unit_of(node)) is not None:
+                values = [v for v in node.inputs if v.node and recomputing.unit_of(v.node) != unit]
+            for value in values:
+                if value.storage not in counted_already and not value.storage.source:
+                    counted_already.add(value.storage)
+                    held[level] += value.nbytes
+            if (x := deferrable(node)) is not None:
+                kept[level] += x.nbytes + node.outputs[0].nbytes
+    return held, kept

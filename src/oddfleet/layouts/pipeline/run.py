@@ -1,0 +1,147 @@
+"""Running one rank's order of passes. All receives are posted at the start, and no send blocks."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from oddfleet.capture.graph import Value, is_value
+from oddfleet.comm.channel import Channel, Channels
+from oddfleet.comm.group import Group
+from oddfleet.layouts.pipeline.deferred import Tasks
+from oddfleet.layouts.pipeline.loans import Loans
+from oddfleet.layouts.pipeline.program import Microbatch
+from oddfleet.rows.backward import propagate
+from oddfleet.rows.batch import Batch
+from oddfleet.rows.join import detached
+from oddfleet.rows.loss import Outcome, checked
+from oddfleet.rows.tree import map_leaves
+from oddfleet.spec.schedule.orders import Action
+
+
+def channels_between(ranks: Sequence[int]) -> list[Channel]:
+    """Of chunks on these ranks."""
+    cuts = [(chunk, a, b) for chunk, (a, b) in enumerate(itertools.pairwise(ranks), start=1) if a != b]
+    return [channel for chunk, a, b in cuts for channel in (Channel(f"F{chunk}", a, b), Channel(f"B{chunk - 1}", b, a))]
+
+
+@dataclass
+class _Flight:
+    """One microbatch in one chunk, from F to W."""
+
+    inputs: list[Tensor]
+    """Those that get a gradient, and likewise the outputs."""
+    outputs: list[Tensor]
+    tasks: Tasks
+    weight: float = 0
+    gradients: list[Tensor] = field(default_factory=list)
+
+
+class Run:
+    def __init__(
+        self,
+        group: Group,
+        channels: Channels,
+        loans: Loans,
+        batch: Batch,
+        microbatches: Sequence[Microbatch],
+        ranks: Sequence[int],
+    ) -> None:
+        self.outcomes: list[tuple[int, Outcome]] = []
+        """On the last stage: each microbatch's rows, and its loss."""
+        self.forward_seconds = 0.0
+        self._group, self._channels, self._loans, self._batch = group, channels, loans, batch
+        self._microbatches, self._ranks = microbatches, ranks
+        self._coming: dict[Action, Callable[[], list[Tensor]]] = {}
+        self._flights: dict[tuple[int, int], _Flight] = {}
+
+    def __call__(self, order: Sequence[Action], joined: bool = False, factor: float = 1) -> None:
+        """If B and W are `joined`, the gradient leaves after W. `factor` is that of each microbatch's sum of losses."""
+        for action in order:
+            self._post(action)
+        for action in order:
+            kind, chunk, microbatch = action
+            arrived = self._coming.pop(action)() if action in self._coming else []
+            with self._group.span(kind, chunk=chunk, microbatch=microbatch):
+                if kind == "F":
+                    self._forward(chunk, microbatch, arrived)
+                elif kind == "B":
+                    self._backward(self._flights[chunk, microbatch], arrived, factor)
+                else:
+                    self._weights(self._flights[chunk, microbatch].tasks)
+            if kind == ("W" if joined else "B") and chunk:
+                self._send(Action("B", chunk - 1, microbatch), self._flights[chunk, microbatch].gradients)
+                self._flights[chunk, microbatch].gradients = []
+        self._loans.settle()
+        self._channels.finish()
+
+    def _forward(self, number: int, microbatch: int, arrived: list[Tensor]) -> None:
+        rows, graph, program = self._microbatches[microbatch]
+        chunk, learns, start = program.chunks[number], torch.is_grad_enabled(), self._group.working_seconds()
+        tensors = graph.bind(self._batch, rows, self._group.device, chunk.sources)
+        tensors |= {index: self._loans.tensor(name) for name, index in chunk.parameters.items()}
+        flight = _Flight([], [], [])
+        for value, tensor in zip(chunk.inputs, arrived, strict=True):
+            if learns and value in chunk.differentiated:
+                flight.inputs.append(tensor := tensor.detach().requires_grad_())
+            tensors[value.index] = tensor.to(value.dtype, copy=value.storage.mutated)
+        outputs = chunk.forward(tensors, flight.tasks)
+
+        if number + 1 < len(program.chunks):
+            flight.outputs = [t for v, t in zip(chunk.outputs, outputs, strict=True) if v in chunk.differentiated]
+            self._send(Action("F", number + 1, microbatch), outputs)
+        else:
+            results = dict(zip(graph.results, outputs, strict=True))
+            outcome = checked(
+                map_leaves(lambda _, x: results[x] if is_value(x) else x, graph.result, "", is_value), len(rows)
+            )
+            flight.outputs, flight.weight = [outcome.mean], outcome.weight
+            self.outcomes.append(
+                (len(rows), outcome._replace(mean=outcome.mean.detach(), carry=detached(outcome.carry)))
+            )
+        if learns:
+            self._flights[number, microbatch] = flight
+        self.forward_seconds += self._group.working_seconds() - start
+
+    def _backward(self, flight: _Flight, arrived: list[Tensor], factor: float) -> None:
+        # A microbatch with no weight gets none, as its mean is often 0 / 0.
+        gradients = [torch.full_like(flight.outputs[0], 1) * (flight.weight * factor)] if flight.weight else arrived
+        pairs = [(t, g.to(t.dtype)) for t, g in zip(flight.outputs, gradients, strict=False) if t.requires_grad]
+        if pairs:
+            propagate(*zip(*pairs, strict=True))
+        flight.gradients = [
+            torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in flight.inputs
+        ]
+        flight.inputs, flight.outputs = [], []
+
+    @staticmethod
+    @torch.no_grad()
+    def _weights(tasks: Tasks) -> None:
+        while tasks:
+            tasks.pop(0)()
+
+    def _post(self, action: Action) -> None:
+        sender = action.chunk + (-1 if action.kind == "F" else 1)
+        if action.kind != "W" and 0 <= sender < len(self._ranks) and self._ranks[sender] != self._group.rank:
+            program = self._microbatches[action.microbatch].program
+            kinds = [(value.shape, program.wire_dtype(value)) for value in self._values(action)]
+            channel = Channel(f"{action.kind}{action.chunk}", self._ranks[sender], self._group.rank)
+            self._coming[action] = self._channels.receive(channel, kinds).wait
+
+    def _send(self, action: Action, tensors: list[Tensor]) -> None:
+        """What that pass waits for."""
+        program, target = self._microbatches[action.microbatch].program, self._ranks[action.chunk]
+        sent = [t.detach().to(program.wire_dtype(v)) for v, t in zip(self._values(action), tensors, strict=True)]
+        if target == self._group.rank:
+            self._coming[action] = lambda: sent
+        else:
+            self._channels.send(Channel(f"{action.kind}{action.chunk}", self._group.rank, target), sent)
+
+    def _values(self, action: Action) -> list[Value]:
+        """Those that the pass waits for, or whose gradients it does."""
+        chunk = self._microbatches[action.microbatch].program.chunks[action.chunk]
+        return (
+            chunk.inputs if action.kind == "F" else [value for value in chunk.outputs if value in chunk.differentiated]
+        )

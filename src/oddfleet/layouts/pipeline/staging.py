@@ -1,0 +1,96 @@
+"""A pipeline's plan: made from the first batch, and made again when the devices' speeds turn out otherwise."""
+
+import dataclasses
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Self
+
+from oddfleet.spec.stages import Chain, Stages, busy_seconds, choose_stages, step_seconds
+from oddfleet.spec.text import format_bytes, format_table
+
+_SETTLING_STEPS = (2, 3)  # The first is slow for reasons of its own.
+_WINDOW_STEPS = 6
+_DRIFT, _EARLY_GAIN, _LATE_GAIN = 1.1, 0.02, 0.06
+_PAYBACK_STEPS = 200
+
+
+@dataclasses.dataclass
+class Staging:
+    of_parameter: dict[str, int]
+    """Each one's level."""
+    chain: Chain
+    stages: Stages
+    microbatch_counts: list[int]
+    """Those that may be chosen."""
+    any_cuts: bool
+
+    def __post_init__(self) -> None:
+        self._slowness: deque[list[float]] = deque(maxlen=_WINDOW_STEPS)
+        self._steps = 0
+        self._describe()
+
+    @classmethod
+    def from_json(cls, state: dict[str, Any]) -> Self:
+        stages: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in state["stages"].items()}
+        chain, counts = Chain(**state["chain"]), state["microbatch_counts"]
+        return cls(state["of_parameter"], chain, Stages(**stages), counts, state["any_cuts"])
+
+    def rank_of_levels(self, stages: Stages) -> list[int]:
+        count = len(self.chain.stored_bytes)
+        return [rank for rank, some in zip(stages.ranks, stages.levels(count), strict=True) for _ in range(count)[some]]
+
+    def follow(self, seconds: Sequence[float], count: int, size: float) -> bool:
+        """Take in each rank's busy seconds in a step of `count` microbatches. Returns whether the stages changed."""
+        expected, self._steps = busy_seconds(self.chain, self.stages, count, size), self._steps + 1
+        if self._steps == 1:
+            return False
+        self._slowness.append([took / expected[rank] if expected.get(rank) else 1 for rank, took in enumerate(seconds)])
+        early = self._steps in _SETTLING_STEPS
+        if not early and not (len(self._slowness) == _WINDOW_STEPS and self._has_drifted()):
+            return False
+        typical = [(min if early else statistics.median)(column) for column in zip(*self._slowness, strict=True)]
+        self.chain, old = self.chain.scaled(typical), self.stages
+        rest = [[value / factor for value, factor in zip(step, typical, strict=True)] for step in self._slowness]
+        self._slowness = deque(rest if early else (), maxlen=_WINDOW_STEPS)
+        new, seconds_then = choose_stages(self.chain, old, False, self.any_cuts, self.microbatch_counts)
+        seconds_now = step_seconds(self.chain, old)
+        gain_seconds = seconds_now - seconds_then
+        worth = gain_seconds > (_EARLY_GAIN if early else _LATE_GAIN) * seconds_now
+        if worth and self._moving_seconds(new) < _PAYBACK_STEPS * gain_seconds:
+            self.stages = new
+        self._describe()
+        return self.stages is not old
+
+    def _has_drifted(self) -> bool:
+        """Whether one rank was slower than another, against the plan, in each of the last steps."""
+        ranks = self.stages.order
+        return any(all(step[a] > _DRIFT * step[b] for step in self._slowness) for a in ranks for b in ranks)
+
+    def _moving_seconds(self, new: Stages) -> float:
+        moves = zip(self.chain.stored_bytes, self.rank_of_levels(self.stages), self.rank_of_levels(new), strict=True)
+        return sum(size_bytes / self.chain.bytes_per_second[a][b] for size_bytes, a, b in moves if a != b)
+
+    def _describe(self) -> None:
+        chain, stages, count = self.chain, self.stages, len(self.chain.stored_bytes)
+        seconds = step_seconds(chain, stages)
+        self.seconds = seconds if seconds < math.inf else None
+        work = [0.0] * len(chain.budgets)
+        for level, rank in enumerate(self.rank_of_levels(stages)):
+            work[rank] += sum(chain.seconds[stages.order[0]][level])
+        self.work_shares = [part / sum(work) for part in work]
+
+        firsts = {level: name.rpartition(".")[0] or name for name, level in reversed(self.of_parameter.items())}
+        rows = [
+            (
+                number,
+                rank,
+                firsts.get(some.start, "the end"),
+                format_bytes(sum(chain.stored_bytes[some])),
+                format_bytes(chain.crossing_bytes[some.stop - 1] or 0) if number + 1 < len(stages.ranks) else "",
+            )
+            for number, (rank, some) in enumerate(zip(stages.ranks, stages.levels(count), strict=True))
+        ]
+        title = f"Schedule {stages.kind}, with {stages.microbatches} microbatch{'es' * (stages.microbatches > 1)}"
+        self.text = f"{title}\n{format_table(('stage', 'rank', 'begins at', 'stores', 'sends on a step'), rows)}"

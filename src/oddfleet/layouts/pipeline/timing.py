@@ -1,0 +1,109 @@
+"""How long each level of a graph takes on this device.
+
+Levels that do the same are timed once, on made-up weights and inputs. So it needs no room for the model, nor its values.
+"""
+
+import time
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from oddfleet.capture.graph import Value
+from oddfleet.capture.work import counted_work
+from oddfleet.comm.device import synchronize
+from oddfleet.layouts.pipeline.chunk import Chunk, Recomputing
+from oddfleet.layouts.pipeline.deferred import Tasks, deferrable
+from oddfleet.layouts.pipeline.levels import Levels
+from oddfleet.rows.backward import propagate
+from oddfleet.rows.batch import Batch
+
+_ROUNDS = (2, 10)
+_ENOUGH_SECONDS = 0.5  # Many slices of a scheduler, so that a shared core shows as a slow one.
+
+
+class Sample(NamedTuple):
+    """The levels of some rows' graph."""
+
+    levels: Levels
+    batch: Batch
+    rows: range
+
+
+def counted(levels: Levels, recomputing: Recomputing) -> numpy.ndarray:
+    """The work of F, B and W in each level, from shapes alone."""
+    work = numpy.ones((levels.count, 3))
+    for level, nodes in enumerate(levels.nodes):
+        for node in nodes:
+            backward = not levels.flow.differentiated.isdisjoint([*node.outputs, *node.mutated])
+            deferred = backward and deferrable(node) is not None
+            factors = sum(value.requires_grad for value in node.inputs[:2]) - deferred
+            again = backward and recomputing.unit_of(node) is not None
+            work[level] += counted_work(node) * numpy.array([1, backward * factors + again, deferred])
+    return work
+
+
+def timed(sample: Sample, recomputing: Recomputing, device: torch.device) -> numpy.ndarray:
+    """The seconds of F, B and W in each level."""
+    levels = sample.levels
+    keys = [tuple(node.key for node in nodes) for nodes in levels.nodes]
+    firsts = {key: level for level, key in reversed(list(enumerate(keys)))}
+    chunks = {k: Chunk(levels, slice(n, n + 1), False, recomputing, device) for k, n in firsts.items()}
+    samples: dict[Hashable, list[list[float]]] = {key: [] for key in chunks}
+    rounds, start = 0, time.perf_counter()
+    while rounds <= _ROUNDS[0] or (rounds <= _ROUNDS[1] and time.perf_counter() - start < _ENOUGH_SECONDS):
+        for key, chunk in chunks.items():
+            samples[key].append(_time(chunk, sample, device))
+        rounds += 1
+    # The fastest rounds give the proportions, and all but the first the pace.
+    least = {key: numpy.min(found, axis=0) for key, found in samples.items()}
+    usual = sum(numpy.mean(found[1:], axis=0).sum() for found in samples.values())
+    pace = usual / sum(each.sum() for each in least.values())
+    return numpy.array([least[key] * pace for key in keys])
+
+
+def _time(chunk: Chunk, sample: Sample, device: torch.device) -> list[float]:
+    parameters = [value for value in chunk.sources if value.index in chunk.parameters.values()]
+    tensors = sample.levels.flow.graph.bind(sample.batch, sample.rows, device, chunk.sources)
+    tensors = {index: tensor.clone() for index, tensor in tensors.items()}  # BatchNorm would change its buffers.
+    tensors |= {value.index: _made_up(value, device) for value in parameters}
+    tensors |= {value.index: _made_up(value, device).clone() for value in chunk.inputs}
+    for value in parameters:
+        if value.requires_grad:
+            tensors[value.index].grad = torch.zeros_like(tensors[value.index])
+    tasks: Tasks = []
+    outputs: list[Tensor] = []
+
+    def backward() -> None:
+        if learning := [tensor for tensor in outputs if tensor.requires_grad]:
+            propagate(learning, [tensor.detach() for tensor in learning])
+
+    def weights() -> None:
+        with torch.no_grad():
+            for task in tasks:
+                task()
+
+    return [_seconds(run, device) for run in (lambda: outputs.extend(chunk.forward(tensors, tasks)), backward, weights)]
+
+
+def _made_up(value: Value, device: torch.device) -> Tensor:
+    if not (value.dtype.is_floating_point or value.dtype.is_complex):
+        return torch.zeros(value.shape, dtype=value.dtype, device=device)
+    # Positive and small, so that few operators object, and none meets a denormal number.
+    pattern = torch.linspace(0.01, 0.1, value.shape[-1] if value.shape else 1, device=device).to(value.dtype)
+    return (
+        (pattern.expand(value.shape) if value.shape else pattern[0])
+        .clone()
+        .contiguous()
+        .requires_grad_(value.requires_grad)
+    )
+
+
+def _seconds(run: Callable[[], None], device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    run()
+    synchronize(device)
+    return time.perf_counter() - start

@@ -1,0 +1,151 @@
+"""Running any call, such as `generate`, on a model whose weights are spread over the ranks of a replica.
+
+One rank runs the call, and the others serve it, so no control flow can differ between them. A product with a weight
+that another rank holds is computed there. Once that has cost as many bytes as the weight has, or for any other use,
+the weight is fetched, and kept while there is room.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from oddfleet.comm.collectives import send
+from oddfleet.comm.group import Group
+from oddfleet.comm.raw import dtype_name, dtype_named
+from oddfleet.layouts.protocol import Context
+from oddfleet.pieces.values import decode, encode
+from oddfleet.rows.batch import Batch
+from oddfleet.rows.containers import join_parts
+from oddfleet.rows.join import Part
+from oddfleet.spec.shares import cut
+
+_TOPIC = "the use of a weight"
+_SERVED: dict[str, Callable[..., Any]] = {
+    "linear": F.linear,
+    "addmm": torch.addmm,
+    "embedding": F.embedding,
+    "conv1d": F.conv1d,
+    "conv2d": F.conv2d,
+    "conv3d": F.conv3d,
+}
+_NAMES = {function: name for name, function in _SERVED.items()}
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_meta", "is_sparse")
+_METHODS = ("size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "__len__")
+_OF_THE_SHAPE = {*(getattr(Tensor, name).__get__ for name in _PROPERTIES), *(getattr(Tensor, m) for m in _METHODS)}
+_ROOM = 0.5  # Of what the budget leaves, for fetched weights. The rest is for the call's own tensors.
+
+
+def predict_remotely(
+    context: Context, batch: Batch, rows: range, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
+) -> Any:
+    """`Layout.predict`, for a replica all of whose ranks have its `rows`."""
+    replica, objective = context.replica, context.objective
+    budgets = context.budgets[context.group.rank - replica.rank :]
+    driver = max(range(replica.size), key=lambda rank: (replica.members[rank].device != "cpu", -rank))
+    parts: list[Part] = []
+    with objective.autocast():
+        if replica.rank == driver:
+            held_bytes = (
+                sum(piece.tensor.nbytes for piece in context.holdings.pieces) + context.holdings.bytes_to_come()
+            )
+            with _Driver(context, _ROOM * (budgets[driver] - held_bytes)):
+                for some in cut(rows, -(-len(rows) // context.limit.rows(batch, "prediction"))) if rows else ():
+                    parts.append((len(some), call(objective.model, batch.take(some, objective.device))))
+            replica.exchange(_TOPIC, None)
+        else:
+            while request := replica.exchange(_TOPIC, None)[driver]:
+                _answer(context, driver, request, {})
+    return join_parts(peers, "prediction", parts, padding)
+
+
+class _Driver(TorchFunctionMode):
+    def __init__(self, context: Context, room_bytes: float) -> None:
+        super().__init__()
+        self._context, self._room_bytes = context, room_bytes
+        self._names = {id(parameter): name for name, parameter in context.holdings.parameters.items()}
+        self._here: dict[str, Tensor] = {
+            piece.name: piece.tensor
+            for piece in context.holdings.pieces
+            if piece.label == piece.name and piece.tensor.device == context.group.device
+        }
+        self._spent_bytes = Counter[str]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        used = (
+            [] if func in _OF_THE_SHAPE else [self._names[id(x)] for x in _flat(args, kwargs) if id(x) in self._names]
+        )
+        if not used:
+            return func(*args, **kwargs)
+        if func in _NAMES and (owner := self._owner(used)) is not None:
+            tensors: dict[str, Tensor] = {}
+            marked = tree_map_only(
+                Tensor, lambda x: {"weight": self._names[id(x)]} if id(x) in self._names else x, [args, kwargs]
+            )
+            arguments = encode(marked, "", tensors)
+            kinds = {path: [dtype_name(tensor.dtype), tensor.shape] for path, tensor in tensors.items()}
+            result = self._ask({"run": _NAMES[func], "on": owner, "arguments": arguments, "kinds": kinds}, tensors)
+            self._spent_bytes[used[0]] += result.nbytes + sum(tensor.nbytes for tensor in tensors.values())
+            return result
+        args, kwargs = tree_map_only(Tensor, self._real, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _owner(self, names: list[str]) -> int | None:
+        """The other rank that holds all these whole, if it is cheaper to compute there."""
+        holdings = self._context.holdings
+        size_bytes = sum(holdings.parameters[name].nbytes for name in names)
+        if names[0] in self._here or self._spent_bytes[names[0]] >= size_bytes <= self._room_bytes:
+            return None
+        owners = {tuple(holdings.placement[name].values()) for name in names}
+        if len(owners) > 1 or len(places := owners.pop()) > 1 or self._context.replica.rank in places[0]:
+            return None
+        return places[0][0]
+
+    def _real(self, tensor: Tensor) -> Tensor:
+        if (name := self._names.get(id(tensor))) is None or name in self._here:
+            return tensor if name is None else self._here[name]
+        whole = self._ask({"fetch": name}, {})
+        if whole.nbytes <= self._room_bytes:
+            self._here[name], self._room_bytes = whole, self._room_bytes - whole.nbytes
+        return whole
+
+    def _ask(self, request: dict[str, Any], tensors: dict[str, Tensor]) -> Tensor:
+        self._context.replica.exchange(_TOPIC, request)
+        answer = _answer(self._context, self._context.replica.rank, request, tensors)
+        assert answer is not None
+        return answer.to(self._context.group.device)
+
+
+def _answer(context: Context, driver: int, request: Mapping[str, Any], tensors: dict[str, Tensor]) -> Tensor | None:
+    """Every rank takes its part, and the driver gets the tensor."""
+    replica, holdings, device = context.replica, context.holdings, context.group.device
+    if "fetch" in request:
+        return holdings.whole(request["fetch"], [driver])
+    owner, result = request["on"], None
+    for path, (dtype, shape) in request["kinds"].items():
+        if replica.rank == owner:
+            tensors[path] = torch.empty(shape, dtype=dtype_named(dtype), device=device)
+        send(replica, tensors.get(path), driver, [owner])
+    if replica.rank == owner:
+
+        def real(item: Any) -> Any:
+            return holdings.of(item["weight"])[0].tensor.to(device) if isinstance(item, dict) else item
+
+        args, kwargs = decode(request["arguments"], tensors)
+        result = _SERVED[request["run"]](*map(real, args), **{key: real(item) for key, item in kwargs.items()})
+    dtype, shape = replica.exchange(_TOPIC, result is not None and [dtype_name(result.dtype), result.shape])[owner]
+    if replica.rank == driver:
+        result = torch.empty(shape, dtype=dtype_named(dtype), device=device)
+    send(replica, result, owner, [driver])
+    return result
+
+
+def _flat(args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
+    items = [*args, *kwargs.values()]
+    return tree_leaves(items) if any(isinstance(item, list | tuple) for item in items) else items

@@ -1,0 +1,223 @@
+"""Choosing a pipeline's stages: the order of the devices, the cuts, and the number of microbatches.
+
+A model is a chain of levels, each the operators around one use of new parameters. For each order of the devices, a
+dynamic program finds the cuts with the least bottleneck, be that a device or a link. The simulator then picks among
+the best orders and the numbers of microbatches.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy
+
+from oddfleet.spec.errors import Error
+from oddfleet.spec.schedule.build import make_schedule
+from oddfleet.spec.schedule.costs import Costs
+from oddfleet.spec.schedule.orders import Schedule, chunk_devices
+from oddfleet.spec.schedule.simulate import simulate
+from oddfleet.spec.text import format_bytes
+
+_MICROBATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_ALL_ORDERS, _SIMULATED_ORDERS = 4, 3
+_EXPOSED = 0.1  # About this part of a cut's transfers is not hidden: the first, the last, and the copying of all.
+_WORTH_MORE = 0.99  # More microbatches, or another order, must gain more than noise.
+
+
+@dataclass(frozen=True)
+class Chain:
+    """What each level costs. Seconds, and all bytes but the stored ones, are for `rows` rows."""
+
+    rows: int
+    seconds: list[list[list[float]]]
+    """By rank and level: F, B and W."""
+    overhead: list[float]
+    """By rank: what every microbatch adds to its seconds, as a fraction of them."""
+    stored_bytes: list[float]
+    held_bytes: list[float]
+    kept_bytes: list[float]
+    crossing_bytes: list[float | None]
+    """From each level to the next. None where no cut can be."""
+    latency_seconds: list[list[float]]
+    """From each rank to each."""
+    bytes_per_second: list[list[float]]
+    budgets: list[float]
+
+    def scaled(self, factors: Sequence[float]) -> "Chain":
+        """With each rank slower by its factor."""
+        seconds = [
+            (numpy.array(levels) * factor).tolist() for levels, factor in zip(self.seconds, factors, strict=True)
+        ]
+        return dataclasses.replace(self, seconds=seconds)
+
+
+@dataclass(frozen=True)
+class Stages:
+    kind: str
+    order: tuple[int, ...]
+    """The ranks, from the first stage."""
+    cuts: tuple[int, ...]
+    """The first level of each chunk but the first."""
+    microbatches: int = 1
+    warmup: int | None = None
+
+    @property
+    def ranks(self) -> list[int]:
+        """Of each chunk."""
+        return [self.order[device] for device in chunk_devices(self.kind, len(self.order))]
+
+    def levels(self, count: int) -> list[slice]:
+        """Of each chunk."""
+        return [slice(*edges) for edges in itertools.pairwise([0, *self.cuts, count])]
+
+
+def choose_stages(
+    chain: Chain, wanted: Stages, any_order: bool, any_cuts: bool, microbatches: Sequence[int]
+) -> tuple[Stages, float]:
+    """The fastest, with its seconds. What may not be chosen freely is as in `wanted`."""
+    found = []
+    for order in _orders(chain, wanted.order) if any_order else [wanted.order]:
+        stages = dataclasses.replace(wanted, order=order)
+        seconds, cuts = _best_cuts(chain, stages) if any_cuts else (0.0, wanted.cuts)
+        if seconds < math.inf and min(_rooms(chain, stages := dataclasses.replace(stages, cuts=cuts))) >= 0:
+            found.append((seconds, stages))
+    if not found:
+        raise Error(_no_room(chain, wanted, any_cuts))
+    best, least = found[0][1], math.inf
+    for _, stages in sorted(found, key=lambda each: each[0])[:_SIMULATED_ORDERS]:
+        for count in microbatches:
+            candidate = dataclasses.replace(stages, microbatches=count)
+            if (seconds := step_seconds(chain, candidate)) < _WORTH_MORE * least:
+                best, least = candidate, seconds
+    return (best, least) if least < math.inf else (dataclasses.replace(best, microbatches=microbatches[-1]), least)
+
+
+def microbatch_counts(fewest: int, most: int) -> list[int]:
+    return sorted({min(max(count, fewest), max(most, fewest)) for count in _MICROBATCHES})
+
+
+def step_seconds(chain: Chain, stages: Stages) -> float:
+    """Infinite if the activations don't fit."""
+    costs = costs_of(chain, stages, stages.microbatches)
+    try:
+        timeline = simulate(
+            make_schedule(stages.kind, len(stages.order), stages.microbatches, costs, stages.warmup), costs
+        )
+    except Error:
+        return math.inf
+    return timeline.seconds if timeline.fits else math.inf
+
+
+def schedule_for(chain: Chain, stages: Stages, count: int, size: float, room: float) -> Schedule:
+    """For `count` microbatches that are `size` times the chain's rows in all, in this part of the free memory."""
+    costs = costs_of(chain, stages, count, size)
+    least = [
+        sum(max(pair) for rank, *pair in zip(stages.ranks, costs.held, costs.kept, strict=True) if rank == device)
+        for device in stages.order
+    ]
+    # Estimates are rough, so one microbatch is always tried.
+    memory = tuple(max(room * most, one) for most, one in zip(costs.memory, least, strict=True))
+    costs = dataclasses.replace(costs, memory=(math.inf,) * len(memory) if stages.warmup else memory)
+    return make_schedule(stages.kind, len(stages.order), count, costs, stages.warmup)
+
+
+def costs_of(chain: Chain, stages: Stages, count: int, size: float = 1) -> Costs:
+    ranks, levels, part = stages.ranks, stages.levels(len(chain.stored_bytes)), size / count
+    passes = [
+        [sum(level[kind] for level in chain.seconds[rank][some]) * (part + chain.overhead[rank]) for kind in range(3)]
+        for rank, some in zip(ranks, levels, strict=True)
+    ]
+    pairs = list(itertools.pairwise(ranks))
+    occupied = [
+        part * (chain.crossing_bytes[cut - 1] or 0) / _rate(chain, a, b)
+        for cut, (a, b) in zip(stages.cuts, pairs, strict=True)
+    ]
+    forward, backward, weight = zip(*passes, strict=True)
+    return Costs(
+        forward,
+        backward,
+        weight,
+        delay=tuple(busy + chain.latency_seconds[a][b] for busy, (a, b) in zip(occupied, pairs, strict=True)),
+        occupied=tuple(occupied),
+        held=tuple(part * sum(chain.held_bytes[some]) for some in levels),
+        kept=tuple(part * sum(chain.kept_bytes[some]) for some in levels),
+        memory=tuple(_rooms(chain, stages)),
+    )
+
+
+def busy_seconds(chain: Chain, stages: Stages, count: int, size: float = 1) -> dict[int, float]:
+    """Of each rank that has a stage."""
+    costs, busy = costs_of(chain, stages, count, size), dict.fromkeys(stages.order, 0.0)
+    for rank, *passes in zip(stages.ranks, costs.forward, costs.backward, costs.weight, strict=True):
+        busy[rank] += count * sum(passes)
+    return busy
+
+
+def _rooms(chain: Chain, stages: Stages) -> list[float]:
+    """What each device has left for activations."""
+    rooms = {rank: chain.budgets[rank] for rank in stages.order}
+    for rank, some in zip(stages.ranks, stages.levels(len(chain.stored_bytes)), strict=True):
+        rooms[rank] -= sum(chain.stored_bytes[some])
+    return list(rooms.values())
+
+
+def _rate(chain: Chain, a: int, b: int) -> float:
+    return math.inf if a == b else min(chain.bytes_per_second[a][b], chain.bytes_per_second[b][a])
+
+
+def _orders(chain: Chain, ranks: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    if len(ranks) <= _ALL_ORDERS:
+        yield from itertools.permutations(ranks)
+        return
+    for first in (ranks[0], max(ranks, key=lambda rank: chain.budgets[rank])):
+        order = [first]  # Always on to the nearest, which keeps the ranks of a host together.
+        while rest := [rank for rank in ranks if rank not in order]:
+            order.append(max(rest, key=lambda rank: _rate(chain, order[-1], rank)))
+        yield from (tuple(order), tuple(reversed(order)))
+    yield ranks
+
+
+def _best_cuts(chain: Chain, stages: Stages) -> tuple[float, tuple[int, ...]]:
+    """Where a device has two chunks, each gets half of its time and memory."""
+    ranks, count = stages.ranks, len(chain.stored_bytes)
+    crossing = numpy.array([0, *(math.inf if size is None else size for size in chain.crossing_bytes)])
+    too_few = numpy.isfinite(crossing[1:]).sum() < len(ranks)
+    ranks, turns = (ranks[: len(stages.order)], 1) if too_few else (ranks, len(ranks) // len(stages.order))
+
+    def between(values: Sequence[float]) -> numpy.ndarray:
+        sums = numpy.concatenate([[0], numpy.cumsum(values)])
+        return numpy.asarray(sums[None, :] - sums[:, None])  # [first level, end]
+
+    stored, one_row = between(chain.stored_bytes), between(chain.held_bytes) / chain.rows
+    empty = numpy.tril(numpy.ones((count + 1, count + 1), dtype=bool))
+    least, starts = numpy.array([0, *[math.inf] * count]), []
+    coming = numpy.zeros(count + 1)
+    for chunk, rank in enumerate(ranks):
+        rate = _rate(chain, rank, ranks[chunk + 1]) if chunk + 1 < len(ranks) else math.inf
+        leaving = numpy.where(numpy.isfinite(crossing), numpy.nan_to_num(crossing, posinf=0) * turns / rate, math.inf)
+        own = turns * between([sum(level) for level in chain.seconds[rank]])
+        seconds = numpy.maximum(own + _EXPOSED * (coming[:, None] + leaving[None, :]), leaving[None, :])
+        # A stage needs its weights, and a row for each stage from it on, or else those wait for it.
+        needed_bytes = turns * (stored + one_row * (len(ranks) - chunk))
+        seconds = seconds * numpy.where(needed_bytes > chain.budgets[rank], len(ranks), 1)
+        seconds[empty | (turns * (stored + one_row) > chain.budgets[rank])] = math.inf
+        # The small sum settles the cuts that the bottleneck leaves free.
+        options = numpy.maximum(least[:, None], seconds) + 1e-3 * seconds
+        least, coming = options.min(0), leaving
+        starts.append(options.argmin(0))
+    edges = [count]
+    for start in reversed(starts[1:]):
+        edges.insert(0, int(start[edges[0]]))
+    return float(least[count]), (*edges[:-1], *[count] * (len(stages.ranks) - len(ranks)))
+
+
+def _no_room(chain: Chain, stages: Stages, any_cuts: bool) -> str:
+    needed_bytes = sum(chain.stored_bytes) + sum(chain.held_bytes) / chain.rows
+    budgets = " + ".join(format_bytes(chain.budgets[rank]) for rank in stages.order)
+    return (
+        f"The model doesn't fit in a pipeline{'' if any_cuts else ' with these cuts'}. With gradients, optimizer state "
+        f"and one row it needs {format_bytes(needed_bytes)}, of which {format_bytes(max(chain.stored_bytes))} can't be "
+        f"cut, and the ranks have {budgets}. Add a rank, raise memory, train fewer parameters, or use the layout sharded."
+    )
