@@ -46,7 +46,7 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS):
     @pytest.mark.parametrize(
         ("fleet", "case"),
         [
-            pytest.param(fleet, case, id=f"{name}-{'/'.join(case)}", marks=needs_gpus(devices(fleet)))
+            pytest.param(fleet, case, id=f"{name}-{'/'.join(case)}", marks=marks(name, fleet))
             for name, fleet in fleets.items()
             for case in cases(fleet, jobs)
         ],
@@ -75,6 +75,10 @@ def cases(fleet, jobs):
 
 def devices(fleet):
     return ["cpu"] * fleet.devices if isinstance(fleet.devices, int) else fleet.devices
+
+
+def marks(name, fleet):
+    return [needs_gpus(devices(fleet)), pytest.mark.xdist_group(f"{fleet.layout} on {name}".replace("]", ""))]
 
 
 def needs_gpus(devices):
