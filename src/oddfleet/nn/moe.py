@@ -6,14 +6,12 @@ Shazeer et al., 2017. The capacity is that of GShard (Lepikhin et al., 2020).
 import warnings
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from oddfleet.comm.collectives import all_gather, summed
-from oddfleet.nn.mix import mix, runs_of
+from oddfleet.comm.collectives import all_gather
+from oddfleet.nn.expert_list import ExpertList
 from oddfleet.rows.sharing import sharing
 from oddfleet.spec.errors import Error
 from oddfleet.spec.options import check_positive
@@ -105,53 +103,6 @@ class MoE(nn.Module):
                 "without, pass balance=0 and no z_loss.",
                 stacklevel=2,
             )
-
-
-class ExpertList(nn.ModuleList):
-    """A layer's experts, called as transformers' fused ones are: with tokens, their choices and their weights."""
-
-    def __init__(self, experts: Iterable[nn.Module], out_width: int) -> None:
-        super().__init__(experts)
-        self.out_width = out_width
-
-    def __getitem__(self, index: Any) -> Any:
-        return nn.ModuleList(list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
-
-    def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        out = tokens.new_zeros(tokens.shape[0], self.out_width)
-        if torch.compiler.is_compiling():
-            return self._masked(out, tokens, choices, weights)
-        runs = runs_of(choices, len(self))
-        if any(isinstance(module, _BatchNorm) for module in self.modules()):
-            runs = self._with_those_of_others(runs, choices.new_empty(0))
-        return mix(out, tokens, weights, runs, lambda expert, x: self.checked(expert, x, self[expert](x)))
-
-    def checked(self, expert: int, x: Tensor, y: object) -> Tensor:
-        if not isinstance(y, Tensor) or y.shape != (x.shape[0], self.out_width):
-            got = f"the shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
-            raise Error(
-                f"Expert {expert} of an MoE returned {got} for tokens {tuple(x.shape)}. It must return a tensor "
-                f"[tokens, {self.out_width}]; for another width, pass out_width to the MoE."
-            )
-        return y
-
-    def _with_those_of_others(self, runs: dict[int, Tensor], nothing: Tensor) -> dict[int, Tensor]:
-        """BatchNorm's statistics are global, so an expert that runs on one rank must run on all."""
-        if (shared := sharing("an expert's BatchNorm")) is None:
-            return runs
-        wanted = torch.tensor([expert in runs and not shared.stand_in for expert in range(len(self))])
-        busy = summed(shared.group, "the experts in use", wanted.long()).tolist()
-        return {expert: runs.get(expert, nothing) for expert in range(len(self)) if busy[expert]}
-
-    def _masked(self, out: Tensor, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """For a captured graph, in which no size may follow the data: every expert runs on all tokens."""
-        if any(isinstance(module, _BatchNorm) and module.training for module in self.modules()):
-            raise Error("A captured graph would show an expert's BatchNorm all tokens. Use layout='data'.")
-        for expert, module in enumerate(self):
-            mine = choices == expert
-            y = self.checked(expert, tokens, module(tokens.clone()))
-            out = out + (y.where(mine.any(1, keepdim=True), 0) * (weights * mine).sum(1, keepdim=True)).to(out.dtype)
-        return out
 
 
 def _within(chosen: Tensor, capacity: float) -> Tensor:

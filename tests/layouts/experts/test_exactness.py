@@ -121,6 +121,7 @@ test_experts_apart_get_what_one_process_gets = exactness_test(
 test_a_router_sees_the_global_batch_under_other_layouts = exactness_test(
     {
         "data": Fleet("data", 3, (3, 0, 1), only="^(ours.*|mixtral|olmoe)/sgd"),
+        "sharded": Fleet("sharded", 2, (3, 1), only="^(ours with capacity|ours, top-3.*|mixtral)/adamw"),
         "replicas of one rank": Fleet("experts:replicas=2", 2, (3, 1), only="^mixtral/adafactor"),
     },
     jobs=JOBS,

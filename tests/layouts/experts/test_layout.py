@@ -128,6 +128,9 @@ def test_mixtral_is_evaluated_generates_and_is_exported(tmp_path):
         fleet.step(hf.text(0))
         toy.assert_close(fleet.evaluate([batch]).loss, net(**batch).loss.item(), 1e-5)
         assert torch.equal(fleet.predict(ids, generate), generate(net, ids))
+        for _ in range(2):
+            sums = fleet.predict(ids, lambda model, ids: model.model.layers[1].mlp.experts.down_proj.sum() + 0 * ids)
+            toy.assert_close(sums[0, 0], net.model.layers[1].mlp.experts.down_proj.sum(), 1e-4)
         fleet.export(tmp_path)
     if rank() == 0:
         loaded = MixtralForCausalLM.from_pretrained(tmp_path, dtype=torch.float64)
@@ -158,6 +161,13 @@ def test_any_sync_joins_the_dense_rest_and_the_replicas():
             for _ in range(4):
                 fleet.step(mixtures.batch())
             assert fleet.evaluate([mixtures.batch()]).loss < 0.9 * before, (layout, sync)
+
+
+@distributed(2)
+def test_a_compiled_model_trains_alike():
+    with trainer(model=lambda: torch.compile(mixtures.Mixture(capacity=1), backend="eager"), shares=(2, 1)) as fleet:
+        losses = [fleet.step(mixtures.batch(step)).loss for step in range(2)]
+    toy.assert_close(losses, in_one_process(2, partial(mixtures.Mixture, capacity=1))[1])
 
 
 @distributed(2)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from oddfleet.nn.expert_list import ExpertList
 from oddfleet.nn.fused import fused_count, is_fused, run_fused
-from oddfleet.nn.moe import ExpertList
 from oddfleet.pieces.piece import Box, box_shape, whole_box
 from oddfleet.spec.errors import Error
 

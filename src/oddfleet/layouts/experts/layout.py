@@ -11,14 +11,15 @@ import itertools
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
 from oddfleet.comm.group import Group
 from oddfleet.layouts.data.layout import DataLayout
 from oddfleet.layouts.data.passes import Pass
-from oddfleet.layouts.experts.checks import Checks
+from oddfleet.layouts.experts.absent import absent, gathered, watching
+from oddfleet.layouts.experts.checks import Checks, refuse_use
 from oddfleet.layouts.experts.layers import Part, find_layers
 from oddfleet.layouts.experts.seating import Costs, Seating
 from oddfleet.layouts.experts.service import Service
@@ -28,12 +29,14 @@ from oddfleet.pieces.piece import Piece
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.loss import LossFunction, as_loss
 from oddfleet.rows.modes import with_forwards
+from oddfleet.spec.errors import Retry
 from oddfleet.spec.experts import Experts
 from oddfleet.spec.profile import Rehearsal
 from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 
 _WORTH_MEASURING_BYTES = 1_000_000  # Of all experts. Smaller ones start evenly spread, and the steps' timings follow.
+_WEIGHTS = "a call that reads the weights of experts"
 _USUAL_BYTES_PER_SECOND = {"gloo": 1e8, "nccl": 1e10}
 
 
@@ -47,7 +50,7 @@ class ExpertsLayout(DataLayout):
         self._checks = Checks(self._layers, context.holdings)
         self._diagnostics: dict[str, float] = {}
         self._step_seconds: deque[float] = deque(maxlen=5)
-        self._training = False
+        self._training = self._gathers = False
         super().__init__(options, context)
         self._objective = dataclasses.replace(self._objective, loss=functools.partial(self._loss, self._objective.loss))
 
@@ -98,7 +101,16 @@ class ExpertsLayout(DataLayout):
             self._service.finish(training=False)
             return result
 
-        return super().predict(batch, split, peers, served, padding)
+        names = list(self._placement(range(len(self._layers)))) if self._gathers else []
+        try:
+            with gathered(self._holdings, names, self._replica.size):
+                return super().predict(batch, split, peers, served, padding)
+        finally:
+            self._gathers = False
+
+    def recover(self, reasons: set[str]) -> None:
+        super().recover(reasons)
+        self._gathers = _WEIGHTS in reasons
 
     def diagnostics(self) -> dict[str, float]:
         held = sum(owners.count(self._replica.rank) for owners in self._seating.owners)
@@ -169,7 +181,10 @@ class ExpertsLayout(DataLayout):
     @contextlib.contextmanager
     def _during(self, kind: str, this: Pass) -> Iterator[None]:
         self._training = kind == "training"
-        with with_forwards(self._service.forwards(self._training, this.stand_in)):
+        with (
+            with_forwards(self._service.forwards(self._training, this.stand_in)),
+            watching({} if self._gathers else absent(self._holdings), _gather if kind == "prediction" else refuse_use),
+        ):
             yield
 
     def _loss(self, loss: LossFunction, model: Any, rows: Any) -> Any:
@@ -178,6 +193,10 @@ class ExpertsLayout(DataLayout):
         if ends and isinstance(mean := as_loss(answer).mean, Tensor):
             return as_loss(answer)._replace(mean=mean + sum(end.sum() for end in ends))
         return answer
+
+
+def _gather(_name: str) -> NoReturn:
+    raise Retry(_WEIGHTS)
 
 
 def _seconds_per_row(tallies: Sequence[Tally]) -> float:

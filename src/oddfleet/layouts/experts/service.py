@@ -138,13 +138,14 @@ class Service:
         self._clock(True)
         index = requests[0].layer
         layer, owners = self.layers[index], self.seating.owners[index]
-        lends = training and requests[0].grad_enabled
-        loans = (
-            self.seating.loans(index, [each.loads for each in requests], requests[0].token_bytes) if lends else Loans()
-        )
+        loans = Loans()
+        if training and requests[0].grad_enabled:
+            loans = self.seating.loans(index, [each.loads for each in requests], requests[0].token_bytes)
         self.effort.experts_borrowed += sum(rank == self.group.rank for rank, _ in loans)
         run, chunks = functools.partial(self._run, layer), self.chunks or self._chunks(requests)
-        out = Dispatch(self.group, layer, owners, requests, loans, chunks, self.held(index), run, self._clock)(*tensors)
+        dispatch = Dispatch(self.group, layer, owners, requests, loans, chunks, self.held(index), run, self._clock)
+        with self.group.span("experts", layer=layer.name):
+            out = dispatch(*tensors)
         self._clock(False)
         return out
 
