@@ -13,7 +13,7 @@ from oddfleet.comm.timeline import Span
 from oddfleet.report import trace_meeting
 from oddfleet.report.operators import Operators
 from oddfleet.report.trace_events import Process
-from tests import toy
+from tests import mixtures, toy
 from tests.ranks import distributed, on_ranks, outcomes, rank
 
 
@@ -88,6 +88,23 @@ def test_every_sync_is_traced_on_one_clock_and_trains_as_without(tmp_path):
             assert margin < 1e7
             last_gradient = max(end(event) for event in events(trace, "pass", name="backward"))
             assert all(events(trace, "pass", pid, "optimizer")[-1]["ts"] > last_gradient - margin for pid in range(3))
+
+
+@distributed(2)
+def test_a_split_model_is_traced_and_still_made_whole_at_close(tmp_path):
+    for layout in ("sharded", "experts"):
+        torch.manual_seed(0)
+        model = mixtures.Mixture().double()
+        with toy.trainer(model, mixtures.loss, layout=layout, shares=(1, 1)) as trainer:
+            trainer.trace(tmp_path / "run.json", steps=9)
+            for step in range(3):
+                trainer.step(mixtures.batch(step))
+        assert all(parameter.isfinite().all() for parameter in model.parameters())
+        for pid in range(2) if trainer.is_main else ():
+            trace = read(tmp_path / "run.json")
+            assert steps(trace, pid) == [2, 3]
+            assert len(events(trace, "pass", pid, "backward")) == 2
+            assert events(trace, "transfer", pid)
 
 
 @distributed(2)
