@@ -102,7 +102,7 @@ def test_on_two_ranks(tmp_path):
         check_bytes(name)
     check_bytes("fsdp2:keep=forward", excess=1.5)  # Gloo's reduce-scatter is an all-reduce.
 
-    for name in ("oddfleet", "ddp", "fsdp2", "zbv"):
+    for name in ("oddfleet", "oddfleet=pipeline", "ddp", "fsdp2", "zbv"):
         check_phases(name, dtype="float32", precision="fp16")
     check_phases("1f1b", dtype="bfloat16")
 

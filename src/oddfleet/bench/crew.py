@@ -73,9 +73,9 @@ class Crew:
             elif settled:
                 return [answer and answer["value"] for answer, _, _ in states]
 
-    def give_up(self, reason: str) -> None:
-        """Of this rank's worker."""
-        self._failure = Failure(self._group.rank, 1, reason, time.time())
+    def give_up(self, reason: str, *, own: bool = True) -> None:
+        """End this rank's worker. The reason names the rank if it is its `own`."""
+        self._failure = Failure(self._group.rank if own else None, 1, reason, time.time())
         self.dismiss()
 
     def dismiss(self) -> int:
@@ -92,7 +92,8 @@ class Crew:
                 self.give_up(reason)
                 return None
         if time.monotonic() > deadline:
-            self.give_up(f"It hung, or is slower than --timeout {self._setup.timeout_seconds:g} allows.")
+            reason = f"It hung, or is slower than --timeout {self._setup.timeout_seconds:g} allows."
+            self.give_up(reason, own=self._apart)  # A worker that waits looks like the one that it waits for.
         return None
 
     def _receive(self, child: Child) -> dict[str, Any] | None:

@@ -23,21 +23,25 @@ class Flops(NamedTuple):
     """What running the blocks' forward a second time adds."""
 
 
-def step_flops(workload: Workload) -> Flops:
+def step_flops(workload: Workload, *, may_run: bool = True) -> Flops:
+    """Unless it `may_run`, a model that can't be counted on the meta device raises."""
     model = workload.model(meta=True)
     if type(model) is not GPT or workload.length is None:
-        return count_flops(workload)
+        return count_flops(workload, may_run=may_run)
     length, width = workload.length, model.tokens.embedding_dim
     tokens = workload.setup.rows * length
     blocks = tokens * len(model.blocks) * (24 * width**2 + 4 * length * width)
     return Flops(3 * (blocks + 2 * tokens * width * workload.classes), blocks)
 
 
-def count_flops(workload: Workload) -> Flops:
-    inputs, targets = (tensor[:2] for tensor in workload.batch(0))  # BatchNorm may need two rows.
+def count_flops(workload: Workload, *, may_run: bool = True) -> Flops:
+    rows = 1 if workload.length else 2  # BatchNorm may need two.
+    inputs, targets = (tensor[:rows] for tensor in workload.batch(0))
     try:
         part = _count(workload.model(meta=True), (inputs.to("meta"), targets.to("meta")))
     except Exception:  # The model looks at its data, as a router does.
+        if not may_run:
+            raise
         # Weights that nothing writes to take no memory, while gradients would. Backward costs two forwards.
         model = workload.model(meta=True)
         place_buffers(model, inputs.device)

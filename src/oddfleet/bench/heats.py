@@ -155,4 +155,4 @@ class Heats:
     def _reason(self, failure: Failure) -> str:
         text = " ".join(failure.message.split())
         text = text if len(text) <= _REASON_CHARACTERS else f"{text[:_REASON_CHARACTERS]}…"
-        return text if self.group.size == 1 else f"Rank {failure.rank}: {text}"
+        return text if self.group.size == 1 or failure.rank is None else f"Rank {failure.rank}: {text}"

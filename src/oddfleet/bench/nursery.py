@@ -20,6 +20,11 @@ from oddfleet.spec.errors import Error
 
 _WORKER = "oddfleet.bench.worker"
 _MESSAGE_BYTES = 256
+_DEFAULTS = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Or an import that asks for a GPU would start CUDA before the fork.
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "KINETO_LOG_LEVEL": "6",
+}
 
 
 class Child(NamedTuple):
@@ -38,7 +43,7 @@ class Nursery:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Standard output is for the figures.
                 pass_fds=[theirs.fileno()],
-                env={"TORCH_CPP_LOG_LEVEL": "ERROR", "KINETO_LOG_LEVEL": "6", **os.environ},
+                env=_DEFAULTS | dict(os.environ),
             )
         self._has_forked = False
 

@@ -41,12 +41,7 @@ def take_survey(group: Group, nursery: Nursery, workload: Workload) -> Survey:
         crew.begin()
         found = crew.order("survey")
     except Lost as lost:
-        raise Error(f"Cannot set up {setup.model} on rank {lost.failure.rank}: {lost.failure.message}") from None
-    flops = None
-    with contextlib.suppress(Lost):  # Then the figures go without it.
-        flops = Flops(*crew.order("count_flops")[0])
-    crew.dismiss()
-
+        raise Error(f"Cannot set up {setup.model}: {lost.failure.message}") from None
     hosts = group.exchange("the hosts' memory", free_host_bytes(group))
     rooms = []
     for rank, (each, host) in enumerate(zip(found, hosts, strict=True)):
@@ -54,6 +49,12 @@ def take_survey(group: Group, nursery: Nursery, workload: Workload) -> Survey:
         rooms.append(Room(room, room if each["device"] == "cpu" else host))
     parameters = found[0]["parameters"]
     state_bytes = parameters * workload.bytes_per_parameter
+
+    flops = None
+    with contextlib.suppress(Lost):  # Then the figures go without it.
+        flops = Flops(*crew.order("count_flops", may_run=state_bytes <= sum(map(max, rooms)))[0])
+    crew.dismiss()
+
     meta = setup.meta or state_bytes > min(map(min, rooms))
     devices = tuple(each["device"] for each in found)
     return Survey(parameters, state_bytes, flops, found[0]["backend"], devices, tuple(rooms), budgets, meta)

@@ -69,8 +69,8 @@ class Worker:
             found = {"device": str(group.device), "backend": group.backend, "free_bytes": rank_memory(group).free_bytes}
         return found | {"parameters": sum(each.numel() for each in self._workload.model(meta=True).parameters())}
 
-    def count_flops(self) -> tuple[float, float] | None:
-        return step_flops(self._workload) if self._rank == 0 else None
+    def count_flops(self, may_run: bool) -> tuple[float, float] | None:
+        return step_flops(self._workload, may_run=may_run) if self._rank == 0 else None
 
     def enter(self, contender: str, backend: str, meta: bool, budgets: list[int] | None) -> dict[str, float]:
         chosen, device = find_contender(contender), choose_device()

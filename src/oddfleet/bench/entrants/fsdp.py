@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
@@ -25,7 +25,8 @@ def fsdp2(arena: Arena, options: FSDP2) -> Peer:
     if options.activations == "recompute":
         recompute_blocks(model)
 
-    mesh = init_device_mesh(arena.device.type, (arena.size,))
+    assert dist.group.WORLD is not None
+    mesh = DeviceMesh.from_group(dist.group.WORLD, arena.device.type)  # A new mesh would choose a backend of its own.
     offload = CPUOffloadPolicy(pin_memory=on_gpu) if options.offload else OffloadPolicy()
     for block in blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward=options.keep == "none", offload_policy=offload)
