@@ -15,7 +15,7 @@ import oddfleet
 from oddfleet.launch.store import LoopbackStore
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "oddfleet.trainer", "tests.ranks", "tests.hf_models"])
+_CONTEXT.set_forkserver_preload(["tests.preload"])
 _SECONDS = 200
 
 

@@ -376,12 +376,12 @@ class Trainer:
         group, sync, progress = self._group, self._sync, self._state.progress
         marks = fingerprint(group, rows)
         sync.begin(trained, factor, progress.seed)
-        lead_seconds = self._synced_at and group.working_seconds() - self._synced_at
+        start = group.working_seconds()
         with self._private("step", progress.batches):
             tally = self._layout.backward(rows, split, trained, factor, sync)
-        meter.add(forward=tally.forward_seconds, backward=tally.busy_seconds - tally.forward_seconds)
-        tally.fingerprint, tally.lead_seconds = marks, lead_seconds
+        tally.fingerprint, tally.lead_seconds = marks, self._synced_at and start - self._synced_at
         self._synced_at = group.working_seconds()
+        meter.add(forward=tally.forward_seconds, backward=self._synced_at - start - tally.forward_seconds)
         with meter.phase("sync"):
             tallies = sync.finish(tally)
         require_same_batch(sync.peers, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")

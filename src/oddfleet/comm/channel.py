@@ -13,7 +13,10 @@ from torch import Tensor
 from torch.distributed import Work
 
 from oddfleet.comm.group import Group
-from oddfleet.comm.raw import as_bytes, join_bytes, split_bytes
+from oddfleet.comm.raw import split_bytes
+
+Kinds = Sequence[tuple[Sequence[int], torch.dtype]]
+"""The shapes and dtypes of a message's tensors, which both ends know."""
 
 _CPU = torch.device("cpu")
 
@@ -30,14 +33,15 @@ class Channel(NamedTuple):
 
 class Arrival(NamedTuple):
     group: Group
-    work: Work | None
+    work: Work
     message: Tensor
     like: Sequence[Tensor]
 
-    def wait(self) -> list[Tensor]:
-        if self.work is not None:
-            self.group.wait(self.work)
-        return split_bytes(self.message.to(self.group.device, non_blocking=True), self.like)
+    def wait(self) -> list[Tensor | None]:
+        self.group.wait(self.work)
+        present = self.message[len(self.message) - len(self.like) :].tolist()
+        data = self.message[: len(self.message) - len(self.like)].to(self.group.device, non_blocking=True)
+        return [t if there else None for t, there in zip(split_bytes(data, self.like), present, strict=True)]
 
 
 class Channels:
@@ -53,21 +57,28 @@ class Channels:
             self._group.open_lanes({c.lane: sorted((c.source, c.target)) for c in new}, on_host=True)
             self._open.update(new)
 
-    def send(self, channel: Channel, tensors: Sequence[Tensor]) -> None:
-        """They must not change until `finish`."""
-        if any(tensor.numel() for tensor in tensors):
-            message = as_bytes(tensors[0]).cpu() if len(tensors) == 1 else join_bytes(tensors, _CPU)
-            self._group.count(message.nbytes)
-            self._sending = [work for work in self._sending if not work.is_completed()]
-            self._sending.append(self._start(channel, message.new_empty(0), message))
+    def send(self, channel: Channel, kinds: Kinds, tensors: Sequence[Tensor | None]) -> None:
+        """A None, such as the gradient of something unused, arrives as None."""
+        like = _blanks(kinds)
+        message = self._message(like)
+        *parts, present = split_bytes(message, [*like, torch.empty(len(like), dtype=torch.uint8, device="meta")])
+        present.copy_(torch.tensor([tensor is not None for tensor in tensors], device=_CPU))
+        for part, tensor in zip(parts, tensors, strict=True):
+            part.zero_() if tensor is None else part.copy_(tensor.detach().to_dense())
+        self._group.count(message.nbytes)
+        self._sending = [work for work in self._sending if not work.is_completed()]
+        self._sending.append(self._start(channel, message.new_empty(0), message))
 
-    def receive(self, channel: Channel, kinds: Sequence[tuple[Sequence[int], torch.dtype]]) -> Arrival:
-        """The next message, which has tensors of these shapes and dtypes."""
-        like = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in kinds]
-        size_bytes, pinned = sum(tensor.nbytes for tensor in like), self._group.device.type == "cuda"
-        message = torch.empty(size_bytes, dtype=torch.uint8, device=_CPU, pin_memory=pinned)
-        work = self._start(channel, message, message.new_empty(0)) if size_bytes else None
-        return Arrival(self._group, work, message, like)
+    def receive(self, channel: Channel, kinds: Kinds) -> Arrival:
+        """The next message."""
+        like = _blanks(kinds)
+        message = self._message(like)
+        return Arrival(self._group, self._start(channel, message, message.new_empty(0)), message, like)
+
+    def _message(self, like: Sequence[Tensor]) -> Tensor:
+        """The tensors' bytes, and then a byte for each that says whether it is there."""
+        size_bytes = sum(tensor.nbytes + 1 for tensor in like)
+        return torch.empty(size_bytes, dtype=torch.uint8, device=_CPU, pin_memory=self._group.device.type == "cuda")
 
     def finish(self) -> None:
         """Wait until all that was sent has left."""
@@ -78,3 +89,7 @@ class Channels:
         first = self._group.rank == min(channel.source, channel.target)
         into_sizes, sent_sizes = ([0, len(tensor)] if first else [len(tensor), 0] for tensor in (into, sent))
         return self._group.lane(channel.lane).all_to_all(into, sent, into_sizes, sent_sizes)
+
+
+def _blanks(kinds: Kinds) -> list[Tensor]:
+    return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in kinds]

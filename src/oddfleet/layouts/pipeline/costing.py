@@ -60,7 +60,7 @@ def _measure(context: Context, samples: Sequence[Sample], rows: int, recomputing
     """Each level's seconds for `rows` rows, and what a microbatch adds to them."""
     context.group.exchange("the start of the timing")  # Ranks that share cores must be timed at the same moment.
     try:
-        times = [timed(sample, recomputing, context.group.device) for sample in samples]
+        times = timed(samples, recomputing, context.group.device)
     except (
         RuntimeError,
         IndexError,

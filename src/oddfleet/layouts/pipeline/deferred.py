@@ -50,12 +50,15 @@ class _Deferred(torch.autograd.Function):
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             x = x.to(torch.get_autocast_dtype(x.device.type))
         ctx.save_for_backward(x)
+        ctx.set_materialize_grads(False)
         ctx.layer, ctx.tasks, ctx.weight, ctx.bias = layer, tasks, weight, bias
         output: Tensor = layer.forward(x, weight, bias)
         return output.detach()  # No view, so that it may be changed in place.
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * 5
         x = ctx.saved_tensors[0].detach()
         dy = dy.contiguous() if not isinstance(ctx.layer, _Convolution) else dy
         ctx.tasks.append(functools.partial(ctx.layer.add_gradients, dy, x, ctx.weight, ctx.bias))

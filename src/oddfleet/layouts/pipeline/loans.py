@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddfleet.comm.channel import Arrival, Channel, Channels
+from oddfleet.comm.channel import Arrival, Channel, Channels, Kinds
 from oddfleet.comm.group import Group
 from oddfleet.layouts.pipeline.deferred import accumulate
 from oddfleet.layouts.pipeline.program import Microbatch
@@ -58,10 +58,10 @@ class Loans:
         for channel, names in self._loans.items():
             stale = [name for name in names if name not in stamps or self._stamps.get((channel, name)) != stamps[name]]
             if channel.source == self._replica.rank:
-                self._channels.send(channel, [parameters[name] for name in stale])
+                if stale:
+                    self._channels.send(channel, self._kinds(stale), [parameters[name] for name in stale])
                 if trained := self._trained(names):
-                    kinds = [((len(trained),), torch.bool), *self._kinds(trained)]
-                    self._returning.append((trained, self._channels.receive(_back(channel), kinds)))
+                    self._returning.append((trained, self._channels.receive(_back(channel), self._kinds(trained))))
             elif channel.target == self._replica.rank and stale:
                 self._coming.append((stale, self._channels.receive(channel, self._kinds(stale))))
         self._stamps = known
@@ -73,6 +73,7 @@ class Loans:
         while self._coming:
             names, arrival = self._coming.pop()
             for each, copy in zip(names, arrival.wait(), strict=True):
+                assert copy is not None
                 self._copies[each] = copy.detach().requires_grad_(self._holdings.parameters[each].requires_grad)
         return self._copies[name]
 
@@ -80,21 +81,17 @@ class Loans:
         """After this rank's last pass."""
         for channel, names in self._loans.items():
             if channel.target == self._replica.rank and (trained := self._trained(names)):
-                copies = [self._copies.pop(name) for name in trained]
-                used = torch.tensor([copy.grad is not None for copy in copies], device="cpu")
-                gradients = [torch.zeros_like(copy) if copy.grad is None else copy.grad.to_dense() for copy in copies]
-                self._channels.send(_back(channel), [used, *gradients])
+                self._channels.send(_back(channel), self._kinds(trained), [self._copies.pop(n).grad for n in trained])
         while self._returning:
             names, arrival = self._returning.pop(0)
-            used, *gradients = arrival.wait()
-            for name, is_used, gradient in zip(names, used.tolist(), gradients, strict=True):
-                if is_used:
+            for name, gradient in zip(names, arrival.wait(), strict=True):
+                if gradient is not None:
                     accumulate(self._holdings.parameters[name], gradient)
 
     def _trained(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if self._holdings.parameters[name].requires_grad and torch.is_grad_enabled()]
 
-    def _kinds(self, names: Sequence[str]) -> list[tuple[Sequence[int], torch.dtype]]:
+    def _kinds(self, names: Sequence[str]) -> Kinds:
         return [(self._holdings.parameters[name].shape, self._holdings.parameters[name].dtype) for name in names]
 
 

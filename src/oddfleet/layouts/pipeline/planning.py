@@ -41,8 +41,9 @@ def plan_stages(options: Pipeline, context: Context, recomputing: Recomputing, b
     counts = _counts(options, context, flow.graph, rows, -(-rows // limit), len(order))
     counts = group.exchange("the numbers of microbatches", counts)[0]
     wanted = Stages(options.schedule, order, cuts, warmup=options.warmup)
-    stages, _ = choose_stages(chain, wanted, not (options.order or context.shares or names), not names, counts)
-    return Staging(of_parameter, chain, stages, counts, not names)
+    any_order, any_cuts = not (options.order or context.shares or names), not names
+    stages, _ = choose_stages(chain, wanted, any_order, any_cuts, counts)
+    return Staging(of_parameter, chain, stages, counts, any_order, any_cuts)
 
 
 def takes_statistics(graph: Graph) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from oddfleet.capture.graph import Value, is_value
-from oddfleet.comm.channel import Channel, Channels
+from oddfleet.capture.graph import is_value
+from oddfleet.comm.channel import Channel, Channels, Kinds
 from oddfleet.comm.group import Group
 from oddfleet.layouts.pipeline.deferred import Tasks
 from oddfleet.layouts.pipeline.loans import Loans
@@ -36,7 +36,7 @@ class _Flight:
     outputs: list[Tensor]
     tasks: Tasks
     weight: float = 0
-    gradients: list[Tensor] = field(default_factory=list)
+    gradients: Sequence[Tensor | None] = field(default_factory=list)
 
 
 class Run:
@@ -54,7 +54,7 @@ class Run:
         self.forward_seconds = 0.0
         self._group, self._channels, self._loans, self._batch = group, channels, loans, batch
         self._microbatches, self._ranks = microbatches, ranks
-        self._coming: dict[Action, Callable[[], list[Tensor]]] = {}
+        self._coming: dict[Action, Callable[[], Sequence[Tensor | None]]] = {}
         self._flights: dict[tuple[int, int], _Flight] = {}
 
     def __call__(self, order: Sequence[Action], joined: bool = False, factor: float = 1) -> None:
@@ -77,15 +77,17 @@ class Run:
         self._loans.settle()
         self._channels.finish()
 
-    def _forward(self, number: int, microbatch: int, arrived: list[Tensor]) -> None:
+    def _forward(self, number: int, microbatch: int, arrived: Sequence[Tensor | None]) -> None:
         rows, graph, program = self._microbatches[microbatch]
         chunk, learns, start = program.chunks[number], torch.is_grad_enabled(), self._group.working_seconds()
         tensors = graph.bind(self._batch, rows, self._group.device, chunk.sources)
         tensors |= {index: self._loans.tensor(name) for name, index in chunk.parameters.items()}
         flight = _Flight([], [], [])
         for value, tensor in zip(chunk.inputs, arrived, strict=True):
+            assert tensor is not None
+            tensor = tensor.detach()
             if learns and value in chunk.differentiated:
-                flight.inputs.append(tensor := tensor.detach().requires_grad_())
+                flight.inputs.append(tensor.requires_grad_())
             tensors[value.index] = tensor.to(value.dtype, copy=value.storage.mutated)
         outputs = chunk.forward(tensors, flight.tasks)
 
@@ -105,15 +107,13 @@ class Run:
             self._flights[number, microbatch] = flight
         self.forward_seconds += self._group.working_seconds() - start
 
-    def _backward(self, flight: _Flight, arrived: list[Tensor], factor: float) -> None:
+    def _backward(self, flight: _Flight, arrived: Sequence[Tensor | None], factor: float) -> None:
         # A microbatch with no weight gets none, as its mean is often 0 / 0.
         gradients = [torch.full_like(flight.outputs[0], 1) * (flight.weight * factor)] if flight.weight else arrived
-        pairs = [(t, g.to(t.dtype)) for t, g in zip(flight.outputs, gradients, strict=False) if t.requires_grad]
-        if pairs:
+        given = zip(flight.outputs, gradients, strict=False)
+        if pairs := [(tensor, g.to(tensor.dtype)) for tensor, g in given if g is not None and tensor.requires_grad]:
             propagate(*zip(*pairs, strict=True))
-        flight.gradients = [
-            torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in flight.inputs
-        ]
+        flight.gradients = [tensor.grad for tensor in flight.inputs]
         flight.inputs, flight.outputs = [], []
 
     @staticmethod
@@ -125,23 +125,20 @@ class Run:
     def _post(self, action: Action) -> None:
         sender = action.chunk + (-1 if action.kind == "F" else 1)
         if action.kind != "W" and 0 <= sender < len(self._ranks) and self._ranks[sender] != self._group.rank:
-            program = self._microbatches[action.microbatch].program
-            kinds = [(value.shape, program.wire_dtype(value)) for value in self._values(action)]
             channel = Channel(f"{action.kind}{action.chunk}", self._ranks[sender], self._group.rank)
-            self._coming[action] = self._channels.receive(channel, kinds).wait
+            self._coming[action] = self._channels.receive(channel, self._kinds(action)).wait
 
-    def _send(self, action: Action, tensors: list[Tensor]) -> None:
+    def _send(self, action: Action, tensors: Sequence[Tensor | None]) -> None:
         """What that pass waits for."""
-        program, target = self._microbatches[action.microbatch].program, self._ranks[action.chunk]
-        sent = [t.detach().to(program.wire_dtype(v)) for v, t in zip(self._values(action), tensors, strict=True)]
-        if target == self._group.rank:
-            self._coming[action] = lambda: sent
+        if (target := self._ranks[action.chunk]) == self._group.rank:
+            self._coming[action] = lambda: tensors
         else:
-            self._channels.send(Channel(f"{action.kind}{action.chunk}", self._group.rank, target), sent)
+            channel = Channel(f"{action.kind}{action.chunk}", self._group.rank, target)
+            self._channels.send(channel, self._kinds(action), tensors)
 
-    def _values(self, action: Action) -> list[Value]:
-        """Those that the pass waits for, or whose gradients it does."""
-        chunk = self._microbatches[action.microbatch].program.chunks[action.chunk]
-        return (
-            chunk.inputs if action.kind == "F" else [value for value in chunk.outputs if value in chunk.differentiated]
-        )
+    def _kinds(self, action: Action) -> Kinds:
+        """Of the values that the pass waits for, or of their gradients."""
+        program = self._microbatches[action.microbatch].program
+        chunk = program.chunks[action.chunk]
+        values = chunk.inputs if action.kind == "F" else [v for v in chunk.outputs if v in chunk.differentiated]
+        return [(value.shape, program.wire_dtype(value)) for value in values]

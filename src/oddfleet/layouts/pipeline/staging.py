@@ -24,6 +24,7 @@ class Staging:
     stages: Stages
     microbatch_counts: list[int]
     """Those that may be chosen."""
+    any_order: bool
     any_cuts: bool
 
     def __post_init__(self) -> None:
@@ -35,7 +36,7 @@ class Staging:
     def from_json(cls, state: dict[str, Any]) -> Self:
         stages: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in state["stages"].items()}
         chain, counts = Chain(**state["chain"]), state["microbatch_counts"]
-        return cls(state["of_parameter"], chain, Stages(**stages), counts, state["any_cuts"])
+        return cls(state["of_parameter"], chain, Stages(**stages), counts, state["any_order"], state["any_cuts"])
 
     def rank_of_levels(self, stages: Stages) -> list[int]:
         count = len(self.chain.stored_bytes)
@@ -54,7 +55,7 @@ class Staging:
         self.chain, old = self.chain.scaled(typical), self.stages
         rest = [[value / factor for value, factor in zip(step, typical, strict=True)] for step in self._slowness]
         self._slowness = deque(rest if early else (), maxlen=_WINDOW_STEPS)
-        new, seconds_then = choose_stages(self.chain, old, False, self.any_cuts, self.microbatch_counts)
+        new, seconds_then = choose_stages(self.chain, old, self.any_order, self.any_cuts, self.microbatch_counts)
         seconds_now = step_seconds(self.chain, old)
         gain_seconds = seconds_now - seconds_then
         worth = gain_seconds > (_EARLY_GAIN if early else _LATE_GAIN) * seconds_now

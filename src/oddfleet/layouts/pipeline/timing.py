@@ -4,7 +4,7 @@ Levels that do the same are timed once, on made-up weights and inputs. So it nee
 """
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy
@@ -20,8 +20,8 @@ from oddfleet.layouts.pipeline.levels import Levels
 from oddfleet.rows.backward import propagate
 from oddfleet.rows.batch import Batch
 
-_ROUNDS = (2, 10)
-_ENOUGH_SECONDS = 0.5  # Many slices of a scheduler, so that a shared core shows as a slow one.
+_ROUNDS = (3, 6)
+_ENOUGH_SECONDS = 1  # Many slices of a scheduler, so that a shared core shows as a slow one.
 
 
 class Sample(NamedTuple):
@@ -45,26 +45,25 @@ def counted(levels: Levels, recomputing: Recomputing) -> numpy.ndarray:
     return work
 
 
-def timed(sample: Sample, recomputing: Recomputing, device: torch.device) -> numpy.ndarray:
-    """The seconds of F, B and W in each level."""
-    levels = sample.levels
-    keys = [tuple(node.key for node in nodes) for nodes in levels.nodes]
-    firsts = {key: level for level, key in reversed(list(enumerate(keys)))}
-    chunks = {k: Chunk(levels, slice(n, n + 1), False, recomputing, device) for k, n in firsts.items()}
-    samples: dict[Hashable, list[list[float]]] = {key: [] for key in chunks}
-    rounds, start = 0, time.perf_counter()
-    while rounds <= _ROUNDS[0] or (rounds <= _ROUNDS[1] and time.perf_counter() - start < _ENOUGH_SECONDS):
-        for key, chunk in chunks.items():
-            samples[key].append(_time(chunk, sample, device))
-        rounds += 1
+def timed(samples: Sequence[Sample], recomputing: Recomputing, device: torch.device) -> list[numpy.ndarray]:
+    """The seconds of F, B and W in each level of each sample. They take turns, so that noise slows them alike."""
+    keys = [[tuple(node.key for node in nodes) for nodes in sample.levels.nodes] for sample in samples]
+    chunks: dict[Hashable, tuple[Chunk, Sample]] = {}
+    for sample, own in zip(samples, keys, strict=True):
+        for level, key in enumerate(own):
+            if key not in chunks:
+                chunks[key] = Chunk(sample.levels, slice(level, level + 1), False, recomputing, device), sample
+    rounds: list[numpy.ndarray] = []  # Each is [chunk, pass, clock].
+    start = time.perf_counter()
+    while len(rounds) < _ROUNDS[0] or (len(rounds) < _ROUNDS[1] and time.perf_counter() - start < _ENOUGH_SECONDS):
+        rounds.append(numpy.array([_time(chunk, sample, device) for chunk, sample in chunks.values()]))
     # The fastest rounds give the proportions, and all but the first the pace.
-    least = {key: numpy.min(found, axis=0) for key, found in samples.items()}
-    usual = sum(numpy.mean(found[1:], axis=0).sum() for found in samples.values())
-    pace = usual / sum(each.sum() for each in least.values())
-    return numpy.array([least[key] * pace for key in keys])
+    least = numpy.min(rounds, axis=0)[..., 1] + 1e-7
+    seconds = dict(zip(chunks, least * numpy.mean(rounds[1:], axis=0)[..., 0].sum() / least.sum(), strict=True))
+    return [numpy.array([seconds[key] for key in own]) for own in keys]
 
 
-def _time(chunk: Chunk, sample: Sample, device: torch.device) -> list[float]:
+def _time(chunk: Chunk, sample: Sample, device: torch.device) -> list[tuple[float, float]]:
     parameters = [value for value in chunk.sources if value.index in chunk.parameters.values()]
     tensors = sample.levels.flow.graph.bind(sample.batch, sample.rows, device, chunk.sources)
     tensors = {index: tensor.clone() for index, tensor in tensors.items()}  # BatchNorm would change its buffers.
@@ -101,9 +100,11 @@ def _made_up(value: Value, device: torch.device) -> Tensor:
     )
 
 
-def _seconds(run: Callable[[], None], device: torch.device) -> float:
+def _seconds(run: Callable[[], None], device: torch.device) -> tuple[float, float]:
+    """By the wall, and by a clock that stands still while another program has this core."""
+    own_clock = time.thread_time if device.type == "cpu" else time.perf_counter
     synchronize(device)
-    start = time.perf_counter()
+    start, own_start = time.perf_counter(), own_clock()
     run()
     synchronize(device)
-    return time.perf_counter() - start
+    return time.perf_counter() - start, own_clock() - own_start

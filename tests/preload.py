@@ -1,0 +1,18 @@
+"""What the server of ranks imports once, so that no rank has to."""
+
+import importlib
+
+from oddfleet.spec.parse import LAYOUTS
+
+for name in (
+    "torch._dynamo",
+    "oddfleet.trainer",
+    "tests.ranks",
+    "tests.hf_models",
+    "tests.mixtures",
+    "tests.exactness.suite",
+):
+    importlib.import_module(name)
+for options in LAYOUTS[1:]:
+    if importlib.util.find_spec(f"oddfleet.layouts.{options.name}"):
+        importlib.import_module(f"oddfleet.layouts.{options.name}.layout")
