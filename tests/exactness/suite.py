@@ -37,7 +37,7 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS):
 
     @functools.cache
     def results(fleet):
-        chosen = {case: jobs[case[0]] if jobs is not JOBS else None for case in cases(fleet, jobs)}
+        chosen = {case: None if jobs[case[0]] is JOBS.get(case[0]) else jobs[case[0]] for case in cases(fleet, jobs)}
         try:
             return on_ranks(len(devices(fleet)), all_cases, fleet, chosen, devices=devices(fleet))
         except BaseException as error:  # Or each of the fleet's cases would start it again.

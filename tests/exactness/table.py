@@ -16,6 +16,10 @@ from tests.exactness import models
 from tests.ranks import rank
 
 
+def _nothing(step, model, optimizers):
+    pass
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
     model: Callable = toy.model
@@ -24,7 +28,7 @@ class Job:
     """From the step's number."""
     options: dict = dataclasses.field(default_factory=dict)
     """Of the trainer."""
-    before_step: Callable = lambda step, model, optimizers: None
+    before_step: Callable = _nothing
     optimizers: tuple = ("sgd", "adamw")
     scheduler: Callable | None = None
     carries: bool = False

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests import toy
+
 
 def deep(layers=4):
     torch.manual_seed(0)
@@ -48,3 +50,7 @@ def twice(model, batch):
 def masked(model, batch):
     chosen = batch[1][:, 0] > 0
     return F.mse_loss(model(batch[0])[chosen], batch[1][chosen]), chosen.sum()
+
+
+def few_rows(step):
+    return toy.batch(step, [2, 1, 9, 3][step])

@@ -1,4 +1,3 @@
-from tests import toy
 from tests.exactness.suite import Fleet, exactness_test
 from tests.exactness.table import JOBS, Job
 from tests.layouts.pipeline import models
@@ -9,8 +8,13 @@ _JOBS = JOBS | {
     "deep tied and frozen weights": Job(models.Tied, options={"clip_norm": 0.1}),
     "deep, called twice": Job(models.deep, models.twice, optimizers=("sgd",)),
     "deep, with rows picked by the batch": Job(models.deep, models.masked, optimizers=("sgd",)),
-    "deep, with fewer rows than stages": Job(models.deep, batch=lambda step: toy.batch(step, [2, 1, 9, 3][step])),
-    "deep and annealed": Job(models.deep, JOBS["an annealed weight"].loss, before_step=JOBS["an annealed weight"].before_step, optimizers=("sgd",)),
+    "deep, with fewer rows than stages": Job(models.deep, batch=models.few_rows),
+    "deep and annealed": Job(
+        models.deep,
+        JOBS["an annealed weight"].loss,
+        before_step=JOBS["an annealed weight"].before_step,
+        optimizers=("sgd",),
+    ),
 }
 
 test_a_pipeline_gets_what_one_process_gets = exactness_test(
@@ -21,9 +25,15 @@ test_a_pipeline_gets_what_one_process_gets = exactness_test(
         "gpipe, one idle": Fleet("pipeline:schedule=gpipe,microbatches=3", 3, (0, 1, 2), "(deep|llama).*/sgd"),
         "1f1b on 3": Fleet("pipeline:schedule=1f1b,microbatches=7,order=2/0/1", 3, (1, 2, 1), "(deep|lora).*/sgd"),
         "zb-h1 on 4": Fleet("pipeline:schedule=zb-h1,microbatches=7", 4, (1, 1, 1, 1), "deep|gpt2/adamw"),
-        "zb-h2 on 3": Fleet("pipeline:schedule=zb-h2,activations=recompute,microbatches=7", 3, (1, 1, 3), "(deep|masked bert).*/sgd"),
-        "zb-v on 2": Fleet("pipeline:schedule=zb-v,microbatches=7", 2, (1, 2), "(deep.*|lora.*|mlp|unequal.*|branches)/sgd"),
-        "2 replicas": Fleet("pipeline:replicas=2", 4, (3, 3, 1, 1), "(deep tied|fewer|unequal|carried|branches|thaw).*/sgd|sparse"),
+        "zb-h2 on 3": Fleet(
+            "pipeline:schedule=zb-h2,activations=recompute,microbatches=7", 3, (1, 1, 3), "(deep|masked bert).*/sgd"
+        ),
+        "zb-v on 2": Fleet(
+            "pipeline:schedule=zb-v,microbatches=7", 2, (1, 2), "(deep.*|lora.*|mlp|unequal.*|branches)/sgd"
+        ),
+        "2 replicas": Fleet(
+            "pipeline:replicas=2", 4, (3, 3, 1, 1), "(deep tied|fewer|unequal|carried|branches|thaw).*/sgd|sparse"
+        ),
         "a GPU and a CPU": Fleet("pipeline", ["cuda:0", "cpu"], (3, 1), "sgd|fused"),
         "a CPU and a GPU": Fleet("pipeline:activations=offload", ["cpu", "cuda:0"], only="(deep|gpt2|lora).*/adamw"),
         "2 GPUs": Fleet("pipeline", ["cuda:0", "cuda:1"], (1, 2)),
