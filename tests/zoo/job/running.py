@@ -2,10 +2,14 @@
 
 import json
 import signal
+from unittest import mock
 
+from oddfleet.probe import instruments
+from oddfleet.spec.fleet import Fleet
 from oddfleet.zoo.job.events import Stepped
 from oddfleet.zoo.job.request import Request
 from oddfleet.zoo.job.start import run_job
+from oddfleet.zoo.tasks import sampling
 
 
 def job(out, data=None, *, resume=False, at=None, **flags):
@@ -17,7 +21,12 @@ def job(out, data=None, *, resume=False, at=None, **flags):
 
     if data:
         flags = {"data": str(data), **({"length": 8} if data.is_file() else {}), **flags}
-    return run_job(Request(flags=flags, out=out, resume=resume), watch)
+    # Timing the fleet for its file, and a sample of full length, would take longer than all the rest.
+    with (
+        mock.patch.object(instruments, "probe_fleet", lambda group: Fleet(group.backend, (), (), ())),
+        mock.patch.dict(sampling.LENGTHS, bytes=8, words=3, tokens=3),
+    ):
+        return run_job(Request(flags=flags, out=out, resume=resume), watch)
 
 
 def terminate():

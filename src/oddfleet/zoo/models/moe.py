@@ -15,16 +15,16 @@ class MoEBlock(Attention):
     def __init__(self, width: int, heads: int, experts: int, capacity: float | None) -> None:
         super().__init__(width, heads, causal=True)
         self.feed_forward_norm = nn.LayerNorm(width)
-        self.moe = MoE([_expert(width) for _ in range(experts)], width, k=2, capacity=capacity)
+        empty = [nn.Sequential() for _ in range(experts)]
+        self.moe = MoE(empty, width, k=2, capacity=capacity)
+        # After the router, which is the order in which a model on the meta device draws its values.
+        for expert in empty:
+            expert.extend([nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)])
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         x = self.attend(x)
         output: Tensor = x + self.moe(self.feed_forward_norm(x), mask)
         return output
-
-
-def _expert(width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
 
 class MoEGPT(nn.Module):

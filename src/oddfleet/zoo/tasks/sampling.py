@@ -11,6 +11,7 @@ from oddfleet.zoo.readers.tokenizers import Tokenizer
 from oddfleet.zoo.tasks.task import Predict
 
 TEMPERATURE = 0.7
+LENGTHS = {"bytes": 300, "words": 60, "tokens": 60}
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Sampler:
     def generate(self, model: Any, ids: Tensor) -> Tensor:
         """Draws from a generator of its own on the CPU, so the text is the same on any rank and device."""
         generator = torch.Generator().manual_seed(0)
-        for _ in range(300 if self.tokenizer.unit == "bytes" else 60):
+        for _ in range(LENGTHS[self.tokenizer.unit]):
             logits = self.logits(model, ids[:, -self.length :])[:, -1, : self.tokenizer.size]
             odds = (logits.float().cpu() / TEMPERATURE).nan_to_num().softmax(-1)
             ids = torch.cat([ids, torch.multinomial(odds, 1, generator=generator).to(ids.device)], dim=1)
