@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from oddfleet.reducers.protocol import Reduced, Reducer, Reduction
-from oddfleet.spec.syncs import RandomK
+from oddfleet.spec.syncs import RandomBlock, RandomK
 
 
 class RandomKReducer(Reducer):
     error_feedback = False
 
-    def __init__(self, options: RandomK) -> None:
-        self._fraction, self._unbiased = options.fraction, not options.error_feedback
+    def __init__(self, options: RandomK | RandomBlock) -> None:
+        self._fraction, self._unbiased = options.fraction or 0.25, not options.error_feedback
 
     def choose(self, size: int, k: int, generator: torch.Generator) -> Tensor:
         return torch.randperm(size, generator=generator)[:k]

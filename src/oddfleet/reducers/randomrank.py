@@ -13,7 +13,7 @@ class RandomRankReducer(Reducer):
     error_feedback = False
 
     def __init__(self, options: RandomRank) -> None:
-        self._rank = options.rank
+        self._rank = options.rank or 32
 
     def compresses(self, rows: int, columns: int) -> bool:
         return self._rank < columns

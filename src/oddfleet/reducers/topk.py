@@ -47,4 +47,4 @@ class TopKCodec(Codec):
 
     def _sizes(self, matrix: Tensor) -> tuple[int, int]:
         chunk = min(self._options.chunk or matrix.numel(), matrix.numel())
-        return chunk, max(1, round(self._options.fraction * chunk))
+        return chunk, max(1, round((self._options.fraction or 0.05) * chunk))

@@ -1,8 +1,9 @@
 """The options of the syncs under which all replicas take the same step: `exact`, and the reducers."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from oddfleet.spec.errors import Error
 from oddfleet.spec.options import Options, bounded
@@ -49,6 +50,12 @@ class ReducerOptions(SyncOptions):
     """Added to each rank's gradient, before the momentum."""
     exact_steps: int = bounded(0, at_least=0)
     """So many first updates go uncompressed."""
+
+    for_gradients: ClassVar[Mapping[str, float]] = {}
+    """Defaults that hold only where gradients are compressed, since an optimizer's momentum magnifies their error."""
+
+    def gradient_defaults(self) -> dict[str, Any]:
+        return {name: value for name, value in self.for_gradients.items() if getattr(self, name) is None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +105,9 @@ class RandomRank(ReducerOptions):
     """A projection on random directions that all ranks share. Unbiased."""
 
     name = "randomrank"
-    rank: int = bounded(32, at_least=1)
+    for_gradients: ClassVar = {"rank": 64}
+    rank: int | None = bounded(None, at_least=1)
+    """Default: 64, or 32 inside DiLoCo."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +131,9 @@ class TopK(ReducerOptions):
     """The largest entries of each tensor."""
 
     name = "topk"
-    fraction: float = bounded(0.05, above=0, at_most=1)
+    for_gradients: ClassVar = {"fraction": 0.2}
+    fraction: float | None = bounded(None, above=0, at_most=1)
+    """Default: 0.2, or 0.05 inside gossip and DiLoCo."""
     chunk: int | None = bounded(None, at_least=2)
     """Choose within runs of so many entries, which makes indices shorter. Default: within the tensor."""
     bits: int | None = bounded(None, at_least=1, at_most=16)
@@ -134,7 +145,9 @@ class GlobalTopK(ReducerOptions):
     """The largest entries of all tensors together."""
 
     name = "globaltopk"
-    fraction: float = bounded(0.05, above=0, at_most=1)
+    for_gradients: ClassVar = {"fraction": 0.1}
+    fraction: float | None = bounded(None, above=0, at_most=1)
+    """Default: 0.1, or 0.05 inside DiLoCo."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,10 +159,13 @@ class RandomK(ReducerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomBlock(RandomK):
+class RandomBlock(ReducerOptions):
     """Like `RandomK`, with one run of entries."""
 
     name = "randomblock"
+    for_gradients: ClassVar = {"fraction": 0.5}
+    fraction: float | None = bounded(None, above=0, at_most=1)
+    """Default: 0.5, or 0.25 inside DiLoCo."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ _OVERLAP_BYTES = 4_000_000  # For a smaller model, more messages cost more than 
 class CompressedSync(Sync):
     def __init__(self, options: ReducerOptions, group: Group) -> None:
         self.peers, self._exact_steps = group, options.exact_steps
-        self._feedback = Feedback(options, make_reducer(options), group)
+        self._feedback = Feedback(options, make_reducer(options), group, of_gradients=True)
         self._momentum = Momentum(options)
         self._exact = ExactSync(Exact(), group)
         self._profile = Profile()

@@ -1,10 +1,12 @@
+import warnings
+
 import pytest
 import torch
 from torch import nn
 
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.job.config import Config
-from oddfleet.zoo.job.optimizers import make_optimization
+from oddfleet.zoo.job.optimizers import make_optimization, warn_of_misfits
 
 
 def model():
@@ -60,3 +62,19 @@ def test_each_optimizer_steps_as_torchs_own(name, kind, options):
             net.weight.grad = net.weight.detach().cos()
             optimizer.step()
     torch.testing.assert_close(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"sync": "signum", "lr": 0.001}, "--momentum 0"),
+        ({"sync": "sign", "optimizer": "sgd", "lr": 0.1}, "--lr 0.0002"),
+        ({"sync": "signum", "optimizer": "sgd", "lr": 0.1, "momentum": 0.0}, "--lr 0.002"),
+    ],
+)
+def test_a_sync_that_needs_another_optimizer_says_which(settings, advice):
+    with pytest.warns(UserWarning, match=advice):
+        warn_of_misfits(Config(**settings))
+    name, value = advice.removeprefix("--").split()
+    with warnings.catch_warnings(action="error"):
+        warn_of_misfits(Config(**settings | {name: float(value)}))

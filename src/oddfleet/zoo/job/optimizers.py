@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import warnings
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -9,11 +10,14 @@ import torch
 from torch import nn
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.parse import parse_sync
+from oddfleet.spec.syncs import ReducerOptions, Sign, Signum
 from oddfleet.zoo.job.config import Config, Override, parse_override
 from oddfleet.zoo.job.filters import held_filters, normalise_filters, trained_convolutions
 from oddfleet.zoo.tasks.task import Task
 
 _SGD_RATE = 0.1
+_MOST_SIGN_RATE = 0.02  # Of lr / (1 − momentum), which is how far a steady sign moves a weight in a step.
 _WEIGHT_DECAYS = {"adamw": 0.1, "adam": 0.0, "sgd": 5e-4, "nesterov": 5e-4}
 
 
@@ -43,6 +47,24 @@ def with_optimizer_defaults(config: Config, task: Task) -> Config:
         clip_norm=task.clip_norm if config.clip_norm is None else config.clip_norm,
         clip_value=task.clip_value if config.clip_value is None else config.clip_value,
     )
+
+
+def warn_of_misfits(config: Config) -> None:
+    """Where a sync needs another optimizer than an exact run does."""
+    for options in map(parse_sync, config.sync):
+        if isinstance(options, ReducerOptions) and options.momentum and config.momentum:
+            warnings.warn(
+                f"The sync {options} has a momentum of its own, and with the optimizer's on top it trains badly. Add "
+                "--momentum 0.",
+                stacklevel=2,
+            )
+        most = _MOST_SIGN_RATE * (1 - config.momentum)
+        if isinstance(options, Sign | Signum) and config.optimizer in ("sgd", "nesterov") and (config.lr or 0) > most:
+            warnings.warn(
+                f"The sync {options} gives gradients of about ±1, far larger than SGD's rate of {config.lr:g} expects. "
+                f"Try --lr {most / 10:.1g}.",
+                stacklevel=2,
+            )
 
 
 def make_optimization(model: nn.Module, config: Config) -> Optimization:

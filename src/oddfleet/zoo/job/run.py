@@ -23,7 +23,7 @@ from oddfleet.zoo.job.config_file import to_toml
 from oddfleet.zoo.job.events import Event, Started, Summary, Watch
 from oddfleet.zoo.job.loop import Loop, epoch_batches
 from oddfleet.zoo.job.memory import peak_bytes
-from oddfleet.zoo.job.optimizers import Optimization, make_optimization, with_optimizer_defaults
+from oddfleet.zoo.job.optimizers import Optimization, make_optimization, warn_of_misfits, with_optimizer_defaults
 from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, merged
 from oddfleet.zoo.job.request import PATHS, Request
 from oddfleet.zoo.job.schedule import total_steps, with_schedule_defaults
@@ -56,6 +56,7 @@ def prepare(group: Group, config: Config) -> Run:
     task = load_task(config)
     config = with_optimizer_defaults(dataclasses.replace(config, batch_size=task.batch_size), task)
     config = with_schedule_defaults(config, epoch_batches(task))
+    warn_of_misfits(config)
     run = Run(config, task, make_optimization(task.model, config), _fingerprint(task), start)
     facts = {name: str(value) for name, value in vars(config).items() if name not in _OF_THE_MACHINE}
     require_same(group, "their settings", facts | {"the data": run.data}, "Give every rank the same ones.")
