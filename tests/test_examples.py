@@ -18,8 +18,8 @@ def loss(model, batch):
 """
 
 
-def run(script, folder):
-    command = [sys.executable, "-m", "oddfleet", "run", "--devices", "cpu,cpu", str(script)]
+def run(script, folder, ranks=2):
+    command = [sys.executable, "-m", "oddfleet", "run", "--devices", ",".join(["cpu"] * ranks), str(script)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
@@ -30,7 +30,20 @@ def test_the_quickstart_learns(tmp_path):
     assert (tmp_path / "runs/rings/model/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.py")} - {"quickstart.py"}))
+def test_the_pipeline_learns_in_the_order_of_zb_h1(tmp_path):
+    output = run(ROOT / "examples/pipeline.py", tmp_path, ranks=4)
+    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 90
+    assert re.findall(r"ran (\w+)", output) == [
+        "FFFFBWFBWFBWFBWFBWBWBWBW",
+        "FFFBFBWFBWFBWFBWFBWBWBWW",
+        "FFBFBFBWFBWFBWFBWFBWBWWW",
+        "FBFBFBFBWFBWFBWFBWFBWWWW",
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", sorted({p.name for p in ROOT.glob("examples/*.py")} - {"quickstart.py", "pipeline.py"})
+)
 def test_the_other_examples_run(tmp_path, name):
     assert run(ROOT / "examples" / name, tmp_path)
 

@@ -1,7 +1,6 @@
 """The rest of the trainer, under a pipeline."""
 
 import copy
-import json
 import time
 
 import pytest
@@ -152,7 +151,6 @@ def test_batch_norm_in_microbatches_warns_and_reaches_all_ranks():
 
 @distributed(4)
 def test_replicas_are_joined_by_any_sync_and_resume(tmp_path):
-    """A pipeline's replicas must do what whole replicas do, which two ranks with no stage each let one compare."""
     for sync in ("powersgd:rank=1", "powergossip", "diloco:every=2"):
 
         def trainer(shares, sync=sync):
@@ -170,9 +168,16 @@ def test_replicas_are_joined_by_any_sync_and_resume(tmp_path):
             second.load(tmp_path / sync[:7])
             assert losses(second, range(3, 6)) == later
             toy.assert_close(second.state_dict(), state, 0)
-        if sync.startswith("diloco"):  # It draws nothing, and its fragments don't matter at one a turn.
-            with trainer((4, 0, 2, 0)) as whole:
-                toy.assert_close(losses(whole, range(2)), losses(trainer((2, 2, 1, 1)), range(2)))
+
+
+def under_gossip(layout, shares):
+    with toy.trainer(models.deep(), layout=layout, sync="gossip", shares=shares, clip_norm=0.5) as trainer:
+        return losses(trainer, range(4)), trainer.state_dict()
+
+
+def test_a_pipeline_gossips_as_a_whole_replica_does():
+    whole = on_ranks(2, under_gossip, "data", (2, 1))
+    toy.assert_close(on_ranks(4, under_gossip, "pipeline:replicas=2,microbatches=2", (2, 2, 1, 1))[::2], whole)
 
 
 class Slow(torch.autograd.Function):
@@ -223,21 +228,6 @@ def run_out_once():
 def test_running_out_of_memory_in_a_pass_is_a_retry():
     for got in on_ranks(2, run_out_once):
         toy.assert_close(got, toy.plain(models.deep(), map(toy.batch, range(2))))
-
-
-@distributed(4)
-def test_each_rank_runs_the_order_of_its_schedule(tmp_path):
-    with toy.trainer(models.deep(), layout="pipeline:schedule=zb-h1,microbatches=8", shares=(1, 1, 1, 1)) as trainer:
-        trainer.trace(tmp_path / "trace.json", steps=1, warmup=0)
-        trainer.step(toy.batch())
-    if rank() == 0:
-        events = sorted(json.loads((tmp_path / "trace.json").read_text())["traceEvents"], key=lambda e: e.get("ts", 0))
-        assert ["".join(e["name"] for e in events if e["pid"] == n and e["name"] in "FBW") for n in range(4)] == [
-            "FFFFBWFBWFBWFBWFBWBWBWBW",
-            "FFFBFBWFBWFBWFBWFBWBWBWW",
-            "FFBFBFBWFBWFBWFBWFBWBWWW",
-            "FBFBFBFBWFBWFBWFBWFBWWWW",
-        ]
 
 
 class Coupled(torch.optim.SGD):
