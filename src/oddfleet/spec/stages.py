@@ -219,5 +219,6 @@ def _no_room(chain: Chain, stages: Stages, any_cuts: bool) -> str:
     return (
         f"The model doesn't fit in a pipeline{'' if any_cuts else ' with these cuts'}. With gradients, optimizer state "
         f"and one row it needs {format_bytes(needed_bytes)}, of which {format_bytes(max(chain.stored_bytes))} can't be "
-        f"cut, and the ranks have {budgets}. Add a rank, raise memory, train fewer parameters, or use the layout sharded."
+        f"cut, and the ranks have {budgets}. Add a rank, raise memory, train fewer parameters, or use the "
+        "layout sharded."
     )

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import warnings
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from oddfleet.capture.graph import Graph
 from oddfleet.capture.profile import profile_of
 from oddfleet.capture.trace import capture
 from oddfleet.comm.channel import Channels
@@ -17,8 +15,9 @@ from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.layouts.pipeline.chunk import Recomputing
 from oddfleet.layouts.pipeline.loans import Loans
-from oddfleet.layouts.pipeline.planning import plan_stages, takes_statistics
-from oddfleet.layouts.pipeline.program import Microbatch, Program
+from oddfleet.layouts.pipeline.microbatches import Microbatches
+from oddfleet.layouts.pipeline.planning import plan_stages
+from oddfleet.layouts.pipeline.program import Microbatch
 from oddfleet.layouts.pipeline.run import Run, channels_between
 from oddfleet.layouts.pipeline.staging import Staging
 from oddfleet.layouts.pipeline.wishes import read_cuts, read_order
@@ -30,7 +29,6 @@ from oddfleet.pieces.buffers import buffer_slots, move_buffers
 from oddfleet.pieces.piece import Piece, whole_box
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.containers import join_parts
-from oddfleet.rows.fingerprint import fingerprint, require_same_batch
 from oddfleet.rows.join import Part
 from oddfleet.rows.loss import add_outcome
 from oddfleet.rows.memory import free_caches, is_out_of_memory
@@ -38,11 +36,10 @@ from oddfleet.spec.errors import Error, Retry
 from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.profile import Profile, Rehearsal
 from oddfleet.spec.schedule.orders import Action, Schedule
-from oddfleet.spec.shares import Split, cut, rows_of
+from oddfleet.spec.shares import Split, rows_of
 from oddfleet.spec.stages import schedule_for
 from oddfleet.spec.tally import Tally
 
-_KEPT_PROGRAMS = 64
 _LEAST_ROOM = 2**-8  # After running out of memory this often, a stage holds a single microbatch for sure.
 
 
@@ -61,8 +58,8 @@ class PipelineLayout(Layout):
         self._recomputing = Recomputing(options.activations, repeated_blocks(model), slots)
         self._channels = Channels(self._replica)
         self._staging: Staging | None = None
-        self._is_final = self._warned = self._carries = False
-        self._programs: dict[Hashable, Program] = {}
+        self._is_final = self._carries = False
+        self._microbatches = Microbatches(options, context, self._recomputing)
         self._room = 1.0
         self._latest: _Step | None = None
 
@@ -81,10 +78,10 @@ class PipelineLayout(Layout):
             piece.tensor.grad = None
         part = len(rows) / batch.rows if listener.peers.size > self._replica.size else 1
         step = self._latest = _Step(Statistics(self._context.objective.model), listener.peers, part)
-        microbatches = self._microbatches(batch, rows, listener.peers)
+        microbatches = self._microbatches.of(batch, rows, listener.peers, self._room)
         growth = self._context.limit.growth(batch)
-        step.count, step.size = len(microbatches), len(rows) * growth / staging.chain.rows
-        schedule = self._schedule(step.count, float(f"{step.size:.2g}"), self._room) if microbatches else None
+        count, size = len(microbatches), len(rows) * growth / staging.chain.rows
+        schedule = self._schedule(count, float(f"{size:.2g}"), self._room) if microbatches else None
         order = schedule.orders[staging.stages.order.index(self._replica.rank)] if schedule and self._works else ()
         tally, run = self._run(batch, microbatches, order, bool(schedule and schedule.joined), factor)
         for piece in trained:
@@ -92,9 +89,9 @@ class PipelineLayout(Layout):
                 listener.add(piece, True)
         synchronize(self._replica.device)
 
-        step.carries = [(count, outcome.carry) for count, outcome in run.outcomes if outcome.carry is not None]
+        step.carries = [(own, outcome.carry) for own, outcome in run.outcomes if outcome.carry is not None]
         tally.changed_buffers = sorted({name for each in microbatches for name in each.program.changed_buffers})
-        tally.carries, tally.growth, tally.loads = bool(step.carries), growth, {"count": step.count, "size": step.size}
+        tally.carries, tally.growth, tally.loads = bool(step.carries), growth, {"count": count, "size": size}
         tally.busy_seconds, tally.forward_seconds = self._replica.working_seconds() - start, run.forward_seconds
         return tally
 
@@ -132,7 +129,7 @@ class PipelineLayout(Layout):
         if self._staging is None:
             with torch.enable_grad():
                 self._adopt(plan_stages(self._options, self._context, self._recomputing, batch, max(split)))
-        microbatches = self._microbatches(batch, rows_of(split, self._number), peers)
+        microbatches = self._microbatches.of(batch, rows_of(split, self._number), peers, self._room)
         chunks = [chunk for chunk, rank in enumerate(self._planned().stages.ranks) if rank == self._replica.rank]
         order = [Action("F", chunk, microbatch) for chunk in chunks for microbatch in range(len(microbatches))]
         return self._run(batch, microbatches, order, False, 1)[0]
@@ -174,56 +171,11 @@ class PipelineLayout(Layout):
         holdings.place(
             {n: {whole_box(p.shape): (ranks[staging.of_parameter[n]],)} for n, p in holdings.parameters.items()}
         )
-        self._staging, self._programs = staging, {}
+        self._staging = staging
+        self._microbatches.adopt(staging)
         self._loans = Loans(self._replica, holdings, self._channels)
         self._schedule: Callable[[int, float, float], Schedule]
         self._schedule = functools.cache(functools.partial(schedule_for, staging.chain, staging.stages))
-
-    def _microbatches(self, batch: Batch, rows: range, peers: Group) -> list[Microbatch]:
-        context, staging, drawn = self._context, self._planned(), int(torch.randint(2**62, (), device="cpu"))
-        mine = [fingerprint(context.group, batch), context.limit.rows(batch), drawn]
-        marks, limits, seeds = zip(*peers.exchange("the start of the passes", mine), strict=True)
-        require_same_batch(peers, marks, "to the pipeline")
-        count = staging.stages.microbatches
-        if count > 1 and not self._options.microbatches:  # They keep the size that fits, and is worth its overhead.
-            count = max(round(count * len(rows) / staging.chain.rows), 1)
-        count = min(max(round(count / self._room**0.5), -(-len(rows) // min(limits))), len(rows))
-
-        microbatches: list[Microbatch] = []
-        for some in cut(rows, count) if count else ():
-            if microbatches and len(microbatches[-1].rows) == len(some) and not microbatches[-1].graph.of_these_rows:
-                microbatches.append(microbatches[-1]._replace(rows=some))
-                continue
-            graph = capture(context.objective, batch, some, seeds[0])
-            self._check(graph, count > 1 or peers.size > self._replica.size)
-            microbatches.append(Microbatch(some, graph, self._program(graph)))
-        return microbatches
-
-    def _check(self, graph: Graph, in_parts: bool) -> None:
-        if graph.couples_rows and in_parts:
-            raise Error(
-                "all_rows needs the batch in one pass, and this pipeline has several microbatches or replicas. Use "
-                "microbatches=1 and one replica, or the layout data or sharded."
-            )
-        if in_parts and not self._warned and self._context.group.rank == 0 and takes_statistics(graph):
-            self._warned = True
-            warnings.warn(
-                "The batch runs as several microbatches, and BatchNorm or a balance loss takes its statistics from "
-                "each alone. For those of the whole batch, use microbatches=1 and one replica, or the layout sharded.",
-                stacklevel=2,
-            )
-
-    def _program(self, graph: Graph) -> Program:
-        if (program := self._programs.pop(graph.key, None)) is None:
-            staging, types = self._planned(), {member.device.partition(":")[0] for member in self._replica.members}
-            widens = len(types) > 1 and self._context.objective.autocast_dtype is not None
-            program = Program(
-                graph, staging.of_parameter, staging.stages, self._recomputing, self._replica.device, widens
-            )
-        self._programs[graph.key] = program
-        if len(self._programs) > _KEPT_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
-        return program
 
     def _run(
         self, batch: Batch, microbatches: list[Microbatch], order: Sequence[Action], joined: bool, factor: float
@@ -264,6 +216,4 @@ class _Step:
     peers: Group
     part: float
     """This replica's, of the peers' rows."""
-    count: int = 0
-    size: float = 0
     carries: list[Part] = dataclasses.field(default_factory=list)

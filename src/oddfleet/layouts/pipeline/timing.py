@@ -1,6 +1,6 @@
 """How long each level of a graph takes on this device.
 
-Levels that do the same are timed once, on made-up weights and inputs. So it needs no room for the model, nor its values.
+Levels that do the same are timed once, on made-up weights and inputs, so the model needs neither room nor values.
 """
 
 import time

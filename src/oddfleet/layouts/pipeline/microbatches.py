@@ -1,0 +1,79 @@
+"""Cutting a replica's rows into microbatches, each with its graph and its program."""
+
+import warnings
+from collections.abc import Hashable
+
+import torch
+
+from oddfleet.capture.graph import Graph
+from oddfleet.capture.trace import capture
+from oddfleet.comm.group import Group
+from oddfleet.layouts.pipeline.chunk import Recomputing
+from oddfleet.layouts.pipeline.planning import takes_statistics
+from oddfleet.layouts.pipeline.program import Microbatch, Program
+from oddfleet.layouts.pipeline.staging import Staging
+from oddfleet.layouts.protocol import Context
+from oddfleet.rows.batch import Batch
+from oddfleet.rows.fingerprint import fingerprint, require_same_batch
+from oddfleet.spec.errors import Error
+from oddfleet.spec.pipeline import Pipeline
+from oddfleet.spec.shares import cut
+
+_KEPT_PROGRAMS = 64
+
+
+class Microbatches:
+    def __init__(self, options: Pipeline, context: Context, recomputing: Recomputing) -> None:
+        self._options, self._context, self._replica, self._recomputing = options, context, context.replica, recomputing
+        self._programs: dict[Hashable, Program] = {}
+        self._warned = False
+
+    def adopt(self, staging: Staging) -> None:
+        self._staging, self._programs = staging, {}
+
+    def of(self, batch: Batch, rows: range, peers: Group, room: float) -> list[Microbatch]:
+        """Of this replica's rows. With less `room` than 1 there are more of them."""
+        context, staging, drawn = self._context, self._staging, int(torch.randint(2**62, (), device="cpu"))
+        mine = [fingerprint(context.group, batch), context.limit.rows(batch), drawn]
+        marks, limits, seeds = zip(*peers.exchange("the start of the passes", mine), strict=True)
+        require_same_batch(peers, marks, "to the pipeline")
+        count = staging.stages.microbatches
+        if count > 1 and not self._options.microbatches:  # They keep the size that fits, and is worth its overhead.
+            count = max(round(count * len(rows) / staging.chain.rows), 1)
+        count = min(max(round(count / room**0.5), -(-len(rows) // min(limits))), len(rows))
+
+        microbatches: list[Microbatch] = []
+        for some in cut(rows, count) if count else ():
+            if microbatches and len(microbatches[-1].rows) == len(some) and not microbatches[-1].graph.of_these_rows:
+                microbatches.append(microbatches[-1]._replace(rows=some))
+                continue
+            graph = capture(context.objective, batch, some, seeds[0])
+            self._check(graph, count > 1 or peers.size > self._replica.size)
+            microbatches.append(Microbatch(some, graph, self._program(graph)))
+        return microbatches
+
+    def _check(self, graph: Graph, in_parts: bool) -> None:
+        if graph.couples_rows and in_parts:
+            raise Error(
+                "all_rows needs the batch in one pass, and this pipeline has several microbatches or replicas. Use "
+                "microbatches=1 and one replica, or the layout data or sharded."
+            )
+        if in_parts and not self._warned and self._context.group.rank == 0 and takes_statistics(graph):
+            self._warned = True
+            warnings.warn(
+                "The batch runs as several microbatches, and BatchNorm or a balance loss takes its statistics from "
+                "each alone. For those of the whole batch, use microbatches=1 and one replica, or the layout sharded.",
+                stacklevel=2,
+            )
+
+    def _program(self, graph: Graph) -> Program:
+        if (program := self._programs.pop(graph.key, None)) is None:
+            staging, types = self._staging, {member.device.partition(":")[0] for member in self._replica.members}
+            widens = len(types) > 1 and self._context.objective.autocast_dtype is not None
+            program = Program(
+                graph, staging.of_parameter, staging.stages, self._recomputing, self._replica.device, widens
+            )
+        self._programs[graph.key] = program
+        if len(self._programs) > _KEPT_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return program
