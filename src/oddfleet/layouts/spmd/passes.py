@@ -1,0 +1,145 @@
+"""A replica's rows as passes that fit its memory. Each is captured, and run by its program on all of its ranks."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from oddfleet.capture.contents import compute
+from oddfleet.capture.graph import Graph, is_value, needed
+from oddfleet.capture.trace import capture
+from oddfleet.comm.group import Group
+from oddfleet.layouts.data.batch_norm import uses_batch
+from oddfleet.layouts.data.passes import Pass
+from oddfleet.layouts.protocol import Context
+from oddfleet.layouts.spmd.program import Program
+from oddfleet.layouts.spmd.programs import Programs
+from oddfleet.rows.batch import Batch
+from oddfleet.rows.generators import derive_seed
+from oddfleet.rows.loss import Outcome, checked
+from oddfleet.rows.memory import is_out_of_memory
+from oddfleet.spec.errors import Error, Retry
+from oddfleet.spec.shares import Split, cut, rows_of
+
+_MOST_COUNTS = 1024
+
+
+def terms_per_row(graph: Graph, batch: Batch, rows: range) -> float:
+    """What the loss's count comes to for a row, where that can be had without the weights."""
+    count: Any = graph.result.count
+    if is_value(count):
+        bound = graph.bind(batch, rows, torch.device("cpu"))
+        if count.storage.weighted or any(node.random for node in needed(graph.nodes, [count])):
+            return 1.0
+        count = compute(graph.nodes, [count], lambda value: bound[value.index], lambda _: count)[count.index]
+    return max(float(count) / len(rows), 1.0) if isinstance(count, int | float | torch.Tensor) else 1.0
+
+
+class Ready(NamedTuple):
+    this: Pass
+    program: Program
+    forward: Callable[[], Outcome]
+
+
+class Passes:
+    def __init__(self, context: Context, programs: Programs) -> None:
+        self.seed = 0
+        """For what the loss draws in Python. It is the same on all ranks, and moves on with each batch."""
+        self.count = 1
+        """Of the passes of the latest step."""
+        self._context, self._programs, self._replica = context, programs, context.replica
+        self._taker = context.group.rank // context.replica.size
+        self._norms = [module for module in context.objective.model.modules() if isinstance(module, _BatchNorm)]
+        self._counts: dict[Hashable, int] = {}
+        self._warned = False
+
+    def rows(self, split: Split) -> range:
+        return rows_of(split, self._taker)
+
+    def norms_span(self, peers: Group) -> bool:
+        """Whether BatchNorm takes in the rows of other replicas."""
+        return peers.size > self._replica.size and any(map(uses_batch, self._norms))
+
+    def capture(self, batch: Batch, rows: range) -> Graph:
+        seed = derive_seed(self.seed, self._taker, rows.start)
+        return capture(self._context.objective, batch, rows or batch.held[:1], seed)
+
+    def run(
+        self,
+        kind: str,
+        batch: Batch,
+        split: Split,
+        peers: Group,
+        share_out: Callable[[int], Split | None],
+        work: Callable[[Ready], None],
+    ) -> None:
+        """`share_out` splits a pass's rows among the replica's ranks, or leaves that to the plan."""
+        self.seed, norms_span = derive_seed(self.seed), self.norms_span(peers)
+        count, around = self._count(kind, batch, len(self.rows(split))), self._programs.around
+        if norms_span:
+            count = max(peers.exchange("the start of the passes", count))
+        if kind == "training":
+            self.count = count
+        for index, rows in enumerate(cut(self.rows(split), count) if count else []):
+            this = Pass(rows or batch.held[:1], stand_in=not rows, last=index == count - 1)
+            graph = self.capture(batch, rows)
+            self._check_apart(graph, count, peers)
+            program = self._programs.get(graph, len(this.rows), share_out(len(this.rows)), norms_span)
+            around.peers, around.stand_in = peers if norms_span else self._replica, this.stand_in
+            finish_check = self._programs.check_alike(program.graph)
+            if program.talks:
+                finish_check()
+            try:
+                work(Ready(this, program, lambda g=graph, p=program, r=this.rows: self._forward(g, p, batch, r)))  # type: ignore[misc]
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._context.limit.ran_out(batch, len(this.rows), error, kind)
+                raise Retry("memory") from None
+            finish_check()
+
+    def forget(self) -> None:
+        """After a rank's limit has changed."""
+        self._counts.clear()
+
+    def _count(self, kind: str, batch: Batch, rows: int) -> int:
+        """Ranks agree once for each size of batch, so that later steps can begin without waiting for the slowest."""
+        limit = self._context.limit
+        if (key := (kind, rows, limit.growth(batch))) not in self._counts:
+            if len(self._counts) > _MOST_COUNTS:
+                self.forget()
+            mine = math.ceil(rows / limit.rows(batch, kind))
+            self._counts[key] = max(self._replica.exchange("the number of passes", mine))
+        return self._counts[key]
+
+    def _forward(self, graph: Graph, program: Program, batch: Batch, rows: range) -> Outcome:
+        bound = graph.bind(batch, rows, self._replica.device)
+        sources = [
+            self._programs.shard(tensor.parameter) if tensor.parameter else bound[tensor.value.index]
+            for tensor in program.graph.sources
+        ]
+        return checked(program(graph.result, sources), len(rows))
+
+    def _check_apart(self, graph: Graph, count: int, peers: Group) -> None:
+        """A graph holds one pass of one replica, and sees no other rows."""
+        if peers.size > self._replica.size and (graph.couples_rows or graph.shares_statistics):
+            raise Error(
+                f"The loss {'calls all_rows' if graph.couples_rows else 'takes statistics of the whole batch'}, and "
+                "under spmd a replica sees only its own rows. Use replicas=1, or the layout data or sharded."
+            )
+        if count > 1 and graph.couples_rows:
+            raise Error(
+                f"all_rows needs the batch in one pass, and this one takes {count}. Raise microbatch_size or leave "
+                "it out; if memory is the limit, use fewer rows."
+            )
+        statistics = graph.shares_statistics or any(map(uses_batch, self._norms))
+        if count > 1 and statistics and not self._warned and self._context.group.rank == 0:
+            self._warned = True
+            warnings.warn(
+                f"The batch runs as {count} microbatches, and BatchNorm or a balance loss takes its statistics from "
+                "each alone. For those of the whole batch, use fewer rows, or more devices.",
+                stacklevel=3,
+            )

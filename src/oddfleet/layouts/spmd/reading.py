@@ -1,0 +1,165 @@
+"""Reading a captured graph into calls that write to no tensor, as far as that is possible.
+
+A move between placements copies a tensor, so its aliases would miss what is then written to it. Most writes have no
+alias that is read later, and can work on a copy. The tensors of any other are pinned: whole on every rank, as traced.
+"""
+
+import functools
+import itertools
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from oddfleet.capture.graph import Graph, Node, Storage, Value, is_value
+from oddfleet.layouts.spmd.calls import Blank, Call, Operand, Traced, mapped
+from oddfleet.layouts.spmd.search.placement import PARTIAL, WHOLE, Placement
+from oddfleet.rows.tree import leaves
+
+_ATEN = torch.ops.aten
+_LIKE_ANOTHER: dict[Any, tuple[Any, str]] = {
+    _ATEN.expand_as.default: (_ATEN.expand.default, "shape"),
+    _ATEN.reshape_as.default: (_ATEN.reshape.default, "shape"),
+    _ATEN.view_as.default: (_ATEN.view.default, "shape"),
+    _ATEN.type_as.default: (_ATEN.to.dtype, "dtype"),
+    _ATEN.to.other: (_ATEN.to.dtype, "dtype"),
+}
+
+
+@dataclass(frozen=True)
+class Calls:
+    sources: list[Traced]
+    calls: list[Call]
+    results: list[tuple[Operand, Placement]]
+    """The loss's tensors. Its mean and metrics stay partial sums, since a step's tallies are added up anyway."""
+
+    @functools.cached_property
+    def weighty(self) -> list[Call]:
+        """Those that a strategy speaks of. The others may differ between ranks, and between batches."""
+        return [call for call in self.calls if not call.slight]
+
+    @functools.cached_property
+    def digests(self) -> tuple[str, str]:
+        """Of the outline and of the sizes. Unlike a graph's key, they are the same in every process."""
+        made = [y.tensor for call in self.weighty for y in call.outputs]
+        names: dict[Traced, object] = {tensor: number for number, tensor in enumerate(made)}
+        outline = [
+            (
+                (call.label, call.writes, call.random),
+                [(names.get(x.tensor, x.tensor.parameter), x.tensor.requires_grad) for x in call.inputs],
+                [y.tensor.pinned for y in call.outputs],
+            )
+            for call in self.weighty
+        ]
+        results = [(names.get(x.tensor), at.kind) for x, at in self.results]
+        sizes = [tensor.value.shape for tensor in made]
+        return f"{zlib.crc32(repr((outline, results)).encode()):x}", f"{zlib.crc32(repr(sizes).encode()):x}"
+
+
+def result_values(graph: Graph) -> list[tuple[str, Value]]:
+    return [(path, leaf) for path, leaf in leaves(tuple(graph.result), "", is_value) if is_value(leaf)]
+
+
+def sparse_parameters(graph: Calls) -> set[str]:
+    tables = [call["weight"].tensor for call in graph.calls if call["sparse"]]
+    return {table.parameter for table in tables if table.parameter}
+
+
+def read_graph(graph: Graph) -> Calls:
+    pinned, numbers, calls = _pinned_storages(graph), itertools.count(), []
+    current: dict[Value, Traced] = {}
+
+    def made(value: Value, origins: frozenset[str], **facts: Any) -> Traced:
+        current[value] = Traced(next(numbers), value, origins, value.storage in pinned, **facts)
+        return current[value]
+
+    sources = [
+        made(
+            value,
+            frozenset([value.source.kind]),
+            parameter=value.source.name if value.source.kind == "parameter" else None,
+        )
+        for value in graph.sources
+        if value.source
+    ]
+    needless = _needless_copies(graph)
+    for node in graph.nodes:
+        if node in needless:
+            current[node.outputs[0]] = current[node.inputs[0]]
+            continue
+        call = _call(node)
+
+        def read(value: Value, call: Call = call) -> Operand:
+            call.inputs.append(Operand(current[value]))
+            return call.inputs[-1]
+
+        call.args, call.kwargs = mapped((call.args, call.kwargs), Value, read)
+        call.writes = any(value.storage in pinned for value in node.mutated)
+        call.overwrites = bool(node.mutated) and not call.writes
+        aliased = set() if call.overwrites else {value.storage for value in node.inputs}
+        outputs = node.mutated if call.overwrites else node.outputs
+        call.outputs = [Operand(made(y, call.origins, owns_memory=y.storage not in aliased)) for y in outputs]
+        calls.append(call)
+
+    means = ("[0]", "[2]")  # Where a Loss has its mean and its metrics.
+    results = [(Operand(current[v]), PARTIAL if path.startswith(means) else WHOLE) for path, v in result_values(graph)]
+    return Calls(sources, _needed(calls, {x.tensor for x, _ in results}), results)
+
+
+def _call(node: Node) -> Call:
+    """An input that only lends its shape or dtype is left out, so that it needn't be moved."""
+    op: Any = node.op
+    args, kwargs = list(node.args), dict(node.kwargs)
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+        return Call(node, op, "", tuple(args), kwargs)
+    if op in _LIKE_ANOTHER:
+        op, fact = _LIKE_ANOTHER[op]
+        args[1] = list(args[1].shape) if fact == "shape" else args[1].dtype
+    name = op._schema.name.removeprefix("aten::")
+    if name.startswith("new_"):
+        args[0] = Blank(args[0].dtype)
+    for argument in op._schema.arguments[len(args) :]:
+        if not argument.kwarg_only:
+            args.append(kwargs.pop(argument.name, argument.default_value))
+    return Call(node, op, name, tuple(args), kwargs)
+
+
+def _needless_copies(graph: Graph) -> set[Node]:
+    """Whether `contiguous` is traced depends on sizes and devices. A lowered view copies by itself where it must."""
+    views = (_ATEN.view.default, _ATEN.reshape.default)
+    used_otherwise = {value for node in graph.nodes if node.op not in views for value in node.inputs}
+    return {
+        node
+        for node in graph.nodes
+        if node.op is _ATEN.contiguous.default
+        and node.outputs[0] not in used_otherwise
+        and not any(value.storage.mutated for value in (*node.inputs, *node.outputs))
+    }
+
+
+def _pinned_storages(graph: Graph) -> set[Storage]:
+    last_read = {value: place for place, node in enumerate(graph.nodes) for value in node.inputs}
+    last_read |= dict.fromkeys(graph.results, len(graph.nodes))
+    aliases: dict[Storage, list[Value]] = defaultdict(list)
+    pinned = set()
+    for place, node in enumerate(graph.nodes):
+        for value in node.mutated:
+            plain = isinstance(node.op, torch._ops.OpOverload) and node.mutated == [node.args[0]] and not node.outputs
+            unseen = value.requires_grad and not node.grad_enabled
+            read_later = any(last_read.get(alias, 0) > place for alias in aliases[value.storage] if alias is not value)
+            if value.storage.source or unseen or read_later or not plain:
+                pinned.add(value.storage)
+        for value in node.outputs:
+            aliases[value.storage].append(value)
+    return pinned
+
+
+def _needed(calls: list[Call], wanted: set[Traced]) -> list[Call]:
+    needed = []
+    for call in reversed(calls):
+        if call.writes or any(y.tensor in wanted for y in call.outputs):
+            wanted |= {x.tensor for x in call.inputs}
+            needed.append(call)
+    return needed[::-1]
