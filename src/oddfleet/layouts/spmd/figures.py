@@ -34,7 +34,8 @@ def find_figures(options: SPMD, context: Context, step_flops: float, largest_byt
         }
     if options.latency_ms is not None:
         collectives = {n: Collective(n, options.latency_ms / 1e3, c.bytes_per_second) for n, c in collectives.items()}
-    slowest, smallest = (tuple(map(min, context.by_place(values))) for values in (speeds, context.budgets))
+    free = [room.budget_bytes - room.overhead_bytes for room in context.probe.rooms()]
+    slowest, smallest = (tuple(map(min, context.by_place(values))) for values in (speeds, free))
     return Figures(slowest, smallest, collectives, options.collectives)
 
 

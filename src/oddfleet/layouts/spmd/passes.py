@@ -1,5 +1,6 @@
 """A replica's rows as passes that fit its memory. Each is captured, and run by its program on all of its ranks."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Hashable
@@ -85,15 +86,15 @@ class Passes:
             self.count = count
         for index, rows in enumerate(cut(self.rows(split), count) if count else []):
             this = Pass(rows or batch.held[:1], stand_in=not rows, last=index == count - 1)
-            graph = self.capture(batch, rows)
-            self._check_apart(graph, count, peers)
-            program = self._programs.get(graph, len(this.rows), share_out(len(this.rows)), norms_span)
             around.peers, around.stand_in = peers if norms_span else self._replica, this.stand_in
-            finish_check = self._programs.check_alike(program.graph)
-            if program.talks:
-                finish_check()
             try:
-                work(Ready(this, program, lambda g=graph, p=program, r=this.rows: self._forward(g, p, batch, r)))  # type: ignore[misc]
+                graph = self.capture(batch, rows)
+                self._check_apart(graph, count, peers)
+                program = self._programs.get(graph, len(this.rows), share_out(len(this.rows)), norms_span)
+                finish_check = self._programs.check_alike(program.graph)
+                if program.talks:
+                    finish_check()
+                work(Ready(this, program, functools.partial(self._forward, graph, program, batch, this.rows)))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -31,7 +31,6 @@ from oddfleet.spec.shares import Split, normalise
 from oddfleet.spec.spmd import SPMD
 
 _MOST_KEPT = 32
-_MOMENTS = 2  # As Adam has.
 
 
 class Programs:
@@ -121,14 +120,14 @@ class Programs:
 
     def _weights(self, calls: Calls, homes: Mapping[str, Placement]) -> dict[str, Weight]:
         holdings = self._context.holdings
-        trained = holdings.trained_names()
+        trained, stored_bytes = holdings.trained_names(), holdings.stored_bytes()
         sparse = sparse_parameters(calls)
         return {
             name: Weight(
                 tuple(p.shape),
                 p.nbytes,
                 name in trained,
-                _MOMENTS,
+                stored_bytes[name],
                 self._optimizers_allow_cuts and name not in sparse,
                 homes.get(name),
             )

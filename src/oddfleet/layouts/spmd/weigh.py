@@ -24,8 +24,8 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     size_bytes: int
     trained: bool
-    states: int
-    """Tensors of its size that last from step to step, such as Adam's moments."""
+    stored_bytes: int
+    """With its gradient, and with what lasts from step to step, such as Adam's moments."""
     splittable: bool
     placed: Placement | None = None
     """Where an earlier plan has put it."""
@@ -125,10 +125,10 @@ def _homes(weight: Weight, wanted: Sequence[Placement], options: SPMD) -> list[P
 
 def _holding(weight: Weight, at: Placement) -> Cost:
     size = weight.size_bytes
-    passes = (_PASSES_OF_A_STEP + _PASSES_A_STATE * weight.states) * weight.trained
+    passed_bytes = (_PASSES_OF_A_STEP * size + _PASSES_A_STATE * (weight.stored_bytes - 2 * size)) * weight.trained
     return Cost(
-        update=(Load(size * passes * FLOPS_PER_BYTE, at.units), Load(_CALL_FLOPS * (at != WHOLE))),
-        memory=(Load(size * (1 + weight.trained * (1 + weight.states)), at.units),),
+        update=(Load(passed_bytes * FLOPS_PER_BYTE, at.units), Load(_CALL_FLOPS * (at != WHOLE))),
+        memory=(Load(weight.stored_bytes, at.units),),
         summed_bytes=size * (weight.trained and at == WHOLE),
     )
 
