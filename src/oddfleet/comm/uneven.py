@@ -146,9 +146,10 @@ class _Adjoint(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.there, ctx.back = there, back
+        ctx.set_materialize_grads(False)  # Where no rank has a gradient, the parameters behind it must get none.
         # Detached, since autograd forbids writing to a view that a function returns.
         return there(x).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Adjoint.apply(gradient, ctx.back, ctx.there), None, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if gradient is None else _Adjoint.apply(gradient, ctx.back, ctx.there), None, None

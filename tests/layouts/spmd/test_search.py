@@ -119,7 +119,7 @@ def test_rows_and_weights_get_ratios_of_their_own_where_memory_is_short():
 
 
 def test_padding_pulls_the_ratios_toward_even_ones():
-    program = only(Cost((Load(1e9, ROWS),), transfers=(Transfer("all_gather", 1e8, ROWS),)))
+    program = only(Cost((Load(1e9, ROWS),), transfers=(Transfer("all_gather", 1e7, ROWS),)))
     for padding, expected in [("padded", 0.5), ("exact", 0.75)]:
         figures = fleet((3e10, 1e10), padding=padding)
         assert balanced(*program, Prices(figures, by_speed(figures)), AXES).ratios["rows"][0] == pytest.approx(expected)

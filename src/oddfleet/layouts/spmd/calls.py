@@ -1,7 +1,7 @@
 """One call of an operator as the rules see it: its arguments by name, and its tensors by their place in it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ class Traced:
     pinned: bool
     owns_memory: bool = True
     parameter: str | None = None
+    kept: bool = True
+    """Until backward, as far as the estimate of memory goes."""
 
     @property
     def requires_grad(self) -> bool:
@@ -64,6 +66,8 @@ class Call:
     """To a pinned tensor."""
     overwrites: bool = False
     """Its first input, of which nothing reads an alias later."""
+    unit: Hashable = None
+    """The same for the calls that are recomputed together."""
 
     @property
     def output(self) -> Operand:
@@ -95,6 +99,10 @@ class Call:
     @property
     def is_hook(self) -> bool:
         return self.is_function and not hasattr(self.op, "__self__")
+
+    @property
+    def returns_one(self) -> bool:
+        return bool(self.name) and [str(returned.type) for returned in self.op._schema.returns] == ["Tensor"]
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in the operator's schema, or None."""

@@ -1,5 +1,7 @@
-"""The ratio of rows follows the ranks' measured times, since changing it moves no weight."""
+"""The ratio of rows follows the ranks' measured times, since changing it moves no weight. So does the forecast."""
 
+import statistics
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,26 +10,41 @@ from oddfleet.spec.balance import Balance
 from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 
+_STEPS = 5
+
 
 class Following:
     def __init__(self, ranks: int, start: tuple[float, ...] | None = None) -> None:
         """Without a start, the planned ratio stays."""
-        self._ranks, self._balance = ranks, Balance(ranks, None) if start and ranks > 1 else None
+        self._balance = Balance(ranks, None) if start and ranks > 1 else None
         if self._balance and start:
             self._balance.shares = start
+        self._speeds: list[deque[float]] = [deque(maxlen=_STEPS) for _ in range(ranks)]
+
+    def speeds(self, program: Program) -> tuple[float, ...]:
+        """The FLOP/s that each rank has lately reached on the model, or else those that the search was given."""
+        given = program.prices.figures.flops_per_second
+        return tuple(statistics.median(seen or [speed]) for seen, speed in zip(self._speeds, given, strict=True))
 
     def split(self, rows: int) -> Split | None:
         return self._balance.split(rows) if self._balance else None
 
-    def note(self, program: Program | None, own_rows: int) -> dict[str, Any]:
+    def note(self, program: Program | None, own_rows: int, own_flops: float) -> dict[str, Any]:
         """For this rank's tally."""
-        if not (self._balance and program and program.part_by_rows):
+        if not (program and own_flops):
             return {}
-        return {"rows": own_rows, "part": program.part_by_rows, "talks": program.talks}
+        all_flops, by_rows = program.own_flops
+        part = by_rows / (all_flops or 1)
+        return {"flops": own_flops, "rows": own_rows if part else 0, "part": part, "talks": program.talks}
 
     def observe(self, tallies: Sequence[Tally]) -> None:
         """Of the replica's ranks."""
-        if self._balance and len(tallies) == self._ranks and any(tally.loads.get("rows") for tally in tallies):
+        if len(tallies) != len(self._speeds):
+            return
+        for seen, tally in zip(self._speeds, tallies, strict=True):
+            if tally.loads and tally.busy_seconds > 0:
+                seen.append(tally.loads["flops"] / tally.busy_seconds)
+        if self._balance and any(tally.loads.get("rows") for tally in tallies):
             self._balance.observe([_of_rows(tally) for tally in tallies])
 
 

@@ -8,26 +8,28 @@ from typing import Any
 
 import torch
 
+from oddfleet.capture.profile import profile_of
 from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.layouts.protocol import Context, Layout, Listener
+from oddfleet.layouts.remote import predict_remotely
 from oddfleet.layouts.spmd.describe import describe
 from oddfleet.layouts.spmd.figures import written_speeds
 from oddfleet.layouts.spmd.following import Following
-from oddfleet.layouts.spmd.passes import Passes, Ready, terms_per_row
+from oddfleet.layouts.spmd.passes import Passes, Ready
 from oddfleet.layouts.spmd.planning import Decisions
 from oddfleet.layouts.spmd.program import Program
 from oddfleet.layouts.spmd.programs import Programs
-from oddfleet.layouts.spmd.reading import read_graph, sparse_parameters
 from oddfleet.layouts.spmd.search.placement import FULL
-from oddfleet.pieces.buffers import Snapshot, buffer_slots
+from oddfleet.pieces.buffers import Snapshot, buffer_slots, move_buffers
 from oddfleet.pieces.piece import Piece
 from oddfleet.rows.backward import backward
 from oddfleet.rows.batch import Batch
-from oddfleet.rows.join import Part, detached, join_rows
+from oddfleet.rows.containers import join_parts
+from oddfleet.rows.join import Part, detached
 from oddfleet.rows.loss import add_outcome
 from oddfleet.rows.memory import free_caches
-from oddfleet.spec.profile import Profile, Rehearsal
+from oddfleet.spec.profile import Rehearsal
 from oddfleet.spec.shares import Split
 from oddfleet.spec.spmd import SPMD
 from oddfleet.spec.tally import Tally
@@ -43,6 +45,7 @@ class SPMDLayout(Layout):
             written_speeds(options, self._group.size, self._replica.size)
         if options.stored == "always":
             context.holdings.require_cut("elements", "spmd:stored=always")
+        move_buffers(context.objective.model, self._group.device)
         self._programs = Programs(options, context)
         self._passes = Passes(context, self._programs)
         self._following = Following(self._replica.size)
@@ -59,26 +62,23 @@ class SPMDLayout(Layout):
             self._settled = True
         mine = self._passes.rows(split)
         rows = mine[: self._context.limit.rows(batch)] or batch.held[:1]
-        graph = self._passes.capture(batch, rows)
-        read = [value.source.name for value in graph.sources if value.source and value.source.kind == "parameter"]
-        sparse = sorted(sparse_parameters(read_graph(graph)))
-        profile = Profile(read[::-1], sparse, terms_per_row(graph, batch, rows), graph.couples_rows)
-        return Rehearsal(profile)
+        return Rehearsal(profile_of(self._passes.capture(batch, rows), batch, rows))
 
     def backward(
         self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
     ) -> Tally:
         group, tally, start = self._group, Tally(), self._group.working_seconds()
         self._before, self._carries, last_pass = Snapshot(buffer_slots(self._context.objective.model)), [], False
-        own_rows = 0
+        own_rows, own_flops = 0, 0.0
 
         def work(ready: Ready) -> None:
-            nonlocal last_pass, own_rows
+            nonlocal last_pass, own_rows, own_flops
             this, self._latest, forward_start = ready.this, ready.program, group.working_seconds()
             with group.span("forward", rows=this.own_rows):
                 outcome = ready.forward()
             tally.forward_seconds += group.working_seconds() - forward_start
             last_pass, own_rows = this.last, own_rows + ready.program.own_rows(len(this.rows))
+            own_flops += ready.program.own_flops[0]
             with group.span("backward", rows=this.own_rows):
                 backward(outcome.mean, 0 if this.stand_in else outcome.weight * factor)
             if not this.stand_in:
@@ -96,7 +96,7 @@ class SPMDLayout(Layout):
         synchronize(group.device)
         tally.carries, tally.growth = bool(self._carries), self._context.limit.growth(batch)
         tally.busy_seconds = group.working_seconds() - start
-        tally.loads = self._following.note(self._latest, own_rows)
+        tally.loads = self._following.note(self._latest, own_rows, own_flops)
         return self._counted_once(tally, split)
 
     def commit(self, tallies: Sequence[Tally]) -> None:
@@ -114,8 +114,7 @@ class SPMDLayout(Layout):
             return None
         alone = self._replica is self._group
         parts = [part for part in self._carries if part[0] and (alone or not self._replica.rank)]
-        like = self._carries[0][1] if self._carries else None
-        return join_rows(self._group.alone() if alone else self._group, "carry", parts, like)
+        return join_parts(self._group.alone() if alone else self._group, "carry", parts, 0)
 
     def recover(self, reasons: set[str]) -> None:
         self.roll_back()
@@ -140,7 +139,7 @@ class SPMDLayout(Layout):
     def predict(
         self, batch: Batch, split: Split, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
     ) -> Any:
-        raise NotImplementedError
+        return predict_remotely(self._context, batch, self._passes.rows(split), peers, call, padding)
 
     def describe(self) -> str:
         if self._latest and self._programs.decisions and self._description[0] is not self._latest:
@@ -151,7 +150,7 @@ class SPMDLayout(Layout):
         return self._latest and self._latest.work_shares
 
     def predicted_seconds(self) -> float | None:
-        return self._latest and self._latest.seconds * self._passes.count
+        return self._latest and self._latest.seconds(self._following.speeds(self._latest), self._passes.count)
 
     def state_dict(self) -> dict[str, Any]:
         decisions = self._programs.decisions

@@ -4,13 +4,11 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from oddfleet.capture.contents import compute
-from oddfleet.capture.graph import Graph, is_value, needed
+from oddfleet.capture.graph import Graph
 from oddfleet.capture.trace import capture
 from oddfleet.comm.group import Group
 from oddfleet.layouts.data.batch_norm import uses_batch
@@ -28,17 +26,6 @@ from oddfleet.spec.shares import Split, cut, rows_of
 _MOST_COUNTS = 1024
 
 
-def terms_per_row(graph: Graph, batch: Batch, rows: range) -> float:
-    """What the loss's count comes to for a row, where that can be had without the weights."""
-    count: Any = graph.result.count
-    if is_value(count):
-        bound = graph.bind(batch, rows, torch.device("cpu"))
-        if count.storage.weighted or any(node.random for node in needed(graph.nodes, [count])):
-            return 1.0
-        count = compute(graph.nodes, [count], lambda value: bound[value.index], lambda _: count)[count.index]
-    return max(float(count) / len(rows), 1.0) if isinstance(count, int | float | torch.Tensor) else 1.0
-
-
 class Ready(NamedTuple):
     this: Pass
     program: Program
@@ -48,14 +35,14 @@ class Ready(NamedTuple):
 class Passes:
     def __init__(self, context: Context, programs: Programs) -> None:
         self.seed = 0
-        """For what the loss draws in Python. It is the same on all ranks, and moves on with each batch."""
+        """For what the loss draws in Python. It is the same on all ranks, and moves on with each step."""
         self.count = 1
         """Of the passes of the latest step."""
         self._context, self._programs, self._replica = context, programs, context.replica
         self._taker = context.group.rank // context.replica.size
         self._norms = [module for module in context.objective.model.modules() if isinstance(module, _BatchNorm)]
         self._counts: dict[Hashable, int] = {}
-        self._warned = False
+        self._evaluated, self._warned = 0, False
 
     def rows(self, split: Split) -> range:
         return rows_of(split, self._taker)
@@ -65,7 +52,7 @@ class Passes:
         return peers.size > self._replica.size and any(map(uses_batch, self._norms))
 
     def capture(self, batch: Batch, rows: range) -> Graph:
-        seed = derive_seed(self.seed, self._taker, rows.start)
+        seed = derive_seed(self.seed, self._evaluated, self._taker, rows.start)
         return capture(self._context.objective, batch, rows or batch.held[:1], seed)
 
     def run(
@@ -78,12 +65,14 @@ class Passes:
         work: Callable[[Ready], None],
     ) -> None:
         """`share_out` splits a pass's rows among the replica's ranks, or leaves that to the plan."""
-        self.seed, norms_span = derive_seed(self.seed), self.norms_span(peers)
+        norms_span = self.norms_span(peers)
         count, around = self._count(kind, batch, len(self.rows(split))), self._programs.around
         if norms_span:
             count = max(peers.exchange("the start of the passes", count))
         if kind == "training":
-            self.count = count
+            self.count, self.seed, self._evaluated = count, derive_seed(self.seed), 0
+        else:
+            self._evaluated += 1
         for index, rows in enumerate(cut(self.rows(split), count) if count else []):
             this = Pass(rows or batch.held[:1], stand_in=not rows, last=index == count - 1)
             around.peers, around.stand_in = peers if norms_span else self._replica, this.stand_in
@@ -91,16 +80,14 @@ class Passes:
                 graph = self.capture(batch, rows)
                 self._check_apart(graph, count, peers)
                 program = self._programs.get(graph, len(this.rows), share_out(len(this.rows)), norms_span)
-                finish_check = self._programs.check_alike(program.graph)
-                if program.talks:
-                    finish_check()
+                around.meet = self._programs.check_alike(program.graph)
                 work(Ready(this, program, functools.partial(self._forward, graph, program, batch, this.rows)))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 self._context.limit.ran_out(batch, len(this.rows), error, kind)
                 raise Retry("memory") from None
-            finish_check()
+            around.meet()
 
     def forget(self) -> None:
         """After a rank's limit has changed."""

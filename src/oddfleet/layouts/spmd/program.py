@@ -1,5 +1,6 @@
 """`Program`: one graph with a way for each call, at given ratios, as this rank runs it."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +13,7 @@ from oddfleet.layouts.spmd.lower import lower
 from oddfleet.layouts.spmd.reading import Calls
 from oddfleet.layouts.spmd.rules.table import Surroundings
 from oddfleet.layouts.spmd.search.placement import Units
-from oddfleet.layouts.spmd.search.prices import Prices
+from oddfleet.layouts.spmd.search.prices import Prices, merged
 from oddfleet.layouts.spmd.search.problem import costs
 from oddfleet.layouts.spmd.ways import Way
 from oddfleet.layouts.spmd.weigh import Weight, weigh
@@ -35,9 +36,7 @@ class Program:
         self.homes = {name: weight.placed for name, weight in weights.items() if weight.placed}
         weighed = weigh(graph, {call: [way] for call, way in ways.items()}, weights, SPMD())
         self.costs = [cost for cost in costs(weighed.problem, weighed.plain) if cost is not None]
-        self.talks = any(cost.transfers for cost in self.costs) or any(
-            call.is_hook or (call.random and call.writes) for call in ways
-        )
+        self.talks = any(cost.transfers for cost in self.costs)
         """Whether ranks wait for each other within a pass."""
         self.module = lower(graph, ways, self.homes, prices, around)
 
@@ -50,17 +49,19 @@ class Program:
             result = result._replace(metrics={name: v if is_value(v) else 0 for name, v in result.metrics.items()})
         return Loss(*map_leaves(lambda _, leaf: next(tensors) if is_value(leaf) else leaf, tuple(result), "", is_value))
 
-    @functools.cached_property
-    def seconds(self) -> float:
-        return self.prices.step_seconds(self.costs)
+    def seconds(self, flops_per_second: tuple[float, ...], passes: int) -> float:
+        """Of a step."""
+        prices = Prices(dataclasses.replace(self.prices.figures, flops_per_second=flops_per_second), self.prices.ratios)
+        again = [cost._replace(update=(), summed_bytes=0) for cost in self.costs] if passes > 1 else []
+        return prices.step_seconds(self.costs) + (passes - 1) * prices.step_seconds(again)
 
     @functools.cached_property
-    def part_by_rows(self) -> float:
-        """Of this rank's work in a pass, the part that grows with its rows."""
-        loads = [load for cost in self.costs for load in cost.forward + cost.backward]
+    def own_flops(self) -> tuple[float, float]:
+        """This rank's work in a pass, and the part of it that grows with its rows."""
+        loads = merged(load for cost in self.costs for load in cost.forward + cost.backward)
         by_rows = [load for load in loads if load.units and load.units.axis == "rows"]
-        mine = [self.prices.by_rank(these)[self._around.uneven.group.rank] for these in (by_rows, loads)]
-        return float(mine[0] / (mine[1] or 1))
+        rank = self._around.uneven.group.rank
+        return float(self.prices.by_rank(loads)[rank]), float(self.prices.by_rank(by_rows)[rank])
 
     @functools.cached_property
     def work_shares(self) -> tuple[float, ...]:

@@ -19,11 +19,12 @@ from oddfleet.layouts.spmd.figures import find_figures
 from oddfleet.layouts.spmd.lower import cut_of
 from oddfleet.layouts.spmd.planning import Decisions, Planning, Strategy
 from oddfleet.layouts.spmd.program import Program
-from oddfleet.layouts.spmd.reading import Calls, read_graph, result_values, sparse_parameters
+from oddfleet.layouts.spmd.reading import Calls, read_graph, result_values
 from oddfleet.layouts.spmd.rules.table import Surroundings
 from oddfleet.layouts.spmd.search.placement import Placement
 from oddfleet.layouts.spmd.search.prices import Prices
 from oddfleet.layouts.spmd.weigh import Weight
+from oddfleet.layouts.units import repeated_blocks
 from oddfleet.pieces.move import Places
 from oddfleet.pieces.piece import whole_box
 from oddfleet.spec.errors import Error
@@ -39,12 +40,14 @@ class Programs:
         self._options, self._context, self._replica = options, context, context.replica
         mixed = len({torch.device(member.device).type for member in self._replica.members}) > 1
         self.around = Surroundings(Uneven(self._replica, widen=mixed), self._replica)
+        blocks = [] if options.activations == "keep" else list(repeated_blocks(context.objective.model)) or [""]
+        self._read = functools.partial(read_graph, blocks=set(blocks), offload=options.activations == "offload")
         self._kept: dict[Hashable, Program] = {}
 
     def plan(self, capture: Callable[[int], Graph], rows: int, leader: int, norms_span: bool) -> Decisions:
         """All ranks of the fleet call it, and get what `leader` finds for a pass of `rows`, or of fewer."""
         context, graph = self._context, capture(rows)
-        calls, trained = read_graph(graph), context.holdings.trained_names()
+        calls, trained = self._read(graph), context.holdings.trained_names()
         sizes = [sum(context.holdings.parameters[name].nbytes for name in trained)]
         sizes += [y.tensor.size_bytes for call in calls.weighty for y in call.outputs]
         needs = context.group.exchange("the start of the search", [3 * sum(map(counted_work, graph.nodes)), max(sizes)])
@@ -55,7 +58,7 @@ class Programs:
             planning = Planning(self._options, self._weights(calls, {}), norms_span)
             fewest = rows if graph.couples_rows else 1
             found = planning.first(
-                lambda n: calls if n == rows else read_graph(capture(n)), rows, fewest, figures, shares
+                lambda n: calls if n == rows else self._read(capture(n)), rows, fewest, figures, shares
             )
         return Decisions.from_json(context.group.exchange("the program", found and found.as_json())[leader])
 
@@ -63,9 +66,6 @@ class Programs:
         holdings, prices = self._context.holdings, Prices(decisions.figures, decisions.ratios)
         homes = decisions.homes.items()
         holdings.place({name: self._places(holdings.parameters[name], at, prices) for name, at in homes})
-        for module in self._context.objective.model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(self._replica.device))
         self.decisions, self._kept = decisions, {}
 
     def get(self, graph: Graph, rows: int, split: Split | None, norms_span: bool) -> Program:
@@ -74,7 +74,7 @@ class Programs:
         trained = frozenset(self._context.holdings.trained_names())
         key = graph.key, tuple((path, v.index) for path, v in result_values(graph)), rows, split, norms_span, trained
         if (program := self._kept.pop(key, None)) is None:
-            calls = read_graph(graph)
+            calls = self._read(graph)
             planning = Planning(self._options, self._weights(calls, self.decisions.homes), norms_span)
             ways = self._strategy(calls, rows, planning).fitted(calls, planning.ways(calls, rows))
             ratios = {**self.decisions.ratios, "rows": normalise(split)} if split else self.decisions.ratios
@@ -121,7 +121,7 @@ class Programs:
     def _weights(self, calls: Calls, homes: Mapping[str, Placement]) -> dict[str, Weight]:
         holdings = self._context.holdings
         trained, stored_bytes = holdings.trained_names(), holdings.stored_bytes()
-        sparse = sparse_parameters(calls)
+        sparse = {call["weight"].tensor.parameter for call in calls.calls if call["sparse"]}
         return {
             name: Weight(
                 tuple(p.shape),

@@ -8,6 +8,7 @@ import functools
 import itertools
 import zlib
 from collections import defaultdict
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,8 @@ class Calls:
     calls: list[Call]
     results: list[tuple[Operand, Placement]]
     """The loss's tensors. Its mean and metrics stay partial sums, since a step's tallies are added up anyway."""
+    offload: bool
+    """Whether the inputs of what is recomputed wait on the CPU."""
 
     @functools.cached_property
     def weighty(self) -> list[Call]:
@@ -62,12 +65,8 @@ def result_values(graph: Graph) -> list[tuple[str, Value]]:
     return [(path, leaf) for path, leaf in leaves(tuple(graph.result), "", is_value) if is_value(leaf)]
 
 
-def sparse_parameters(graph: Calls) -> set[str]:
-    tables = [call["weight"].tensor for call in graph.calls if call["sparse"]]
-    return {table.parameter for table in tables if table.parameter}
-
-
-def read_graph(graph: Graph) -> Calls:
+def read_graph(graph: Graph, blocks: Collection[str] = (), offload: bool = False) -> Calls:
+    """`blocks` are the modules to recompute, beside those that the model checkpoints itself."""
     pinned, numbers, calls = _pinned_storages(graph), itertools.count(), []
     current: dict[Value, Traced] = {}
 
@@ -105,7 +104,26 @@ def read_graph(graph: Graph) -> Calls:
 
     means = ("[0]", "[2]")  # Where a Loss has its mean and its metrics.
     results = [(Operand(current[v]), PARTIAL if path.startswith(means) else WHOLE) for path, v in result_values(graph)]
-    return Calls(sources, _needed(calls, {x.tensor for x, _ in results}), results)
+    calls = _needed(calls, {x.tensor for x, _ in results})
+    _find_units(calls, blocks)
+    return Calls(sources, calls, results, offload)
+
+
+def _find_units(calls: list[Call], blocks: Collection[str]) -> None:
+    """The first unit's tensors count as kept, since backward holds those of one unit at a time."""
+    made_in: dict[Traced, Hashable] = {}
+    first = None
+    for call in calls:
+        if not any(x.tensor.pinned for x in (*call.inputs, *call.outputs)):
+            paths = itertools.accumulate(call.node.module.split("."), "{}.{}".format) if blocks else ()
+            call.unit = call.node.region
+            if call.unit is None:
+                call.unit = next((path for path in ("", *paths) if path in blocks), None)
+        first = call.unit if first is None else first
+        for x in call.inputs:
+            x.tensor.kept |= made_in.get(x.tensor) != call.unit
+        for y in call.outputs:
+            made_in[y.tensor], y.tensor.kept = call.unit, call.unit in (None, first)
 
 
 def _call(node: Node) -> Call:

@@ -145,10 +145,11 @@ def _running(call: Call, way: Way) -> Cost:
     if trained := sum(x.tensor.requires_grad for x in call.inputs) * any(y.tensor.requires_grad for y in call.outputs):
         formed = bool(link and link.factored)  # Then every rank computes the whole of the weight's gradient.
         backward = [*passing, Load(flops * max(min(trained, 2) - formed, 0), way.units), Load(flops * formed)]
+        backward += [*passing, Load(flops, way.units)] * (call.unit is not None)
     return Cost(
         forward=(*passing, Load(flops, way.units)),
         backward=tuple(backward),
-        memory=tuple(Load(tensor.size_bytes, at.units) for tensor, at in made if tensor.requires_grad),
+        memory=tuple(Load(tensor.size_bytes, at.units) for tensor, at in made if tensor.requires_grad and tensor.kept),
         transfers=tuple(transfer._replace(units=way.units) for transfer in link.transfers) if link else (),
     )
 

@@ -101,12 +101,13 @@ class _FormGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, _: Tensor, gradient: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         ctx.save_for_backward(x)
+        ctx.set_materialize_grads(False)
         ctx.gradient = gradient
         return y.detach()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, Tensor, None]:
-        return dy, None, ctx.gradient(dy, *ctx.saved_tensors), None
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        return dy, None, None if dy is None else ctx.gradient(dy, *ctx.saved_tensors), None
 
 
 @rule("conv1d conv2d conv3d", lambda call: 2 * call.output.numel * math.prod(call["weight"].shape[1:]))

@@ -20,12 +20,14 @@ from oddfleet.layouts.spmd.search.problem import Transfer
 
 @dataclass
 class Surroundings:
-    """What a program's collectives need. The last two change from pass to pass."""
+    """What a program's collectives need. All but the first change from pass to pass."""
 
     uneven: Uneven
     peers: Group
     """All ranks that work on the batch, those of other replicas too."""
     stand_in: bool = False
+    meet: Callable[[], None] = lambda: None
+    """Called before the first collective."""
 
 
 class Part(NamedTuple):

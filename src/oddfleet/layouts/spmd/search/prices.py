@@ -49,8 +49,10 @@ class Figures:
                 a, b = 0.0, 1.0
             elif padded:
                 a, b = 0.0, ranks
-            else:  # The largest shard's rank sends it to all, and receives the rest. Even shards come to 1.
-                a, b = ranks / (2 * ranks - 2), ranks * (ranks - 2) / (2 * ranks - 2)
+            else:
+                # The largest shard's rank sends it to all, as if it were padded, but receives less. What that saves
+                # depends on whether the two directions compete, so half of it is counted. Even shards come to 1.
+                a, b = ranks / (4 * ranks - 4), ranks * (3 * ranks - 4) / (4 * ranks - 4)
             fixed, slope = fixed + collective.latency_seconds + a * seconds, slope + b * seconds
         return fixed, slope
 
