@@ -31,7 +31,7 @@ class Cut(NamedTuple):
         return (*like[: self.dim], self.outer * size, *like[self.dim + 1 :])
 
     def take(self, whole: Tensor, rank: int) -> Tensor:
-        runs = whole.unflatten(self.dim, (self.outer, sum(self.sizes)))
+        runs: Tensor = whole.unflatten(self.dim, (self.outer, sum(self.sizes)))
         return runs.narrow(self.dim + 1, sum(self.sizes[:rank]), self.sizes[rank]).flatten(self.dim, self.dim + 1)
 
     def join(self, shards: Sequence[Tensor]) -> Tensor:
@@ -68,14 +68,14 @@ class Uneven:
 
     def sum_gradient(self, whole: Tensor) -> Tensor:
         """Changes nothing, but gives `whole` the sum of all ranks' gradients."""
-        result: Tensor = _Adjoint.apply(whole, Tensor.detach, functools.partial(self._on_lane, self._sum))
+        result: Tensor = _Adjoint.apply(whole, Tensor.detach, functools.partial(self._on_lane, self._sum))  # type: ignore[no-untyped-call]
         return result
 
     def _with_adjoint(
-        self, x: Tensor, forward: Callable[..., Tensor], backward: Callable[..., Tensor], **settings: object
+        self, x: Tensor, forward: Callable[..., Tensor], backward: Callable[..., Tensor], **settings: Any
     ) -> Tensor:
         there, back = (functools.partial(self._on_lane, run, **settings) for run in (forward, backward))
-        result: Tensor = _Adjoint.apply(x, there, back)
+        result: Tensor = _Adjoint.apply(x, there, back)  # type: ignore[no-untyped-call]
         return result
 
     def _on_lane(self, collective: Callable[..., Tensor], x: Tensor, **settings: object) -> Tensor:
@@ -152,4 +152,4 @@ class _Adjoint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return None if gradient is None else _Adjoint.apply(gradient, ctx.back, ctx.there), None, None
+        return None if gradient is None else _Adjoint.apply(gradient, ctx.back, ctx.there), None, None  # type: ignore[no-untyped-call]

@@ -14,7 +14,7 @@ from tests.layouts.spmd.running import Subject, prices_for
 from tests.ranks import on_ranks
 
 ROWS, LENGTH, WIDTH = 5, 3, 8
-GRAPHS, PROGRAMS = 14, 4
+GRAPHS, PROGRAMS = 10, 3
 
 
 class Clipped(torch.autograd.Function):

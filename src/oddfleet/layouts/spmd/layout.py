@@ -147,10 +147,11 @@ class SPMDLayout(Layout):
         return self._description[1]
 
     def work_shares(self) -> Sequence[float] | None:
-        return self._latest and self._latest.work_shares
+        return self._latest.work_shares if self._latest else None
 
     def predicted_seconds(self) -> float | None:
-        return self._latest and self._latest.seconds(self._following.speeds(self._latest), self._passes.count)
+        program = self._latest
+        return program.seconds(self._following.speeds(program), self._passes.count) if program else None
 
     def state_dict(self) -> dict[str, Any]:
         decisions = self._programs.decisions

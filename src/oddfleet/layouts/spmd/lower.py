@@ -1,6 +1,7 @@
 """A chosen program as this rank's `torch.fx` module: plain operators on plain tensors, and uneven collectives."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -42,8 +43,14 @@ def lower(
     for tensor in graph.sources:
         at = homes.get(tensor.parameter or "", WHOLE)
         lowering.made(tensor, at, lowering.graph.placeholder(f"source_{tensor.number}"))
-    for call in graph.calls:
-        lowering.add(call, ways[call])
+    for unit, run in itertools.groupby(graph.calls, lambda call: call.unit):
+        calls, lowering.unit = list(run), None
+        for call in calls if unit is not None else ():  # First, or each gathered weight would cut the unit in two.
+            for x, at in zip(call.inputs, ways[call].inputs, strict=True):
+                if x.tensor.parameter:
+                    lowering.at(x.tensor, at)
+        for call in calls:
+            lowering.add(call, ways[call])
     lowering.unit = None
     lowering.graph.output(tuple(lowering.at(x.tensor, placement) for x, placement in graph.results))
     if any(unit is not None for unit in lowering.units.values()):
@@ -60,7 +67,7 @@ class _Lowering:
         self._rank, self._device = around.uneven.group.rank, around.uneven.group.device
         self._homes: dict[Traced, Placement] = {}
         self._nodes: dict[tuple[Traced, Placement], fx.Node] = {}
-        self._modes: dict[str, object] = {}
+        self._modes: Mapping[str, object] = {}
         self._talked = False
 
     def made(self, tensor: Traced, at: Placement, node: fx.Node) -> None:

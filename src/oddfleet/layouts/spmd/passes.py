@@ -1,12 +1,16 @@
 """A replica's rows as passes that fit its memory. Each is captured, and run by its program on all of its ranks."""
 
+import contextlib
 import functools
 import math
 import warnings
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.trace import capture
@@ -32,6 +36,16 @@ class Ready(NamedTuple):
     forward: Callable[[], Outcome]
 
 
+class _AnyRows(TorchFunctionMode):
+    """F.batch_norm refuses a single row, though other replicas bring more."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.batch_norm or not kwargs["training"] or len(args[0]) > 1:
+            return func(*args, **(kwargs or {}))
+        (x, mean, variance), rates = args, (kwargs["momentum"], kwargs["eps"])
+        return torch.batch_norm(x, kwargs["weight"], kwargs["bias"], mean, variance, True, *rates, True)
+
+
 class Passes:
     def __init__(self, context: Context, programs: Programs) -> None:
         self.seed = 0
@@ -53,7 +67,9 @@ class Passes:
 
     def capture(self, batch: Batch, rows: range) -> Graph:
         seed = derive_seed(self.seed, self._evaluated, self._taker, rows.start)
-        return capture(self._context.objective, batch, rows or batch.held[:1], seed)
+        few = len(rows) < 2 and self.norms_span(self._context.group)
+        with _AnyRows() if few else contextlib.nullcontext():
+            return capture(self._context.objective, batch, rows or batch.held[:1], seed)
 
     def run(
         self,

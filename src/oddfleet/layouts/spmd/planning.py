@@ -57,12 +57,14 @@ class Decisions:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        figures = {name: tuple(v) if isinstance(v, list) else v for name, v in fields["figures"].items()}
+        figures: dict[str, Any] = {
+            name: tuple(v) if isinstance(v, list) else v for name, v in fields["figures"].items()
+        }
         figures["collectives"] = {name: Collective(**each) for name, each in figures["collectives"].items()}
         return cls(
             Figures(**figures),
             {axis: tuple(ratios) for axis, ratios in fields["ratios"].items()},
-            {name: Placement(*at[:3], at[3] and Units(*at[3])) for name, at in fields["homes"].items()},
+            {name: Placement(at[0], at[1], at[2], at[3] and Units(*at[3])) for name, at in fields["homes"].items()},
             {outline: Strategy(**strategy) for outline, strategy in fields["strategies"].items()},
             fields["most_rows"],
             fields["roomy"],

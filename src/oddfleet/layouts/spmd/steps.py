@@ -32,7 +32,7 @@ def set_modes(device_type: str, grad_enabled: bool, autocast: torch.dtype | None
 
 
 def zero_term(x: Tensor) -> Tensor:
-    zeros: Tensor = _Zeros.apply([(x.shape, x.dtype, x.requires_grad)], x.device, x)[0]
+    zeros: Tensor = _Zeros.apply([(x.shape, x.dtype, x.requires_grad)], x.device, x)[0]  # type: ignore[no-untyped-call]
     return zeros
 
 
@@ -43,7 +43,7 @@ def zero_gradient(x: Tensor) -> Tensor:
 def skipped(call: Call, shapes: Sequence[Sequence[int]], device: torch.device, *inputs: Tensor) -> Any:
     """A call on an empty shard, whose outputs are empty or add nothing."""
     likes = [(shape, y.dtype, y.tensor.requires_grad) for shape, y in zip(shapes, call.outputs, strict=True)]
-    zeros = _Zeros.apply(likes, device, *inputs)
+    zeros = _Zeros.apply(likes, device, *inputs)  # type: ignore[no-untyped-call]
     return zeros[0] if call.returns_one else zeros
 
 

@@ -28,7 +28,7 @@ def elementwise(call: Call) -> Ways:
             yield from linear(call, first)
         case "neg" | "clone" | "contiguous" | "alias" | "detach":
             yield from linear(call, first)
-        case "to" | "_to_copy" if call.output.dtype.itemsize >= first.dtype.itemsize:
+        case "to" | "_to_copy" if call.output.dtype.itemsize >= call.inputs[0].dtype.itemsize:
             yield from linear(call, first)
 
 

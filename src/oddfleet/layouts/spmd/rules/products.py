@@ -78,7 +78,8 @@ def _weight_place(call: Call) -> int:
 
 
 def _factor_bytes(call: Call) -> int:
-    return (call.args[_weight_place(call) - 1].numel + call.output.numel) * call.output.dtype.itemsize
+    x: Operand = call.args[_weight_place(call) - 1]
+    return (x.numel + call.output.numel) * call.output.dtype.itemsize
 
 
 def _with_factors(part: Part, *args: Any, **kwargs: Any) -> Tensor:
@@ -93,7 +94,7 @@ def _with_factors(part: Part, *args: Any, **kwargs: Any) -> Tensor:
         dy, x = part.around.uneven.all_gather(mine, cut, part.padded).split([dy.shape[-1], x.shape[-1]], 1)
         return (dy.T @ x if call.name == "linear" else x.T @ dy).to(weight.dtype)
 
-    result: Tensor = _FormGradient.apply(y, x.detach(), weight, gradient)
+    result: Tensor = _FormGradient.apply(y, x.detach(), weight, gradient)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -143,7 +144,8 @@ def _transposed_convolution(call: Call) -> Ways:
 
 
 def _attention_flops(call: Call) -> float:
-    return 2.0 * (call["query"].numel + call.output.numel) * int(call["key"].shape[-2])
+    query: Operand = call["query"]
+    return 2.0 * (query.numel + call.output.numel) * int(call["key"].shape[-2])
 
 
 @rule("scaled_dot_product_attention", _attention_flops)

@@ -5,9 +5,10 @@ producer's pick to the reader's, which keeps the relaxation tight. Each rank's m
 """
 
 import functools
-import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+
+import numpy
 
 from oddfleet.layouts.spmd.search.linear import LinearProgram
 from oddfleet.layouts.spmd.search.placement import Placement
@@ -67,11 +68,11 @@ def choose(problem: Problem, prices: Prices, usual_seconds: float, seconds: floa
     program.require([(exposed, -1), *((variable, EXPOSED * part) for variable, part in summing)], high=0)
     program.require([(exposed, -1), *summing], high=prices.figures.hidden_seconds / unit)
 
-    slack = {}
-    most = sum(size for _, size in memory)
+    slack, most = {}, numpy.sum([size for _, size in memory], axis=0)
     for rank, budget in enumerate(prices.figures.memory_bytes):
-        if budget < math.inf and (scale := most[rank] / _SCALE) > budget / _SCALE:  # type: ignore[index]
-            slack[missing := program.variable()] = scale / max(most) * _SCALE  # type: ignore[arg-type]
+        if most[rank] > budget:
+            scale = most[rank] / _SCALE
+            slack[missing := program.variable()] = most[rank] / most.max()
             terms = [(variable, size[rank] / scale) for variable, size in memory]
             program.require([(missing, -1), *terms], high=budget / scale)
 

@@ -1,7 +1,11 @@
 """A linear program, with integer variables or without, written a row at a time and solved by HiGHS."""
 
+import contextlib
+import ctypes
 import math
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy
@@ -48,9 +52,9 @@ class LinearProgram:
 
         def attempt(prices: NDArray[numpy.float64], most_slack: float) -> Solution:
             upper[list(slack)] = most_slack
-            answer = milp(
-                prices, integrality=self._binary, bounds=Bounds(0, upper), constraints=constraints, options=options
-            )
+            with _quiet():
+                bounds = Bounds(0, upper)
+                answer = milp(prices, integrality=self._binary, bounds=bounds, constraints=constraints, options=options)
             return Solution(answer.x, answer.status == _TIME_LIMIT)
 
         solution = attempt(prices, 0)
@@ -59,3 +63,18 @@ class LinearProgram:
             prices[list(slack)] = list(slack.values())
             return attempt(prices, math.inf)
         return solution
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Some builds of HiGHS print a line of their own when they repair a solution, which would land in users' output."""
+    flush, output = ctypes.CDLL(None).fflush, os.dup(1)
+    try:
+        flush(None)
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        flush(None)
+        os.dup2(output, 1)
+        os.close(output)
