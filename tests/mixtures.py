@@ -2,7 +2,6 @@
 
 import peft
 import torch
-import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -96,13 +95,13 @@ def batch(step=0, rows=12, length=24):
     return x + lean, y, mask, mask & (torch.arange(rows) % 4 < 3)[:, None] & (torch.arange(rows) < 9)[:, None]
 
 
-def plain_loss(model, batch, **options):
+def plain_loss(model, batch):
     x, y, mask, labelled = batch
-    return F.mse_loss(model(x, mask, **options)[labelled], y[labelled]), labelled.sum()
+    return ((model(x, mask) - y).square().mean(2) * labelled).sum() / labelled.sum(), labelled.sum()
 
 
 def loss(model, batch):
     with Routing(model) as routing:
         mean, count = plain_loss(model, batch)
-    metrics = {name: torch.tensor(value, dtype=torch.float64) for name, value in routing.metrics.items()}
+    metrics = {name: torch.as_tensor(value, dtype=torch.float64) for name, value in routing.metrics.items()}
     return oddfleet.Loss(mean + routing.loss, count, metrics)

@@ -28,14 +28,18 @@ def fused_count(module: nn.Module) -> int:
 def run_fused(module: Any, rows: Mapping[str, Tensor], x: Tensor) -> Tensor:
     """One expert, from its `rows` [1, ...] of the module's parameters."""
 
-    def project(name: str, x: Tensor) -> Tensor:
+    def operands(name: str) -> tuple[Tensor, Tensor | None]:
         weight, bias = rows[name].squeeze(0), rows.get(f"{name}_bias")
-        return F.linear(x, weight.T if module.is_transposed else weight, None if bias is None else bias.squeeze(0))
+        return weight.T if module.is_transposed else weight, None if bias is None else bias.squeeze(0)
 
     if "gate_up_proj" not in rows:
-        return project("down_proj", module.act_fn(project("up_proj", x)))
-    both = project("gate_up_proj", x)
-    if hasattr(module, "_apply_gate"):
-        return project("down_proj", module._apply_gate(both))
-    gate, up = both.chunk(2, -1)
-    return project("down_proj", module.act_fn(gate) * up)
+        return F.linear(module.act_fn(F.linear(x, *operands("up_proj"))), *operands("down_proj"))
+    weight, bias = operands("gate_up_proj")
+    own_gate = getattr(module, "_apply_gate", None)
+    if own_gate is not None and own_gate.__name__ != "_default_apply_gate":
+        return F.linear(own_gate(F.linear(x, weight, bias)), *operands("down_proj"))
+    if bias is None and len(x) > x.shape[1]:  # Backward copies whichever is cut in two, so cut the smaller.
+        gate, up = (F.linear(x, half) for half in weight.chunk(2))
+    else:
+        gate, up = F.linear(x, weight, bias).chunk(2, -1)
+    return F.linear(module.act_fn(gate) * up, *operands("down_proj"))
