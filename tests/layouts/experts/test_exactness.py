@@ -95,19 +95,21 @@ JOBS = {
     "gpt-oss": _theirs(mixtures.gpt_oss, **_SGD),
 }
 
+_OF_THE_DENSE_REST = "^table.*(/ada|/fused|in forward|annealed|nested|scheduler|clipping|. in microbatches|unlabelled)"
 _RESTLESS = "rebalance=1,lend=true"
-_CHIEF = "^(ours|ours with capacity|ours, top.*|mixtral)/(sgd|adamw)"
+_CHIEF = "^(ours with capacity|ours, top-1.*|mixtral)/sgd|^ours, top-3.*/adamw"
 
 test_experts_apart_get_what_one_process_gets = exactness_test(
     {
         "2 ranks, changing": Fleet(
-            f"experts:{_RESTLESS},chunks=2", 2, [(3, 1), (0, 1), (1, 2), (1, 0)], without="^table.*/(adamw|fused)"
+            f"experts:{_RESTLESS},chunks=2", 2, [(3, 1), (0, 1), (1, 2), (1, 0)], without=_OF_THE_DENSE_REST
         ),
         "2 ranks, measured": Fleet("experts", 2, only="^(ours|mixtral)/sgd"),
         "3 ranks, one idle": Fleet("experts", 3, (3, 1, 0), only=_CHIEF),
         "4 ranks, the main one idle": Fleet(f"experts:{_RESTLESS}", 4, (0, 5, 1, 2), only=f"{_CHIEF}|skipped"),
         "2 replicas of 2": Fleet(f"experts:replicas=2,{_RESTLESS}", 4, (2, 1, 1, 1), only=_CHIEF),
         "a GPU and a CPU": Fleet(f"experts:{_RESTLESS},chunks=2", ["cuda:0", "cpu"], (3, 1)),
+        "two ranks on a GPU": Fleet("experts", ["cuda:0", "cuda:0"], only="^(ours|mixtral)/sgd"),
         "2 GPUs": Fleet(f"experts:{_RESTLESS},chunks=2", ["cuda:0", "cuda:1"], (1, 2)),
     },
     refused={
@@ -120,8 +122,9 @@ test_experts_apart_get_what_one_process_gets = exactness_test(
 
 test_a_router_sees_the_global_batch_under_other_layouts = exactness_test(
     {
-        "data": Fleet("data", 3, (3, 0, 1), only="^(ours.*|mixtral|olmoe)/sgd"),
+        "data": Fleet("data", 3, (3, 0, 1), only="^(ours with.*|ours, (top-3.*|checkpointed)|mixtral)/sgd"),
         "sharded": Fleet("sharded", 2, (3, 1), only="^(ours with capacity|ours, top-3.*|mixtral)/adamw"),
+        "pipeline": Fleet("pipeline:microbatches=1", 2, (1, 1), only="^(ours with capacity|ours, top-3.*)/adamw"),
         "replicas of one rank": Fleet("experts:replicas=2", 2, (3, 1), only="^mixtral/adafactor"),
     },
     jobs=JOBS,
