@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from oddfleet.comm.raw import dtype_name, dtype_named
 from oddfleet.pieces.move import Spread, by_name, scatter, survey
 from oddfleet.pieces.piece import Box, Piece, whole_box
 from oddfleet.pieces.tensor_reader import Entry, TensorReader
+from oddfleet.pieces.trim import trim_heap
 from oddfleet.pieces.values import decode
 from oddfleet.rows.generators import restore_generators
 from oddfleet.spec.errors import Error
@@ -42,6 +44,8 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path) -> Any:
 
     for optimizer in state.optimizers:
         optimizer.state.clear()  # So that the old state and the new aren't held together.
+    for piece in state.weights.holdings.pieces:
+        piece.tensor.grad = None
     same_ranks, layout = len(values["ranks"]) == group.size, decode(values.get("layout"), {}) or {"name": "data"}
     same_pieces = same_ranks and layout["name"] == state.placement_name
     same_sync = same_pieces and values["sync"] == state.sync_name
@@ -55,6 +59,8 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path) -> Any:
     for name, shape, dtype in entries:
         if not (receivers := _receivers(name, group.size, same_ranks, same_sync)):
             continue
+        tensor = None  # The last one goes first.
+        trim_heap(math.prod(shape) * dtype.itemsize)
         tensor = reader.read(name) if reader else None
         if name.startswith("model/"):
             fill(group, held.get(follows[name], {}), tensor, source, spreads[follows[name]])

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from oddfleet.comm.raw import dtype_name, host_bytes
 from oddfleet.pieces.tensor_reader import DTYPE_CODES, Entry
+from oddfleet.pieces.trim import trim_heap
 from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import StoredFile
 
@@ -43,7 +44,9 @@ def write_tensors(path: Path, entries: Sequence[Entry], tensors: Iterable[Tensor
         write(struct.pack("<Q", len(text)) + text)
         for tensor in tensors:
             write(host_bytes(tensor))
+            size_bytes = tensor.nbytes
             del tensor  # Before the next one arrives.
+            trim_heap(size_bytes)
         file.flush()
         os.fsync(file.fileno())
         return StoredFile(path.name, file.tell(), digest.hexdigest())

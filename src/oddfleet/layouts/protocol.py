@@ -18,6 +18,8 @@ from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 from oddfleet.spec.text import format_bytes
 
+_MOST_COPIES = 8  # Of a parameter, with its gradient, any optimizer's state and an average.
+
 
 class Listener(Protocol):
     """Hears of a backward pass as it goes, so that sending can overlap it. A sync is one."""
@@ -76,9 +78,13 @@ class Context:
         return [values[place :: self.replica.size] for place in range(self.replica.size)]
 
     def require_room_for_the_model(self) -> None:
-        """Refuse a budget of the user's that can't hold all of it. All ranks call this."""
+        """Refuse a budget that can't hold all of it. All ranks call this."""
+        holdings = self.holdings
+        most_bytes = _MOST_COPIES * sum(parameter.nbytes for parameter in holdings.parameters.values())
         for rank, room in enumerate(self.probe.rooms()):
-            if room.is_given and (needed_bytes := sum(self.holdings.stored_bytes().values())) > room.budget_bytes:
+            # What is measured as free is no hard limit, so a model that could be built gets the benefit of the doubt.
+            limit_bytes = room.budget_bytes * (1 if room.is_given or holdings.unfilled else 1.5)
+            if most_bytes > limit_bytes and (needed_bytes := sum(holdings.stored_bytes().values())) > limit_bytes:
                 raise Error(
                     f"The model does not fit. With gradients and optimizer state it needs {format_bytes(needed_bytes)} "
                     f"on every rank, and the memory budget of rank {self.group.name(rank)} is "

@@ -1,8 +1,9 @@
 """Keeping users from a model whose weights are split, where they would get nonsense."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+import torch
 from torch import nn
 
 from oddfleet.comm.group import Group
@@ -12,16 +13,15 @@ from oddfleet.spec.errors import Error
 class Guard:
     """Calling these modules, or their `state_dict` or `load_state_dict`, raises unless the trainer does it."""
 
-    def __init__(self, group: Group, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, group: Group, modules: Sequence[nn.Module]) -> None:
+        """The first module is the model. Only its check runs under torch.compile, which would compile each step."""
         self._check = _Check(group)
-        self._hooks = [
+        self._hooks = [modules[0].register_forward_pre_hook(torch.compiler.disable(self._check.__call__))]
+        self._hooks += [module.register_forward_pre_hook(self._check) for module in modules[1:]]
+        self._hooks += [
             register(self._check)
             for module in modules
-            for register in (
-                module.register_forward_pre_hook,
-                module.register_state_dict_pre_hook,
-                module._register_load_state_dict_pre_hook,
-            )
+            for register in (module.register_state_dict_pre_hook, module._register_load_state_dict_pre_hook)
         ]
 
     def abandon(self) -> None:
@@ -38,6 +38,8 @@ class _Check:
         self._group, self.closed = weakref.ref(group), False
 
     def __call__(self, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
         if self.closed or (group := self._group()) is None:
             raise Error(
                 "This model's weights were split over several ranks, and their trainer is closed. Take them before "

@@ -19,6 +19,7 @@ from oddfleet.pieces.piece import Box, Piece, hollow, whole_box
 from oddfleet.pieces.pointing import Pointing
 from oddfleet.pieces.relocate import outline, relocate
 from oddfleet.pieces.separable import Cut, finest_cut, state_per_element
+from oddfleet.pieces.trim import trim_heap
 from oddfleet.spec.errors import Error
 
 Placement = Mapping[str, Places]
@@ -150,6 +151,7 @@ class Holdings:
             values: dict[str, dict[Box, Any]] = {name: {} for name in new}
             for name, box, tensor in self._source.fill(wanted):
                 values[name][box] = [tensor.to(device), None, [None] * len(self._optimizers)]
+                trim_heap(self.parameters[name].nbytes)
             for name in new:
                 self._adopt(name, placement[name], values.pop(name), device, apart)
             self.unfilled -= set(new)

@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import re
+import sys
 import warnings
+from pathlib import Path
 
 import peft
 import pytest
@@ -12,6 +15,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import oddfleet
+from oddfleet.layouts.sharded import itinerary
 from tests import hf_models as hf
 from tests import mixtures, toy
 from tests.layouts.sharded import models
@@ -140,6 +144,62 @@ def test_tight_budgets_get_less_keep_and_microbatches():
             assert rows[-1] < 32
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@distributed(2)
+def test_budgets_hold_for_resident_memory_from_filling_to_exporting(tmp_path):
+    def resident_bytes(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    def loss(model, batch):
+        return toy.loss(model, [part.float() for part in batch])
+
+    with torch.device("meta"):
+        net = models.Stack(1024, 20)  # 84 MB, and 336 MB in training.
+    budget = resident_bytes("VmRSS") + [420e6, 140e6][rank()]
+    with toy.trainer(net, loss, adamw, layout="sharded", memory=budget, shares=(1, 1)) as trainer:
+        assert not any(trainer.step(batch).skipped for batch in BATCHES[:2])
+        trainer.save(tmp_path / "checkpoint")
+        trainer.load(tmp_path / "checkpoint")
+        trainer.export(tmp_path / "weights")
+    assert resident_bytes("VmHWM") < budget
+
+
+@distributed(2)
+def test_mixed_dtypes_muon_and_a_compiled_model_train_as_under_the_data_layout():
+    def mixed():
+        net = models.stack(5, 2)
+        net.blocks[0].gain = nn.Parameter(torch.ones(5, dtype=torch.bfloat16))
+        net.blocks[0].norm.register_forward_hook(lambda _, __, output: output * net.blocks[0].gain)
+        return net
+
+    def muon(net):
+        matrices, others = ([p for p in net.parameters() if (p.dim() == 2) == wanted] for wanted in (True, False))
+        return [torch.optim.Muon(matrices, lr=0.01), torch.optim.SGD(others, lr=0.1)]
+
+    graphs = []
+
+    def compiled():
+        return torch.compile(models.stack(), backend=lambda graph, _: graphs.append(graph) or graph)
+
+    for build, optimizer in [(mixed, toy.sgd), (models.stack, muon), (compiled, toy.sgd)]:
+        losses = []
+        for layout in ("data", "sharded:keep=none"):
+            with toy.trainer(build(), optimizer=optimizer, layout=layout, shares=(2, 1)) as trainer:
+                losses.append([trainer.step(batch).loss for batch in BATCHES[:2]])
+                graphs.clear()
+                losses[-1].append(trainer.step(BATCHES[2]).loss)
+                assert not graphs
+        toy.assert_close(*losses)
+
+
+@distributed(2)
+def test_units_that_fall_out_of_use_stop_travelling():
+    itinerary._REVIEW_PASSES = 1
+    with toy.trainer(models.stack(64, 4), models.reordered_loss, layout="sharded", shares=(1, 1)) as trainer:
+        sent = [trainer.step((*toy.batch(), order)).bytes_sent for order in [(0, 1, 2, 3)] + [(2,)] * 3]
+    assert sent[-1] < 0.35 * sent[0]
+
+
 @distributed(2)
 def test_bad_input_is_refused_on_every_rank():
     warnings.simplefilter("ignore")
@@ -168,6 +228,11 @@ def test_bad_input_is_refused_on_every_rank():
     refused(["storage=1:3", "Rank 1", "75%", "leave out storage="], layout="sharded:storage=1:3", memory="9MB,900kB")
     refused(["does not fit", "set keep=none"], layout="sharded:keep=all", memory="900kB")
     refused(["one row's activations"], lambda m, b: m(b[0][:, None].expand(-1, 500, -1)).mean(), memory="2MB")
+    refused(["does not fit", "needs 1.11 MB on every rank", "layout='sharded'"], layout="data", memory="1MB")
+    with torch.device("meta"):
+        giants = [models.Stack(2**20, 4) for _ in range(2)]
+    refused(["does not fit", "needs 70.4 TB"], net=giants[0])
+    refused(["does not fit", "needs 70.4 TB"], net=giants[1], layout="data")
     refused(["3 entries for 2 ranks"], layout="sharded:storage=1:1:1")
     refused(["storage", "not all 0"], layout="sharded:storage=0:0")
     refused(["Normalised", "layout data"], optimizer=lambda net: Normalised(net.parameters(), lr=0.1))

@@ -38,6 +38,7 @@ class Absent:
         return keeper.whole(name)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, function: Callable[..., Any], _: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -90,6 +90,10 @@ class Budgeting:
         nothing = Room(0, host_bytes=self.rooms[rank].host_bytes)
         return -self._needs.free_bytes(nothing, self._fraction(storage, rank), keep)
 
+    def working_bytes(self, storage: Storage, rank: int) -> float:
+        """For the units and messages that are under way."""
+        return -self._needs.free_bytes(Room(0, host_bytes=0), self._fraction(storage, rank), "none")
+
     def has_room(self, storage: Storage, row_bytes: float, takers: Sequence[bool]) -> bool:
         return self._misfit(storage, [row_bytes * taker for taker in takers]) is None
 

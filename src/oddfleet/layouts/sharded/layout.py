@@ -33,8 +33,6 @@ from oddfleet.spec.text import format_bytes
 
 T = TypeVar("T")
 
-_WATCHED_BYTES = 256 << 20  # Below this, what malloc wastes matters less than the time to give it back.
-
 
 class ShardedLayout(DataLayout):
     def __init__(self, options: Sharded, context: Context) -> None:
@@ -100,6 +98,7 @@ class ShardedLayout(DataLayout):
 
     def close(self) -> None:
         self._rounds = None
+        super().close()
 
     def _place(self) -> None:
         storage = self._budgeting.storage()
@@ -117,8 +116,9 @@ class ShardedLayout(DataLayout):
             self._holdings.place(placement, device=torch.device("cpu") if self._options.offload else None, apart=True)
         self._storage, self._keep = storage, keep
         needed = [budgeting.needed_bytes(storage, keep, rank) for rank in range(group.size)]
-        is_large = budgeting.rooms[group.rank].is_given or needed[group.rank] > _WATCHED_BYTES
-        self._heap.is_watched = is_large and group.device.type == "cpu"
+        if group.device.type == "cpu":
+            working_bytes = budgeting.working_bytes(storage, group.rank)
+            self._heap.watch(budgeting.rooms[group.rank], needed[group.rank], working_bytes)
         self._description = "\n".join(
             [f"{len(self._units)} units, keep={keep}, prefetch={self._options.prefetch}"]
             + [

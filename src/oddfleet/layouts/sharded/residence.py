@@ -37,6 +37,7 @@ class Residence:
         for number, unit in enumerate(units):
             for module in unit.modules:
                 self._needs.setdefault(module, []).append(number)
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
         self._linked: dict[int, Sequence[Tensor]] = {}
         self._running = Counter[int]()
         self._fetch: Callable[[int], list[Tensor]] | None = None
@@ -49,9 +50,11 @@ class Residence:
         """`check` sees each unit before it is dropped. With one, weights are told from activations in any case."""
         self._fetch, self._check = fetch, check
         hooks = self.saved.hooks() if self._keep != "all" or check else contextlib.nullcontext()
-        forwards = {module: self._forward_of(module) for module in self._needs}
+        for module in self._needs:  # The same objects from pass to pass, or torch.compile would compile again.
+            if getattr(self._forwards.get(module), "__wrapped__", None) != module.forward:
+                self._forwards[module] = self._forward_of(module)
         try:
-            with absent(self._parameters, self), with_forwards(forwards), hooks:
+            with absent(self._parameters, self), with_forwards(self._forwards), hooks:
                 yield
             for unit in list(self.values):
                 self._refuse_changes(unit)
@@ -86,6 +89,7 @@ class Residence:
         self._linked.clear()
         self.saved.forget(set(self._parameters))
 
+    @torch.compiler.disable
     def _wholes(self, unit: int) -> Sequence[Tensor]:
         if unit in self._linked:
             return self._linked[unit]
@@ -118,14 +122,17 @@ class Residence:
             self._check(unit, self.values[unit])
 
     def _forward_of(self, module: nn.Module) -> Callable[..., Any]:
-        @functools.wraps(forward := module.forward)
+        """torch.compile breaks its graph here, and compiles the module's own forward apart."""
+
+        forward = module.forward
+
         def gathered(*args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
                 for unit in self._needs[module]:
                     stack.enter_context(self._in_its_slots(unit))
                 return forward(*args, **kwargs)
 
-        return gathered
+        return functools.wraps(forward)(torch.compiler.disable(gathered, recursive=False))
 
     @contextlib.contextmanager
     def _in_its_slots(self, unit: int) -> Iterator[None]:

@@ -48,6 +48,7 @@ class SavedWeights:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
         return self._origins.get(tensor.untyped_storage().data_ptr()) if is_plain else None
 
+    @torch.compiler.disable
     def _pack(self, tensor: Tensor) -> Any:
         if isinstance(tensor, Absent):
             tensor = tensor.present()
@@ -65,6 +66,7 @@ class SavedWeights:
         return fetch
 
 
+@torch.compiler.disable
 def _unpack(packed: Any) -> Tensor:
     tensor, version = (packed(), None) if callable(packed) else packed
     if version is not None and tensor._version != version:  # Autograd leaves this check to the hooks.
