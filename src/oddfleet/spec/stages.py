@@ -8,7 +8,8 @@ the best orders and the numbers of microbatches.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy
@@ -23,7 +24,9 @@ from oddfleet.spec.text import format_bytes
 _MICROBATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _ALL_ORDERS, _SIMULATED_ORDERS = 4, 3
 _EXPOSED = 0.1  # About this part of a cut's transfers is not hidden: the first, the last, and the copying of all.
-_WORTH_MORE = 0.99  # More microbatches, or another order, must gain more than noise.
+_DOUBT = 0.1
+_UNEQUAL = 0.01  # What microbatches of two sizes cost: a second capture, and a schedule that fits neither.
+_WORTH_MORE = 0.995  # More microbatches, or another order, must gain more than noise.
 
 
 @dataclass(frozen=True)
@@ -89,18 +92,33 @@ def choose_stages(
     for _, stages in sorted(found, key=lambda each: each[0])[:_SIMULATED_ORDERS]:
         for count in microbatches:
             candidate = dataclasses.replace(stages, microbatches=count)
-            if (seconds := step_seconds(chain, candidate)) < _WORTH_MORE * least:
+            if (seconds := likely_seconds(chain, candidate)) < _WORTH_MORE * least:
                 best, least = candidate, seconds
     return (best, least) if least < math.inf else (dataclasses.replace(best, microbatches=microbatches[-1]), least)
+
+
+def likely_seconds(chain: Chain, stages: Stages) -> float:
+    """The mean if the first or the last rank is a little slower than measured.
+
+    A slow first stage hides any bubble, so a plan made for exact speeds would often take too few microbatches.
+    """
+    ends = dict.fromkeys((stages.order[0], stages.order[-1]))
+    seconds = [step_seconds(chain, stages, {rank: 1 + _DOUBT}) for rank in ends]
+    return sum(seconds) / len(seconds) * (1 + _UNEQUAL * (chain.rows % stages.microbatches > 0))
 
 
 def microbatch_counts(fewest: int, most: int) -> list[int]:
     return sorted({min(max(count, fewest), max(most, fewest)) for count in _MICROBATCHES})
 
 
-def step_seconds(chain: Chain, stages: Stages) -> float:
+def step_seconds(chain: Chain, stages: Stages, slowness: Mapping[int, float] | None = None) -> float:
     """Infinite if the activations don't fit."""
     costs = costs_of(chain, stages, stages.microbatches)
+    factors = [(slowness or {}).get(rank, 1) for rank in stages.ranks]
+    forward, backward, weight = (
+        tuple(map(operator.mul, seconds, factors)) for seconds in (costs.forward, costs.backward, costs.weight)
+    )
+    costs = dataclasses.replace(costs, forward=forward, backward=backward, weight=weight)
     try:
         timeline = simulate(
             make_schedule(stages.kind, len(stages.order), stages.microbatches, costs, stages.warmup), costs

@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Self
 
-from oddfleet.spec.stages import Chain, Stages, busy_seconds, choose_stages, step_seconds
+from oddfleet.spec.stages import Chain, Stages, busy_seconds, choose_stages, likely_seconds, step_seconds
 from oddfleet.spec.text import format_bytes, format_table
 
-_SETTLING_STEPS = (2, 3)  # The first is slow for reasons of its own.
+_SETTLING_STEPS = 3  # The first is slow for reasons of its own.
 _WINDOW_STEPS = 6
-_DRIFT, _EARLY_GAIN, _LATE_GAIN = 1.1, 0.02, 0.06
-_PAYBACK_STEPS = 200
+_DRIFT = 1.1
+_GAIN_A_MOVE, _PAYBACK_STEPS = 0.04, 50
 
 
 @dataclasses.dataclass
@@ -48,19 +48,23 @@ class Staging:
         if self._steps == 1:
             return False
         self._slowness.append([took / expected[rank] if expected.get(rank) else 1 for rank, took in enumerate(seconds)])
-        early = self._steps in _SETTLING_STEPS
-        if not early and not (len(self._slowness) == _WINDOW_STEPS and self._has_drifted()):
+        settles = self._steps == _SETTLING_STEPS
+        if not settles and not (len(self._slowness) == _WINDOW_STEPS and self._has_drifted()):
             return False
-        typical = [(min if early else statistics.median)(column) for column in zip(*self._slowness, strict=True)]
-        self.chain, old = self.chain.scaled(typical), self.stages
-        rest = [[value / factor for value, factor in zip(step, typical, strict=True)] for step in self._slowness]
-        self._slowness = deque(rest if early else (), maxlen=_WINDOW_STEPS)
-        new, seconds_then = choose_stages(self.chain, old, self.any_order, self.any_cuts, self.microbatch_counts)
-        seconds_now = step_seconds(self.chain, old)
-        gain_seconds = seconds_now - seconds_then
-        worth = gain_seconds > (_EARLY_GAIN if early else _LATE_GAIN) * seconds_now
-        if worth and self._moving_seconds(new) < _PAYBACK_STEPS * gain_seconds:
-            self.stages = new
+        if settles:  # The timing before the first step is a third opinion on how the ranks compare.
+            self._slowness.append([statistics.fmean(map(statistics.fmean, self._slowness))] * len(seconds))
+        self.chain = self.chain.scaled([statistics.median(column) for column in zip(*self._slowness, strict=True)])
+        self._slowness.clear()
+
+        old = self.stages
+        for any_order, any_cuts in dict.fromkeys(
+            [(False, False), (False, self.any_cuts), (self.any_order, self.any_cuts)]
+        ):
+            new, seconds_then = choose_stages(self.chain, self.stages, any_order, any_cuts, self.microbatch_counts)
+            gain_seconds = likely_seconds(self.chain, self.stages) - seconds_then
+            moving_seconds = self._moving_seconds(old, new)
+            if gain_seconds > max(_GAIN_A_MOVE * seconds_then * bool(moving_seconds), moving_seconds / _PAYBACK_STEPS):
+                self.stages = new
         self._describe()
         return self.stages is not old
 
@@ -69,8 +73,8 @@ class Staging:
         ranks = self.stages.order
         return any(all(step[a] > _DRIFT * step[b] for step in self._slowness) for a in ranks for b in ranks)
 
-    def _moving_seconds(self, new: Stages) -> float:
-        moves = zip(self.chain.stored_bytes, self.rank_of_levels(self.stages), self.rank_of_levels(new), strict=True)
+    def _moving_seconds(self, old: Stages, new: Stages) -> float:
+        moves = zip(self.chain.stored_bytes, self.rank_of_levels(old), self.rank_of_levels(new), strict=True)
         return sum(size_bytes / self.chain.bytes_per_second[a][b] for size_bytes, a, b in moves if a != b)
 
     def _describe(self) -> None:
