@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from oddfleet.comm.collectives import DifferentiableSum
 from oddfleet.nn.fused import fused_count, is_fused
-from oddfleet.nn.moe import MoE
+from oddfleet.nn.moe import MoE, sum_dtype
 from oddfleet.rows.sharing import sharing
 from oddfleet.spec.errors import Error
 
@@ -96,7 +96,8 @@ class Routing:
         sums = []
         for name, layer in self._layers.items():
             size = 2 * len(layer.experts) + 2 if isinstance(layer, MoE) else fused_count(layer)
-            zeros = torch.zeros(size, dtype=torch.float64, device=next(layer.parameters()).device)
+            device = next(layer.parameters()).device
+            zeros = torch.zeros(size, dtype=sum_dtype(device), device=device)
             sums.append(sum(self._records[name], zeros))
         totals = over_ranks("a router's balance loss", torch.cat(sums))
         return dict(zip(self._layers, totals.split([len(each) for each in sums]), strict=True))

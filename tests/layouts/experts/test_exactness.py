@@ -105,9 +105,11 @@ test_experts_apart_get_what_one_process_gets = exactness_test(
             f"experts:{_RESTLESS},chunks=2", 2, [(3, 1), (0, 1), (1, 2), (1, 0)], without=_OF_THE_DENSE_REST
         ),
         "2 ranks, measured": Fleet("experts", 2, only="^(ours|mixtral)/sgd"),
-        "3 ranks, one idle": Fleet("experts", 3, (3, 1, 0), only=_CHIEF),
+        "3 ranks, one idle": Fleet("experts", 3, (3, 1, 0), only="^(ours|mixtral)/sgd"),
         "4 ranks, the main one idle": Fleet(f"experts:{_RESTLESS}", 4, (0, 5, 1, 2), only=f"{_CHIEF}|skipped"),
-        "2 replicas of 2": Fleet(f"experts:replicas=2,{_RESTLESS}", 4, (2, 1, 1, 1), only=_CHIEF),
+        "2 replicas of 2": Fleet(
+            f"experts:replicas=2,{_RESTLESS}", 4, (2, 1, 1, 1), only="^(ours, top-3.*|mixtral)/adamw"
+        ),
         "a GPU and a CPU": Fleet(f"experts:{_RESTLESS},chunks=2", ["cuda:0", "cpu"], (3, 1)),
         "two ranks on a GPU": Fleet("experts", ["cuda:0", "cuda:0"], only="^(ours|mixtral)/sgd"),
         "2 GPUs": Fleet(f"experts:{_RESTLESS},chunks=2", ["cuda:0", "cuda:1"], (1, 2)),

@@ -102,7 +102,7 @@ class Dispatch:
     def _assign(self, choices: Tensor) -> tuple[Tensor, dict[int, Tensor], dict[int, Tensor]]:
         """The rank to which each choice travels; and those that stay, for own experts and for borrowed ones."""
         me, runs, nothing = self.group.rank, runs_of(choices, len(self.owners)), choices.new_empty(0)
-        servers, own, borrowed = servers_of(choices, self.owners).flatten(), {}, {}
+        servers, own, borrowed = servers_of(choices, self.owners).flatten(), {}, dict[int, Tensor]()
         for (rank, expert), counts in self.loans.items():
             if counts[me]:
                 pairs, runs[expert] = runs[expert][: counts[me]], runs[expert][counts[me] :]

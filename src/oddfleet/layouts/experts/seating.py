@@ -5,7 +5,6 @@ up from look to look, and the experts move once that exceeds the time of the mov
 """
 
 import math
-import operator
 import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -152,7 +151,7 @@ class Seating:
         by_rank = [[round(load / pace / speed) for load in loads] for pace in paces]
         _, serving = self._lend(index, owners, by_rank, paces, 0)
         updating = busy_seconds(owners, [_UPDATE_TOKENS * each for each in layer.work], paces)
-        return max(map(operator.add, serving, updating))
+        return max(map(math.fsum, zip(serving, updating, strict=True)))
 
     def _lend(
         self, index: int, owners: Owners, loads: Sequence[Sequence[int]], paces: Sequence[float], token_bytes: int
