@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -227,7 +228,16 @@ class Trainer:
             tally.fingerprint = fingerprint(self._evaluators, rows)
             return [Tally(**fields) for fields in self._evaluators.exchange("the end of a batch", vars(tally))]
 
-        with group.call("evaluate"), self._using(weights) as distances, self._inferring():
+        with group.call("evaluate"), self._inferring(), contextlib.ExitStack() as stack:
+            if self._planner.profile is None and self._layout.rows_by_replica:
+                # The layout may plan on its first batch, and pieces must not move while other weights stand in them.
+                first = list(itertools.islice(rest := for_evaluation(batches), 1))
+                batches = batches if isinstance(batches, Batches) else itertools.chain(first, rest)
+                self._settle()
+                for batch in first:
+                    with self._private("rehearsal"):
+                        group.retrying(functools.partial(attempt, read_batch(batch)), self._layout.recover)
+            distances = stack.enter_context(self._using(weights))
             self._recorder.begin(progress.run, progress.steps)
             tallies: list[Tally] = []
             for index, batch in enumerate(for_evaluation(batches)):

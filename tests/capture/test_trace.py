@@ -137,6 +137,13 @@ def test_what_decides_a_branch_is_drawn_once_and_from_the_seed():
     assert all(0 <= mean < 0.5 or mean <= -0.5 for mean in means)
 
 
+def test_a_random_mask_differs_between_the_parts_of_a_batch():
+    objective = Objective(toy.model(), lambda m, b: m(b[0])[torch.rand(len(b[0])) < 0.5].mean(), CPU, None)
+    graphs = [capture(objective, read_batch(toy.batch(rows=24)), rows, 0) for rows in (range(12), range(12, 24))]
+    assert graphs[0].of_these_rows
+    assert not torch.equal(*(tensor for graph in graphs for tensor in graph.tensors.values()))
+
+
 class Caching(nn.Linear):
     mask = None
 

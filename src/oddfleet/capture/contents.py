@@ -3,14 +3,15 @@
 It happens on the CPU, so that all ranks get the same, and take the same branch.
 """
 
-import dataclasses
+import contextlib
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from oddfleet.capture.graph import Node, Value, needed
-from oddfleet.capture.replay import Tensors, run_node
+from oddfleet.capture.replay import Tensors, moved, run_node
+from oddfleet.rows.generators import derive_seed, private_generators
 
 _CPU = torch.device("cpu")
 
@@ -21,9 +22,16 @@ class Unknown(Exception):
 
 
 def compute(
-    nodes: Sequence[Node], values: Sequence[Value], real: Callable[[Value], Tensor], keep: Callable[[Tensor], Value]
+    nodes: Sequence[Node],
+    values: Sequence[Value],
+    real: Callable[[Value], Tensor],
+    keep: Callable[[Tensor], Value],
+    first_row: int,
 ) -> Tensors:
-    """`real` gives a source's tensor. What is drawn at random becomes a constant, which `keep` adds to the graph."""
+    """`real` gives a source's tensor. What is drawn at random becomes a constant, which `keep` adds to the graph.
+
+    A single number is drawn alike for all rows of a step, and any more differ by `first_row`.
+    """
     if any(value.storage.weighted for value in values):
         raise Unknown
     steps, tensors = needed(nodes, values), Tensors()
@@ -33,16 +41,15 @@ def compute(
                 raise Unknown
             tensors[value.index] = real(value).detach().to(_CPU, copy=value.storage.mutated)
     for node in steps:
-        run_node(on_cpu(node), tensors)
+        with contextlib.ExitStack() as stack:
+            if node.random and (node.outputs or node.mutated)[0].numel > 1:
+                stack.enter_context(
+                    private_generators(derive_seed(torch.initial_seed(), first_row, nodes.index(node)), _CPU)
+                )
+            run_node(moved(node, _CPU), tensors)
         if node.random:
             _freeze(node, tensors, keep)
     return tensors
-
-
-def on_cpu(node: Node) -> Node:
-    args = tuple(_CPU if isinstance(value, torch.device) else value for value in node.args)
-    kwargs = {name: _CPU if isinstance(value, torch.device) else value for name, value in node.kwargs.items()}
-    return dataclasses.replace(node, args=args, kwargs=kwargs)
 
 
 def _freeze(node: Node, tensors: Tensors, keep: Callable[[Tensor], Value]) -> None:

@@ -1,6 +1,7 @@
 """Running nodes on real tensors, which are kept by the indices of their values."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -50,6 +51,13 @@ def run_node(node: Node, tensors: Tensors, op: Callable[..., Any] | None = None)
         results = [tensor for tensor in results if id(tensor) not in changed]
     for value, tensor in zip(node.outputs, results, strict=True):
         tensors[value.index] = tensor
+
+
+def moved(node: Node, device: torch.device) -> Node:
+    """With that in place of each device among its arguments."""
+    args = tuple(device if isinstance(item, torch.device) else item for item in node.args)
+    kwargs = {name: device if isinstance(item, torch.device) else item for name, item in node.kwargs.items()}
+    return dataclasses.replace(node, args=args, kwargs=kwargs)
 
 
 def filled(argument: Any, tensors: Mapping[int, Any]) -> Any:

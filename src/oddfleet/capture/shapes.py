@@ -1,8 +1,9 @@
 """What an operator gives for tensors of some kinds, without computing it.
 
-Torch's fake tensors know that for every operator, but take a millisecond. A model repeats itself, so answers are kept.
+Torch's meta and fake tensors know that, but take up to milliseconds. A model repeats itself, so answers are kept.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 
 from oddfleet.capture.graph import Kind, Node
-from oddfleet.capture.replay import filled
+from oddfleet.capture.replay import filled, moved
 
+_META = torch.device("meta")
 _MOST_ANSWERS = 50_000
 
 
@@ -47,7 +49,7 @@ def foresee(node: Node, device: torch.device, as_the_user: Callable[[], Any]) ->
         if len(_answers) > _MOST_ANSWERS:
             _answers.clear()
         with as_the_user():
-            answer = _answers[node.key] = _faked(node, device)
+            answer = _answers[node.key] = _answer(node, device)
     if answer is DependsOnData:
         raise DependsOnData
     return answer
@@ -64,21 +66,37 @@ def described(result: Any, inputs: Sequence[Tensor]) -> Any:
     return Output(kind_of(result), aliases[0] if aliases else None, bool(same))
 
 
-def _faked(node: Node, device: torch.device) -> Any:
+def _answer(node: Node, device: torch.device) -> Any:
+    devices = {value.kind.device for value in node.inputs}
+    devices |= {item for item in (*node.args, *node.kwargs.values()) if isinstance(item, torch.device)}
+    if len(devices) == 1 and not node.autocast:
+        # The meta device is several times quicker, but knows of neither devices nor autocast, and its errors are vague.
+        with contextlib.suppress(Exception):
+            return on_device(_tried(moved(node, _META), _META), *devices)
     autocast = torch.autocast(device.type, node.autocast, enabled=bool(node.autocast), cache_enabled=False)
-    with _fake_mode(), torch.set_grad_enabled(node.grad_enabled), autocast:
-        inputs = [
-            torch.empty_strided(value.shape, value.kind.strides, dtype=value.dtype, device=value.kind.device)
-            for value in node.inputs
-        ]
-        for value, tensor in zip(node.inputs, inputs, strict=True):
-            tensor.requires_grad_(value.kind.requires_grad and value not in node.mutated)
-        fakes = _InOrder(inputs)
-        try:
-            result = node.op(*filled(node.args, fakes), **{k: filled(v, fakes) for k, v in node.kwargs.items()})
-        except (DataDependentOutputException, DynamicOutputShapeException):
-            return DependsOnData
-        return described(result, inputs)
+    try:
+        with _fake_mode(), autocast:
+            return _tried(node, None)
+    except (DataDependentOutputException, DynamicOutputShapeException):
+        return DependsOnData
+
+
+def _tried(node: Node, device: torch.device | None) -> Any:
+    kinds = [value.kind for value in node.inputs]
+    inputs = [torch.empty_strided(k.shape, k.strides, dtype=k.dtype, device=device or k.device) for k in kinds]
+    for value, tensor in zip(node.inputs, inputs, strict=True):
+        tensor.requires_grad_(value.kind.requires_grad and value not in node.mutated)
+    blanks = _InOrder(inputs)
+    with torch.set_grad_enabled(node.grad_enabled):
+        result = node.op(*filled(node.args, blanks), **{key: filled(item, blanks) for key, item in node.kwargs.items()})
+    return described(result, inputs)
+
+
+def on_device(answer: Any, device: torch.device, **changes: Any) -> Any:
+    if type(answer) is Output:
+        return answer._replace(kind=answer.kind._replace(device=device, **changes))
+    is_many = isinstance(answer, list | tuple)
+    return type(answer)(on_device(item, device, **changes) for item in answer) if is_many else answer
 
 
 class _InOrder(dict[int, Tensor]):

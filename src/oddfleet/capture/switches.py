@@ -30,8 +30,7 @@ def tracing(tracer: Tracer, model: nn.Module, autocast_device: torch.device | No
         # Libraries then leave out their looks at the data, and torch.compile and fused inference step aside.
         stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler._is_compiling_flag)
         torch.compiler._is_compiling_flag = True
-        if any(hasattr(module, "_orig_mod") for module in names):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         # Beneath `Function.apply`, since users keep references to that.

@@ -40,7 +40,8 @@ def capture(objective: Objective, batch: Batch, rows: range, seed: int) -> Graph
     buffers = {slot: tensor for slot in slots if (tensor := slot.tensor) is not None}
     sources = {id(tensor): Source("buffer", slot.name) for slot, tensor in reversed(buffers.items())}
     sources |= {id(parameter): Source("parameter", name) for name, parameter in model.named_parameters()}
-    tracer = Tracer(sources, objective.device)
+    tracer = Tracer(sources, {id(p) for p in model.parameters() if p.requires_grad}, objective.device, rows.start)
+    autocasts = objective.autocast_dtype or torch.is_autocast_enabled(objective.device.type)
     real = batch.take(rows, _CPU, copy=False)
     symbols = map_leaves(lambda path, x: tracer.row_symbol(path, x) if isinstance(x, Tensor) else x, real, "batch")
     couplings: list[None] = []
@@ -55,7 +56,7 @@ def capture(objective: Objective, batch: Batch, rows: range, seed: int) -> Graph
     }
     try:
         with private_generators(seed, _CPU), gathering(couple), shared_by(topics.append), with_forwards(norms):
-            with _refusing(), tracing(tracer, model, objective.device if objective.autocast_dtype else None):
+            with _refusing(), tracing(tracer, model, objective.device if autocasts else None):
                 loss = as_loss(objective.answer(symbols))
             result = map_leaves(lambda _, x: tracer.value_of(x) if isinstance(x, Tensor) else x, loss)
     finally:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from oddfleet.capture.contents import Unknown, compute, on_cpu
+from oddfleet.capture.contents import Unknown, compute
 from oddfleet.capture.graph import Kind, Node, Source, Storage, Value
-from oddfleet.capture.replay import filled, tensors_in
-from oddfleet.capture.shapes import DependsOnData, Output, dense_kind, described, foresee, kind_of
+from oddfleet.capture.replay import filled, moved, tensors_in
+from oddfleet.capture.shapes import DependsOnData, Output, dense_kind, described, foresee, kind_of, on_device
 from oddfleet.capture.symbol import Symbol
 
 T = TypeVar("T")
@@ -35,8 +35,8 @@ class Tracer(TorchDispatchMode):
         """Torch's wrapper for that would double the time of an operator, and Dynamo is off during a capture."""
         return False
 
-    def __init__(self, sources: Mapping[int, Source], device: torch.device) -> None:
-        """`sources` are the parameters and buffers, by their ids."""
+    def __init__(self, sources: Mapping[int, Source], trained: set[int], device: torch.device, first_row: int) -> None:
+        """`sources` are the parameters and buffers by their ids, and `trained` the ids of those with gradients."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self.tensors: dict[Value, Tensor] = {}
@@ -45,7 +45,7 @@ class Tracer(TorchDispatchMode):
         self.modules = [""]
         self.autocast: torch.dtype | None = None
         self.reentrant: object = None
-        self._sources, self._device = sources, device
+        self._sources, self._trained, self._device, self._first_row = sources, trained, device, first_row
         self._values: dict[int, Value] = {}
         self._indices = itertools.count()
         self._regions: dict[object, int] = {}
@@ -59,14 +59,18 @@ class Tracer(TorchDispatchMode):
             return tensor.value if tensor.maker is self else self._constant(self._outside(tensor.real_tensor))
         if (value := self._values.get(id(tensor))) is None:
             if source := self._sources.get(id(tensor)):
-                value = self._source(source, tensor, dense_kind(tensor, self._device, tensor.requires_grad))
+                value = self._source(source, tensor, dense_kind(tensor, self._device, id(tensor) in self._trained))
             else:
                 value = self._constant(tensor)
             self._values[id(tensor)] = value
+        if value.kind.requires_grad and not tensor.requires_grad:  # The loss has frozen it for a while.
+            node = self._node(aten.detach.default, (value,), {})
+            self._record(node, Output(value.kind._replace(requires_grad=False), 0, False), [])
+            return node.outputs[0]
         return value
 
     def contents(self, value: Value) -> Tensor:
-        return self._outside(lambda: compute(self.nodes, [value], self._read, self._constant)[value.index])
+        return self._outside(lambda: self._compute([value])[value.index])
 
     def hook(self, value: Value, hook: Callable[[Tensor], Any]) -> None:
         node = self._node(_register_hook, (value, hook), {})
@@ -182,23 +186,25 @@ class Tracer(TorchDispatchMode):
     def _try_out(self, node: Node) -> Any:
         """For an operator whose result can't be foreseen, from the real contents of what decides it."""
         blind = node.inputs[:1] if getattr(node.op, "overloadpacket", None) in _PICKING and node.inputs[1:] else []
-        tensors = compute(self.nodes, node.inputs[len(blind) :], self._read, self._constant)
+        tensors = self._compute(node.inputs[len(blind) :])
         if not blind and any(value.storage.weighted for value in node.inputs):
             raise Unknown
         for value in blind:
             tensors[value.index] = torch.zeros((), dtype=value.dtype, device="cpu").expand(value.shape)
-        trial = on_cpu(node)
+        trial = moved(node, torch.device("cpu"))
         result = node.op(*filled(trial.args, tensors), **{k: filled(v, tensors) for k, v in trial.kwargs.items()})
-
-        def placed(item: Any) -> Any:
-            if type(item) is not Output:
-                return type(item)(map(placed, item)) if isinstance(item, list | tuple) else item
-            learns = node.grad_enabled and any(value.requires_grad for value in blind)
-            return item._replace(kind=item.kind._replace(device=node.inputs[0].kind.device, requires_grad=learns))
-
-        answer = placed(described(result, [tensors[value.index] for value in node.inputs]))
+        answer = described(result, [tensors[value.index] for value in node.inputs])
+        learns = node.grad_enabled and any(value.requires_grad for value in blind)
+        answer = on_device(answer, node.inputs[0].kind.device, requires_grad=learns)
         node.key = (node.key, repr(answer))
         return answer
+
+    def _compute(self, values: list[Value]) -> dict[int, Tensor]:
+        def keep(drawn: Tensor) -> Value:
+            self.read_rows |= drawn.numel() > 1
+            return self._constant(drawn)
+
+        return compute(self.nodes, values, self._read, keep, self._first_row)
 
     def _read(self, value: Value) -> Tensor:
         self.read_rows |= value.source is not None and value.source.kind == "batch"

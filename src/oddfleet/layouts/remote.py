@@ -23,6 +23,8 @@ from oddfleet.pieces.values import decode, encode
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.containers import join_parts
 from oddfleet.rows.join import Part
+from oddfleet.rows.memory import is_out_of_memory
+from oddfleet.spec.errors import Retry
 from oddfleet.spec.shares import cut
 
 _TOPIC = "the use of a weight"
@@ -54,9 +56,15 @@ def predict_remotely(
             held_bytes = (
                 sum(piece.tensor.nbytes for piece in context.holdings.pieces) + context.holdings.bytes_to_come()
             )
-            with _Driver(context, _ROOM * (budgets[driver] - held_bytes)):
+            with torch.compiler.set_stance("force_eager"), _Driver(context, _ROOM * (budgets[driver] - held_bytes)):
                 for some in cut(rows, -(-len(rows) // context.limit.rows(batch, "prediction"))) if rows else ():
-                    parts.append((len(some), call(objective.model, batch.take(some, objective.device))))
+                    try:
+                        parts.append((len(some), call(objective.model, batch.take(some, objective.device))))
+                    except (RuntimeError, MemoryError) as error:
+                        if not is_out_of_memory(error):
+                            raise
+                        context.limit.ran_out(batch, len(some), error, "prediction")
+                        raise Retry("memory for a prediction") from None
             replica.exchange(_TOPIC, None)
         else:
             while request := replica.exchange(_TOPIC, None)[driver]:
@@ -90,7 +98,10 @@ class _Driver(TorchFunctionMode):
             )
             arguments = encode(marked, "", tensors)
             kinds = {path: [dtype_name(tensor.dtype), tensor.shape] for path, tensor in tensors.items()}
-            result = self._ask({"run": _NAMES[func], "on": owner, "arguments": arguments, "kinds": kinds}, tensors)
+            kind = self._context.group.device.type
+            autocast = torch.is_autocast_enabled(kind) and dtype_name(torch.get_autocast_dtype(kind))
+            request = {"run": _NAMES[func], "on": owner, "arguments": arguments, "kinds": kinds, "autocast": autocast}
+            result = self._ask(request, tensors)
             self._spent_bytes[used[0]] += result.nbytes + sum(tensor.nbytes for tensor in tensors.values())
             return result
         args, kwargs = tree_map_only(Tensor, self._real, (args, kwargs))
@@ -138,7 +149,9 @@ def _answer(context: Context, driver: int, request: Mapping[str, Any], tensors: 
             return holdings.of(item["weight"])[0].tensor.to(device) if isinstance(item, dict) else item
 
         args, kwargs = decode(request["arguments"], tensors)
-        result = _SERVED[request["run"]](*map(real, args), **{key: real(item) for key, item in kwargs.items()})
+        autocast = dtype_named(request["autocast"]) if request["autocast"] else None
+        with torch.autocast(device.type, autocast, enabled=bool(autocast), cache_enabled=False):
+            result = _SERVED[request["run"]](*map(real, args), **{key: real(item) for key, item in kwargs.items()})
     dtype, shape = replica.exchange(_TOPIC, result is not None and [dtype_name(result.dtype), result.shape])[owner]
     if replica.rank == driver:
         result = torch.empty(shape, dtype=dtype_named(dtype), device=device)

@@ -6,6 +6,7 @@ the same formula with its sums taken over all ranks.
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from oddfleet.nn.moe import sum_dtype
 from oddfleet.nn.routing import over_ranks
+from oddfleet.rows.sharing import sharing
 
 _NAME = "load_balancing_loss_func"
 
@@ -30,10 +32,20 @@ class GlobalBalanceLoss:
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for file in () if torch.compiler.is_compiling() else self._files:
+            for file in self._files:
                 undo.callback(file.__setitem__, _NAME, file[_NAME])
-                file[_NAME] = torch.compiler.disable(_global_loss)  # Or Dynamo would trace into the sockets.
+                if torch.compiler.is_compiling():
+                    file[_NAME] = functools.partial(_captured_loss, file[_NAME])
+                else:
+                    file[_NAME] = torch.compiler.disable(_global_loss)  # Or Dynamo would trace into the sockets.
             yield
+
+
+def _captured_loss(own: Callable[..., Any], gate_logits: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model's own, of which the capture takes note."""
+    if isinstance(gate_logits, tuple):
+        sharing("a router's balance loss")
+    return own(gate_logits, *args, **kwargs)
 
 
 def _global_loss(

@@ -88,7 +88,7 @@ class Holdings:
     def trained(self) -> list[Piece]:
         """This rank's pieces of those."""
         if self._guard:
-            if self._pointing.has_new_groups():
+            if self._pointing.has_grown():
                 self._pointing.point(self._pieces)
             for piece in self.pieces:
                 piece.tensor.requires_grad_(self.parameters[piece.name].requires_grad)
@@ -135,7 +135,12 @@ class Holdings:
         """
         device, replica = device or self._group.device, self._replica
         self._pointing.groups()  # Which may refuse, and then nothing has moved.
-        firsts = {name: pieces[0] for name in placement if (pieces := self._pieces[name])}
+        travelling = {
+            name
+            for name, places in placement.items()
+            if any(not set(ranks) <= set(self.placement.get(name, {}).get(box, ())) for box, ranks in places.items())
+        }
+        firsts = {name: pieces[0] for name in travelling if (pieces := self._pieces[name])}
         outlines = {name: outline(piece.box, self._belongings(piece)) for name, piece in firsts.items()}
         for theirs in replica.exchange("the move of pieces", outlines):
             outlines |= theirs
@@ -145,7 +150,9 @@ class Holdings:
             if name not in self.unfilled and not self._is_placed(name, places, device, apart):
                 spread = Spread(tuple(parameter.shape), parameter.dtype, dict(self.placement[name]))
                 held = {piece.box: self._belongings(piece) for piece in self._pieces[name]}
-                self._adopt(name, places, relocate(replica, spread, held, outlines[name], places), device, apart)
+                if name in travelling:
+                    held = relocate(replica, spread, held, outlines[name], places)
+                self._adopt(name, places, {b: held[b] for b in places if replica.rank in places[b]}, device, apart)
         if new := [name for name in placement if name in self.unfilled]:
             wanted = {name: [box for box, ranks in placement[name].items() if replica.rank in ranks] for name in new}
             values: dict[str, dict[Box, Any]] = {name: {} for name in new}

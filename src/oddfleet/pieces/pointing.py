@@ -14,29 +14,31 @@ class Pointing:
     def __init__(self, optimizers: Sequence[Optimizer], parameters: Mapping[str, nn.Parameter]) -> None:
         self._optimizers = optimizers
         self._names = {id(parameter): name for name, parameter in parameters.items()}
-        self._pointed: list[list[list[str]]] = [[] for _ in optimizers]
+        self._pointed: dict[tuple[int, int], tuple[list[str], int]] = {}
+        """By optimizer and group: its parameters, and the number of this rank's pieces of them."""
         self.groups()
 
     def groups(self) -> list[list[list[str]]]:
-        """The parameters in each group of each optimizer, on whichever rank. Users may add groups at any time."""
-        return [
-            known + [self._named(group["params"]) for group in optimizer.param_groups[len(known) :]]
-            for optimizer, known in zip(self._optimizers, self._pointed, strict=True)
-        ]
+        """The parameters in each group of each optimizer, on whichever rank. Users may add to them at any time."""
+        groups: list[list[list[str]]] = [[] for _ in self._optimizers]
+        for place, group in self._groups().items():
+            names, count = self._pointed.get(place, ([], 0))
+            groups[place[0]].append(names + self._named(group["params"][count:]))
+        return groups
 
     def point(self, pieces: Mapping[str, Sequence[Piece]], *, for_good: bool = False) -> None:
         """`for_good`: the pieces are the model's own parameters, so the groups say everything themselves."""
-        groups = self.groups()
-        for optimizer, members in zip(self._optimizers, groups, strict=True):
-            for group, names in zip(optimizer.param_groups, members, strict=True):
-                mine = [piece for name in names for piece in pieces.get(name, ())]
-                group["params"][:] = [piece.tensor for piece in mine]
-                if "param_names" in group:
-                    group["param_names"] = [piece.label for piece in mine]
-        self._pointed = [[] for _ in groups] if for_good else groups
+        members, self._pointed = self.groups(), {}
+        for (index, number), group in self._groups().items():
+            mine = [piece for name in members[index][number] for piece in pieces.get(name, ())]
+            group["params"][:] = [piece.tensor for piece in mine]
+            if "param_names" in group:
+                group["param_names"] = [piece.label for piece in mine]
+            if not for_good:
+                self._pointed[index, number] = members[index][number], len(mine)
 
-    def has_new_groups(self) -> bool:
-        return any(len(o.param_groups) > len(known) for o, known in zip(self._optimizers, self._pointed, strict=True))
+    def has_grown(self) -> bool:
+        return any(len(g["params"]) > self._pointed.get(place, ([], 0))[1] for place, g in self._groups().items())
 
     def take_states(self, tensor: Tensor) -> list[Any]:
         """Remove each optimizer's state of a piece."""
@@ -46,15 +48,19 @@ class Pointing:
         return [optimizer.state.get(tensor) or None for optimizer in self._optimizers]
 
     def give_states(self, tensor: Tensor, states: Sequence[Any]) -> None:
+        scalar = not tensor.dim()  # Then its moments look like counts.
         for optimizer, state in zip(self._optimizers, states, strict=True):
             if state is not None:
                 counts_on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
                 optimizer.state[tensor] = {
                     key: beside(value, tensor)
-                    if isinstance(value, Tensor) and (value.dim() or counts_on_device)
+                    if isinstance(value, Tensor) and (value.dim() or counts_on_device or (scalar and key != "step"))
                     else value
                     for key, value in state.items()
                 }
+
+    def _groups(self) -> dict[tuple[int, int], dict[str, Any]]:
+        return {(i, n): group for i, each in enumerate(self._optimizers) for n, group in enumerate(each.param_groups)}
 
     def _named(self, tensors: Sequence[Tensor]) -> list[str]:
         if foreign := [tensor for tensor in tensors if id(tensor) not in self._names]:

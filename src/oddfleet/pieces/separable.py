@@ -61,8 +61,8 @@ def _trained(like: Optimizer, histories: Sequence[Tensor]) -> list[Tensor]:
 def _twin(like: Optimizer, parameters: list[nn.Parameter]) -> Optimizer:
     settings: dict[str, Any] = {**like.defaults, **like.param_groups[0]}
     settings |= {key: value for key, value in _OF_THE_DEVICE.items() if key in settings}
-    if "lr" in settings:  # A warm-up starts from 0.
-        settings["lr"] = max(float(settings["lr"] or 0), 0.01)
+    if settings.get("lr") is not None:  # A warm-up starts from 0.
+        settings["lr"] = max(float(settings["lr"]), 0.01)
     accepted = inspect.signature(type(like).__init__).parameters
     arguments = {key: value for key, value in settings.items() if key in accepted and key != "params"}
     twin = type(like)(parameters, **arguments)

@@ -13,6 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from oddfleet.pieces.buffers import Snapshot, buffer_slots
 from oddfleet.rows.batch import Batch
+from oddfleet.rows.gap import gap, tolerance_of
 from oddfleet.rows.generators import drew_since, generator_states
 from oddfleet.rows.loss import Objective
 from oddfleet.rows.modes import eval_mode
@@ -36,7 +37,7 @@ def check_split(objective: Objective, batch: Batch, rows: range, profile: Profil
     if len(rows) < 2 or coupled or any(norm.running_mean is None for norm in norms):
         return profile
     middle = (len(rows) - 1) // 2 or 1  # Unequal parts, so that a sum can't pass for a mean.
-    tolerance, rules = _tolerance(objective), dict[str, BufferRule | None]()
+    tolerance, rules = tolerance_of(objective), dict[str, BufferRule | None]()
     for quiet in ([*norms, *dropouts], [model]):
         states = generator_states(objective.device)
         try:
@@ -50,7 +51,11 @@ def check_split(objective: Objective, batch: Batch, rows: range, profile: Profil
         for name in sorted({name for trial in (whole, *parts) for name in trial.changes}):
             rules[name] = _rule(name, whole, parts, tolerance) or ("mean" if random else None)
         if not random:
-            return dataclasses.replace(profile, buffer_rules=rules, split_losses=_gap(whole, parts, tolerance))
+            return dataclasses.replace(
+                profile,
+                buffer_rules=rules,
+                split_losses=gap(whole.mean, [(p.mean, p.weight) for p in parts], tolerance),
+            )
     return dataclasses.replace(profile, buffer_rules=rules)
 
 
@@ -61,22 +66,6 @@ def _try(objective: Objective, batch: Batch, rows: range) -> _Trial:
         return _Trial(len(rows), float(outcome.mean.detach()), outcome.weight, before.changes())
     finally:
         before.restore()
-
-
-def _tolerance(objective: Objective) -> float:
-    dtypes = {objective.autocast_dtype, *(parameter.dtype for parameter in objective.model.parameters())}
-    if dtypes & {torch.float16, torch.bfloat16}:
-        return 2e-2
-    return 2e-3 if objective.device.type == "cuda" else 2e-5  # A GPU may round to TF32, by the shape of a product.
-
-
-def _gap(whole: _Trial, parts: Sequence[_Trial], tolerance: float) -> tuple[float, float] | None:
-    weighed = [part for part in parts if part.weight]
-    if not weighed or not math.isfinite(whole.mean):
-        return None
-    split = sum(part.mean * part.weight for part in weighed) / sum(part.weight for part in weighed)
-    scale = max(abs(whole.mean), *(abs(part.mean) for part in weighed))
-    return None if abs(split - whole.mean) <= tolerance * scale else (whole.mean, split)
 
 
 def _rule(name: str, whole: _Trial, parts: Sequence[_Trial], tolerance: float) -> BufferRule | None:

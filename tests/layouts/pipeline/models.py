@@ -54,3 +54,22 @@ def masked(model, batch):
 
 def few_rows(step):
     return toy.batch(step, [2, 1, 9, 3][step])
+
+
+class Offset(nn.Module):
+    """Autograd hands its offset the very gradient that the linear layer's W reads later. One weight has a hook."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.offset = deep(), nn.Parameter(torch.zeros(2))
+        self.layers[2].weight.register_hook(torch.triu)
+
+    def forward(self, x):
+        return self.layers(x) + self.offset.unsqueeze(0)
+
+
+def frozen_for_a_term(model, batch):
+    model[-1].requires_grad_(False)
+    term = model(batch[0]).square().mean()
+    model[-1].requires_grad_(True)
+    return term + toy.loss(model, batch)

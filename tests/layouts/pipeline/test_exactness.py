@@ -4,7 +4,9 @@ from tests.layouts.pipeline import models
 
 # The table's small models have two or three layers, so longer pipelines take its transformers, and these.
 _JOBS = JOBS | {
-    "deep skips": Job(models.Skips),
+    "deep skips": Job(models.Skips, optimizers=("sgd",)),
+    "deep, with a hook": Job(models.Offset, batch=models.few_rows, optimizers=("sgd",)),
+    "deep, frozen in the loss": Job(models.deep, models.frozen_for_a_term, optimizers=("sgd",)),
     "deep tied and frozen weights": Job(models.Tied, options={"clip_norm": 0.1}),
     "deep, called twice": Job(models.deep, models.twice, optimizers=("sgd",)),
     "deep, with rows picked by the batch": Job(models.deep, models.masked, optimizers=("sgd",)),
@@ -21,7 +23,9 @@ test_a_pipeline_gets_what_one_process_gets = exactness_test(
     {
         "auto on 2": Fleet("pipeline", 2, (3, 1), "sgd|mlp|sparse", "bert |shift|llama|lora"),
         "auto on 3, measured": Fleet("pipeline", 3, only="deep (skips|tied).*adamw"),
-        "1 rank": Fleet("pipeline:activations=recompute", 1, only="(mlp|batch norm|deep skips)/sgd"),
+        "1 rank": Fleet(
+            "pipeline:activations=recompute", 1, only="(mlp|batch norm|one row is not a number|deep skips)/sgd"
+        ),
         "gpipe, one idle": Fleet("pipeline:schedule=gpipe,microbatches=3", 3, (0, 1, 2), "(deep|llama).*/sgd"),
         "1f1b on 3": Fleet("pipeline:schedule=1f1b,microbatches=7,order=2/0/1", 3, (1, 2, 1), "(deep|lora).*/sgd"),
         "zb-h1 on 4": Fleet("pipeline:schedule=zb-h1,microbatches=7", 4, (1, 1, 1, 1), "deep|gpt2/adamw"),

@@ -1,5 +1,6 @@
 """The rest of the trainer, under a pipeline."""
 
+import collections
 import copy
 import time
 
@@ -94,7 +95,9 @@ def test_lora_on_a_meta_model_trains_generates_and_exports(tmp_path):
     results = [trainer.step(hf.text(0)) for _ in range(2)]
     expected = toy.plain(reference, [hf.text(0)] * 2, lambda m, batch: m(**batch).loss)
     toy.assert_close([result.loss for result in results], expected, 1e-5)
-    assert results[1].bytes_sent < results[0].bytes_sent - 1500 * (rank() == 0) + 200  # The frozen, tied embedding.
+    copies = dict(trainer._layout._loans._copies)
+    trainer.evaluate([hf.text(0)])
+    assert [copy is trainer._layout._loans._copies[name] for name, copy in copies.items()] == [True] * rank()  # Frozen.
 
     def generate(model, ids):
         return model.generate(input_ids=ids, max_new_tokens=5, do_sample=False)
@@ -178,6 +181,57 @@ def under_gossip(layout, shares):
 def test_a_pipeline_gossips_as_a_whole_replica_does():
     whole = on_ranks(2, under_gossip, "data", (2, 1))
     toy.assert_close(on_ranks(4, under_gossip, "pipeline:replicas=2,microbatches=2", (2, 2, 1, 1))[::2], whole)
+
+
+@distributed(2)
+def test_a_first_evaluation_of_the_average_leaves_the_weights(tmp_path):
+    with toy.trainer(models.deep(), ema=0.9, shares=(1, 1)) as whole:
+        losses(whole, range(3))
+        whole.save(tmp_path)
+        expected = whole.evaluate([toy.batch()], weights="ema").loss, whole.state_dict()
+    with torch.device("meta"):
+        model = models.deep()
+    with toy.trainer(model, ema=0.9, shares=(1, 5), layout="pipeline") as trainer:
+        trainer.load(tmp_path)
+        toy.assert_close((trainer.evaluate(iter([toy.batch()]), weights="ema").loss, trainer.state_dict()), expected)
+
+
+@distributed(2)
+def test_a_loss_that_changes_when_it_is_split_warns():
+    trainer = toy.trainer(models.deep(), lambda m, b: m(b[0]).square().sum(), layout="pipeline", shares=(1, 1))
+    with pytest.warns(UserWarning, match="when they are split") if rank() == 0 else torch.enable_grad():
+        trainer.step(toy.batch())
+
+
+@distributed(2)
+def test_a_compiled_model_a_growing_optimizer_and_the_users_autocast():
+    def train(model, optimizer, step):
+        step(toy.batch())
+        optimizer.param_groups[0]["params"] += list(model[2:].parameters())
+        return step(toy.batch())
+
+    def run(layout):
+        model = models.deep()
+        optimizer = toy.sgd(model[0])
+        if layout == "pipeline":
+            model.compile()
+        with oddfleet.Trainer(model, optimizer, toy.loss, layout=layout, shares=(1, 1), clip_norm=0.1) as trainer:
+            return train(model, optimizer, trainer.step).grad_norm, trainer.predict(toy.batch()[0])
+
+    toy.assert_close(run("pipeline"), run("data"))
+    model, x = models.deep().float(), toy.batch()[0].float()
+    with torch.autocast("cpu"):
+        expected = model(x).detach()
+        with toy.trainer(model, lambda m, x: m(x).float().mean() * 0, layout="pipeline", shares=(1, 1)) as trainer:
+            trainer.step(x), trainer.step(x)
+            toy.assert_close(trainer.predict(x), expected, 2e-2)
+
+
+def test_state_that_cannot_be_saved_may_stay_where_it_is():
+    model = toy.model()
+    optimizer = toy.sgd(model)
+    optimizer.state[model[0].weight]["history"] = collections.deque()
+    assert not oddfleet.Trainer(model, optimizer, toy.loss, layout="pipeline").step(toy.batch()).skipped
 
 
 class Slow(torch.autograd.Function):

@@ -38,6 +38,8 @@ class _Unit(NamedTuple):
     replay: Replay
     recomputed: bool
     inputs: list[int]
+    changed: list[int]
+    """Buffers, which a checkpoint would refuse as inputs."""
     outputs: list[int]
     buffers: list[Slot]
 
@@ -66,7 +68,7 @@ class Chunk:
         for unit in self._units:
             if unit.recomputed:
                 activations: Activations = "offload" if self._recomputing.activations == "offload" else "recompute"
-                run = functools.partial(_run, unit, instead)
+                run = functools.partial(_run, unit, instead, {index: tensors[index] for index in unit.changed})
                 results = run_unit(activations, unit.buffers, run, *(tensors[index] for index in unit.inputs))
                 tensors |= zip(unit.outputs, results, strict=True)
             else:
@@ -95,13 +97,14 @@ class Chunk:
         return _Unit(
             Replay(nodes, later, self._device),
             recomputed and None not in names,  # One that changes its input can't run twice.
-            [value.index for value in inputs],
+            [value.index for value in inputs if value.storage not in written],
+            [value.index for value in inputs if value.storage in written],
             sorted(value.index for value in made & later),
             [self._recomputing.buffers[name] for name in names if name],
         )
 
 
-def _run(unit: _Unit, instead: Mapping[Node, Callable[..., Any]], *inputs: Tensor) -> list[Tensor]:
-    tensors = dict(zip(unit.inputs, inputs, strict=True))
+def _run(unit: _Unit, instead: Mapping[Node, Callable[..., Any]], changed: Tensors, *inputs: Tensor) -> list[Tensor]:
+    tensors = changed | dict(zip(unit.inputs, inputs, strict=True))
     unit.replay(tensors, instead)
     return [tensors[index] for index in unit.outputs]

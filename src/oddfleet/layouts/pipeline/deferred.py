@@ -35,13 +35,22 @@ def deferrable(node: Node) -> Value | None:
 
 def deferring(node: Node, tasks: Tasks) -> Callable[..., Tensor]:
     """What takes the place of the node's operator."""
-    apply: Callable[..., Tensor] = _Deferred.apply
-    if node.op is aten.addmm.default:
-        return lambda bias, x, weight: apply(_Transposed, tasks, x, weight, bias)
-    if node.op is aten.linear.default:
-        return lambda x, weight, bias=None: apply(_Linear, tasks, x, weight, bias)
-    layer = _Convolution(_CONVOLUTIONS[node.op], *node.args[3:])
-    return lambda x, weight, bias=None, *_: apply(layer, tasks, x, weight, bias)
+
+    def operator(*args: Any) -> Any:
+        layer: _Linear | _Convolution
+        if node.op is aten.addmm.default:
+            layer, (bias, x, weight) = _Transposed(), args
+        else:
+            layer = _Convolution(_CONVOLUTIONS[node.op], *args[3:]) if node.op in _CONVOLUTIONS else _Linear()
+            x, weight, bias = (*args, None)[:3]
+        # The user's hooks on a gradient run only if autograd brings it.
+        if any(
+            each is not None and (each._backward_hooks or each._post_accumulate_grad_hooks) for each in (weight, bias)
+        ):
+            return node.op(*args)
+        return _Deferred.apply(layer, tasks, x, weight, bias)  # type: ignore[no-untyped-call]
+
+    return operator
 
 
 class _Deferred(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,13 +26,17 @@ from oddfleet.layouts.protocol import Context, Layout, Listener
 from oddfleet.layouts.remote import predict_remotely
 from oddfleet.layouts.statistics import Statistics
 from oddfleet.layouts.units import repeated_blocks
+from oddfleet.nn.pretrained import GlobalBalanceLoss
 from oddfleet.pieces.buffers import buffer_slots, move_buffers
 from oddfleet.pieces.piece import Piece, whole_box
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.containers import join_parts
+from oddfleet.rows.fingerprint import fingerprint, require_same_batch
+from oddfleet.rows.gap import gap, tolerance_of
 from oddfleet.rows.join import Part
 from oddfleet.rows.loss import add_outcome
 from oddfleet.rows.memory import free_caches, is_out_of_memory
+from oddfleet.rows.modes import eval_mode
 from oddfleet.spec.errors import Error, Retry
 from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.profile import Profile, Rehearsal
@@ -52,6 +57,7 @@ class PipelineLayout(Layout):
         read_cuts(options, model, len(read_order(options, context)))
         context.holdings.require_cut("tensors", options.name)
         move_buffers(model, context.group.device)
+        context.objective.contexts.append(GlobalBalanceLoss(model))
         self._options, self._context, self._replica = options, context, context.replica
         self._number = context.group.rank // context.replica.size
         slots = {slot.name: slot for slot in buffer_slots(model)}
@@ -64,11 +70,14 @@ class PipelineLayout(Layout):
         self._latest: _Step | None = None
 
     def prepare(self, batch: Batch, split: Split) -> Rehearsal:
+        group = self._context.group
+        require_same_batch(group, group.exchange("the first batch", fingerprint(group, batch)), "at the first step")
         if not self._is_final:
             self._adopt(plan_stages(self._options, self._context, self._recomputing, batch, max(split)))
             self._is_final = True
         rows = batch.held[:2]
-        return Rehearsal(profile_of(capture(self._context.objective, batch, rows, 0), batch, rows))
+        profile = profile_of(capture(self._context.objective, batch, rows, 0), batch, rows)
+        return Rehearsal(dataclasses.replace(profile, split_losses=self._check_split(batch)))
 
     def backward(
         self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
@@ -122,17 +131,14 @@ class PipelineLayout(Layout):
         self.roll_back()
         for piece in self._context.holdings.pieces:
             piece.tensor.grad = None
-        self._room /= 2
+        self._room /= 2 if "memory" in reasons else 1
         free_caches(self._replica.device)
 
     def evaluate(self, batch: Batch, split: Split, peers: Group) -> Tally:
         if self._staging is None:
             with torch.enable_grad():
                 self._adopt(plan_stages(self._options, self._context, self._recomputing, batch, max(split)))
-        microbatches = self._microbatches.of(batch, rows_of(split, self._number), peers, self._room)
-        chunks = [chunk for chunk, rank in enumerate(self._planned().stages.ranks) if rank == self._replica.rank]
-        order = [Action("F", chunk, microbatch) for chunk in chunks for microbatch in range(len(microbatches))]
-        return self._run(batch, microbatches, order, False, 1)[0]
+        return self._infer(batch, self._microbatches.of(batch, rows_of(split, self._number), peers, self._room))[0]
 
     def predict(
         self, batch: Batch, split: Split, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
@@ -176,6 +182,19 @@ class PipelineLayout(Layout):
         self._loans = Loans(self._replica, holdings, self._channels)
         self._schedule: Callable[[int, float, float], Schedule]
         self._schedule = functools.cache(functools.partial(schedule_for, staging.chain, staging.stages))
+
+    def _check_split(self, batch: Batch) -> tuple[float, float] | None:
+        """The last stage finds out."""
+        objective = self._context.objective
+        with eval_mode([objective.model]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            outcomes = self._infer(batch, self._microbatches.for_the_split_check(batch))[1].outcomes
+        losses = [(float(outcome.mean), outcome.weight) for _, outcome in outcomes]
+        return gap(losses[0][0], losses[1:], tolerance_of(objective)) if losses else None
+
+    def _infer(self, batch: Batch, microbatches: list[Microbatch]) -> tuple[Tally, Run]:
+        chunks = [chunk for chunk, rank in enumerate(self._planned().stages.ranks) if rank == self._replica.rank]
+        order = [Action("F", chunk, microbatch) for chunk in chunks for microbatch in range(len(microbatches))]
+        return self._run(batch, microbatches, order, False, 1)
 
     def _run(
         self, batch: Batch, microbatches: list[Microbatch], order: Sequence[Action], joined: bool, factor: float

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Hashable
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.trace import capture
@@ -20,6 +21,7 @@ from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.shares import cut
 
 _KEPT_PROGRAMS = 64
+_CHECKED_ROWS = 5
 
 
 class Microbatches:
@@ -27,6 +29,8 @@ class Microbatches:
         self._options, self._context, self._replica, self._recomputing = options, context, context.replica, recomputing
         self._programs: dict[Hashable, Program] = {}
         self._warned = False
+        norms = {name: m for name, m in context.objective.model.named_modules() if isinstance(m, _BatchNorm)}
+        self._cumulative = {name: m for name, m in norms.items() if m.momentum is None and m.track_running_stats}
 
     def adopt(self, staging: Staging) -> None:
         self._staging, self._programs = staging, {}
@@ -52,11 +56,31 @@ class Microbatches:
             microbatches.append(Microbatch(some, graph, self._program(graph)))
         return microbatches
 
+    def for_the_split_check(self, batch: Batch) -> list[Microbatch]:
+        """A few rows, and then two unequal parts of them. None if their losses need not agree."""
+        rows = batch.held[:_CHECKED_ROWS]
+        try:
+            graphs = {
+                some: capture(self._context.objective, batch, some, 0) for some in (rows, rows[:2], rows[2:]) if some
+            }
+        except Error:  # In eval mode the loss may be another, or need more rows.
+            return []
+        if len(graphs) < 3 or any(
+            g.couples_rows or takes_statistics(g) or any(n.random for n in g.nodes) for g in graphs.values()
+        ):
+            return []
+        return [Microbatch(some, graph, self._program(graph)) for some, graph in graphs.items()]
+
     def _check(self, graph: Graph, in_parts: bool) -> None:
         if graph.couples_rows and in_parts:
             raise Error(
                 "all_rows needs the batch in one pass, and this pipeline has several microbatches or replicas. Use "
                 "microbatches=1 and one replica, or the layout data or sharded."
+            )
+        if in_parts and (name := next((n for n, norm in self._cumulative.items() if norm.training), None)):
+            raise Error(
+                f"The BatchNorm {name} has momentum=None, which a pipeline can follow only with the batch in one "
+                "pass. Give it a momentum, or use microbatches=1, or the layout data or sharded."
             )
         if in_parts and not self._warned and self._context.group.rank == 0 and takes_statistics(graph):
             self._warned = True

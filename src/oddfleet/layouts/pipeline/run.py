@@ -35,6 +35,7 @@ class _Flight:
     """Those that get a gradient, and likewise the outputs."""
     outputs: list[Tensor]
     tasks: Tasks
+    parameters: list[Tensor]
     weight: float = 0
     gradients: Sequence[Tensor | None] = field(default_factory=list)
 
@@ -82,7 +83,7 @@ class Run:
         chunk, learns, start = program.chunks[number], torch.is_grad_enabled(), self._group.working_seconds()
         tensors = graph.bind(self._batch, rows, self._group.device, chunk.sources)
         tensors |= {index: self._loans.tensor(name) for name, index in chunk.parameters.items()}
-        flight = _Flight([], [], [])
+        flight = _Flight([], [], [], [tensors[index] for index in chunk.parameters.values()])
         for value, tensor in zip(chunk.inputs, arrived, strict=True):
             assert tensor is not None
             tensor = tensor.detach()
@@ -110,9 +111,13 @@ class Run:
     def _backward(self, flight: _Flight, arrived: Sequence[Tensor | None], factor: float) -> None:
         # A microbatch with no weight gets none, as its mean is often 0 / 0.
         gradients = [torch.full_like(flight.outputs[0], 1) * (flight.weight * factor)] if flight.weight else arrived
+        fresh = [parameter for parameter in flight.parameters if parameter.grad is None]
         given = zip(flight.outputs, gradients, strict=False)
         if pairs := [(tensor, g.to(tensor.dtype)) for tensor, g in given if g is not None and tensor.requires_grad]:
             propagate(*zip(*pairs, strict=True))
+        for parameter in fresh:  # Autograd may have given it memory that W still needs, and the next B would add to it.
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
         flight.gradients = [tensor.grad for tensor in flight.inputs]
         flight.inputs, flight.outputs = [], []
 
