@@ -60,16 +60,16 @@ class RunFolder:
         self._has_later_lines = self._metrics.stat().st_size > self._end
 
     def write_fleet(self, fleet: Fleet) -> None:
-        self._replace("fleet.json", fleet.to_json())
+        replace_file(self._path / "fleet.json", fleet.to_json())
 
     def write_plan(self, plan: Plan) -> None:
         if self._plan is None or (plan.shares, plan.details) != (self._plan.shares, self._plan.details):
-            self._replace("plan.json", plan_to_json(plan))
+            replace_file(self._path / "plan.json", plan_to_json(plan))
             self._plan = plan
 
     def write_timings(self) -> None:
         if self._timings.phases and not self._has_later_lines:
-            self._replace("timings.json", self._timings.to_json())
+            replace_file(self._path / "timings.json", self._timings.to_json())
 
     def add_line(self, record: dict[str, Any]) -> None:
         if self._has_later_lines and self._last is not None:
@@ -92,10 +92,15 @@ class RunFolder:
             file.write(json.dumps(_strict(self._last)).encode() + b"\n")
             self._end = file.truncate()
 
-    def _replace(self, name: str, text: str) -> None:
-        partial = self._path / f".{name}.{os.getpid()}"
-        partial.write_text(text)
-        partial.replace(self._path / name)
+
+def replace_file(path: Path, text: str) -> None:
+    """A kill leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:

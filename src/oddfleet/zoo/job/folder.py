@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from oddfleet.report.run_folder import replace_file
 from oddfleet.spec.errors import Error
 from oddfleet.spec.parse import parse_sync
 
@@ -97,14 +98,9 @@ def copy_assets(folder: Path, target: Path) -> list[Path]:
 
 
 def replace_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        replace_file(path, text)
 
 
 @contextlib.contextmanager
