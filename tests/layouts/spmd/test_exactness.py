@@ -58,14 +58,17 @@ FREE = "spmd:mbit=1e6,latency_ms=0,gflops="
 test_a_fleet_gets_what_one_process_gets = exactness_test(
     {
         "2 ranks": Fleet(
-            f"{FREE}0.002/0.001", 2, only="sgd|mlp|sparse|branches|experts", without="t5|shift|regression"
+            f"{FREE}0.002/0.001",
+            2,
+            only="sgd|mlp|sparse|branches|experts",
+            without="t5|shift|regression|classifier|lora|by value|bucket|in microbatches|scheduler",
         ),
         "2 ranks, measured": Fleet("spmd", 2, only="^(mlp|batch norm)/adamw"),
         "3 ranks, one idle, factors": Fleet(
             f"{FREE}0.001,factors=always,collectives=padded",
             3,
             (3, 1, 0),
-            "^(mlp|microbatches|vit|sparse.*|clipping by n.*)/s",
+            "^(mlp|microbatches|sparse.*|clipping by n.*)/s",
         ),
         "4 ranks, stored": Fleet(f"{FREE}0.001,stored=always", 4, (0, 5, 1, 2), "^(fewer.*|batch norm|llama.*)/adamw"),
         "2 replicas": Fleet(

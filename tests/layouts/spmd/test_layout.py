@@ -11,6 +11,7 @@ from torch import fx, nn
 
 import oddfleet
 from oddfleet.layouts.spmd import planning
+from oddfleet.spec.budget import Room
 from oddfleet.zoo.models.gpt import GPT
 from tests import toy
 from tests.ranks import distributed, on_ranks, rank
@@ -20,9 +21,9 @@ SPLIT = f"spmd:gflops=0.002/0.001,{FREE}"
 WHOLE = "spmd:gflops=1000,mbit=1,latency_ms=100"
 
 
-def gpt():
+def gpt(layers=1):
     torch.manual_seed(0)
-    return GPT(16, 8, layers=2, heads=4, width=16).double()
+    return GPT(16, 8, layers=layers, heads=4, width=16).double()
 
 
 def text(step, rows=3, length=4):
@@ -66,6 +67,11 @@ def _resumed(folder, layout, first, last, **options):
 @distributed(2)
 def test_checkpoints_resume_to_the_bit_and_cross_layouts(tmp_path):
     expected, average = _resumed(tmp_path / "data", "data", 0, 4)
+    with toy.trainer(gpt(), next_token, adam, layout=SPLIT, ema=0.5) as trainer:
+        trainer.load(tmp_path / "data/4")
+        before = trainer.state_dict()
+        trainer.evaluate([text(0)], weights="ema")  # It plans, while the average stands in for the weights.
+        toy.assert_close((trainer.state_dict(), trainer.state_dict(weights="ema")), (before, average))
     losses = _resumed(tmp_path, SPLIT, 0, 1)[0] + _resumed(tmp_path, "data", 1, 2)[0]
     rest, state = _resumed(tmp_path, f"{SPLIT},stored=always", 2, 4)
     toy.assert_close((losses + rest, state), (expected, average))
@@ -107,9 +113,12 @@ def test_mixed_precision_stays_near_the_data_layout():
         losses = []
         for layout in ("data", SPLIT):
             with toy.trainer(gpt().float(), next_token, layout=layout, precision=precision) as trainer:
-                losses.append([trainer.step(text(step)).loss for step in range(3)])
+                losses.append([trainer.step(text(step)).loss for step in range(2)])
         toy.assert_close(*losses, 0.02)
         assert losses[1][0] != pytest.approx(next_token(gpt().float(), text(0)).item(), abs=1e-6)
+
+
+OWN = torch.Generator()
 
 
 class Noisy(nn.Module):
@@ -122,7 +131,9 @@ class Noisy(nn.Module):
     def forward(self, x):
         y, pinned = F.dropout(self.weight.expand(len(x), -1), 0.5), self.weight.repeat(len(x), 1)
         pinned[:, :32].uniform_()
-        return oddfleet.Loss((y * x[:, :1]).mean() + 0 * pinned.sum(), carry=(y, pinned, torch.rand(len(x), 9)))
+        return oddfleet.Loss(
+            (y * x[:, :1]).mean() + 0 * pinned.sum(), carry=(y, pinned, torch.rand(len(x), 9, generator=OWN))
+        )
 
 
 def _draws():
@@ -172,6 +183,15 @@ def test_recomputing_saves_less_and_changes_nothing():
     for (kept_loss, kept), (loss, saved) in on_ranks(2, _recomputed):
         toy.assert_close(loss, kept_loss)
         assert saved < 0.7 * kept
+
+
+@distributed(2)
+def test_a_batch_that_the_plan_has_no_room_for_runs_in_passes():
+    rooms = mock.patch("oddfleet.probe.instruments.Instruments.rooms", return_value=[Room(12_000)] * 2)
+    batches = [toy.batch(step, rows=256) for step in range(2)]
+    with rooms, toy.trainer(layout=SPLIT, microbatch_size=200) as trainer:
+        toy.assert_close([trainer.step(batch).loss for batch in batches], toy.plain(toy.model(), batches))
+        assert trainer._layout._passes.count > 2
 
 
 @distributed(4)

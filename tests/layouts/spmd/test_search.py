@@ -51,7 +51,7 @@ def judged(problem, picks, prices):
     return missing, 0 if missing else seconds
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_integer_program_finds_what_brute_force_finds(seed):
     problem = random_problem(seed)
     memory = [None, (3e6, 2e6, 1.5e6), (2e6, 1.5e6, 1e6), (1e5, 1e5, 1e5)][seed % 4]

@@ -163,11 +163,10 @@ class SPMDLayout(Layout):
 
     def _plan(self, batch: Batch, split: Split, kind: str) -> None:
         limit, mine = self._context.limit, self._passes.rows(split)
-        limit.estimate = None
         rows = min(max(len(mine), 1), limit.rows(batch, kind))
-        leader = split.index(max(split)) * self._replica.size
         norms_span = self._passes.norms_span(self._group)
-        self._passes.seed = self._group.exchange("the seed", torch.initial_seed())[0]
+        seeds, counts = zip(*self._group.exchange("the rows", [torch.initial_seed(), len(mine)]), strict=True)
+        self._passes.seed, leader = seeds[0], counts.index(max(counts))
         decisions = self._programs.plan(lambda n: self._passes.capture(batch, mine[:n]), rows, leader, norms_span)
         if any(strategy.timed_out for strategy in decisions.strategies.values()) and self._group.rank == 0:
             warnings.warn(
@@ -180,7 +179,6 @@ class SPMDLayout(Layout):
     def _adopt(self, decisions: Decisions) -> None:
         self._programs.adopt(decisions)
         self._passes.forget()
-        self._context.limit.estimate = decisions.most_rows
         self.already_summed = {name for name, at in decisions.homes.items() if at == FULL}
         fixed = self._context.shares or self._options.gflops or not decisions.roomy
         self._following = Following(self._replica.size, None if fixed else decisions.ratios["rows"])

@@ -130,6 +130,8 @@ class _Lowering:
             padded = any(self._prices.padded(transfer._replace(units=way.units)) for transfer in link.transfers)
             local = functools.partial(link.local, Part(call, self._around, way.outer, counts, shapes, padded))
             return (self._talk if link.transfers else self._step)(call.name, local, *args, **kwargs)
+        if "generator" in kwargs:  # Generated code can't spell one.
+            return self._step(call.name, functools.partial(op, generator=kwargs.pop("generator")), *args, **kwargs)
         if op is _ATEN.view.default and not call.output.tensor.pinned:  # A moved tensor may have other strides.
             op = _ATEN.reshape.default
         return self._apply(op, *args, **kwargs)

@@ -115,7 +115,9 @@ class Passes:
         if (key := (kind, rows, limit.growth(batch))) not in self._counts:
             if len(self._counts) > _MOST_COUNTS:
                 self.forget()
-            mine = math.ceil(rows / limit.rows(batch, kind))
+            planned = self._programs.decisions and self._programs.decisions.most_rows
+            most = min(limit.rows(batch, kind), max(int((planned or rows) / (key[2] if planned else 1)), 1))
+            mine = math.ceil(rows / most)
             self._counts[key] = max(self._replica.exchange("the number of passes", mine))
         return self._counts[key]
 

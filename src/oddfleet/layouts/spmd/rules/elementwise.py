@@ -15,6 +15,8 @@ from oddfleet.layouts.spmd.rules.table import RULES, Rule, Ways, linear, link, r
 def elementwise(call: Call) -> Ways:
     if call.name == "where" and len(call.inputs) == 1 and len(call.args) == 1:
         return  # This one gives indices.
+    if call["generator"] is not None:
+        return  # Each rank's shard would get the same numbers.
     for dim in range(-call.output.ndim, 0):
         yield link(dict.fromkeys([*call.inputs, *call.outputs], dim))
     first, second = [*call.args, None][:2]
