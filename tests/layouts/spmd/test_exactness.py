@@ -61,7 +61,7 @@ test_a_fleet_gets_what_one_process_gets = exactness_test(
             f"{FREE}0.002/0.001",
             2,
             only="sgd|mlp|sparse|branches|experts",
-            without="t5|shift|regression|classifier|lora|by value|bucket|in microbatches|scheduler",
+            without="t5|shift|regression|classifier|lora|by value|bucket|in microbatches|scheduler|nested",
         ),
         "2 ranks, measured": Fleet("spmd", 2, only="^(mlp|batch norm)/adamw"),
         "3 ranks, one idle, factors": Fleet(

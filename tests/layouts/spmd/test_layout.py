@@ -1,5 +1,6 @@
 """The layout as users meet it, beyond exact steps."""
 
+import re
 import warnings
 from unittest import mock
 
@@ -49,9 +50,12 @@ def test_other_rows_and_lengths_need_no_new_search_and_the_plan_shows_the_progra
             plan = trainer.plan
         assert search.call_count == (rank() == 0)
     assert plan.layout == "spmd"
+    assert not re.search(
+        r"layer_norm .*weights", plan.details
+    )  # No split by positions, which would hold for one length only.
     assert plan.predicted_seconds > 0
     assert plan.shares[0] > plan.shares[1] > 0
-    for words in ("blocks.0.up.weight", "S(0, weights 64)", "2 + 1", "all_gather of 1.54 kB", "2 MFLOP/s"):
+    for words in ("blocks.0.up.weight", "S(0, weights 64)", "11 + 5", "all_gather of 1.54 kB", "2 MFLOP/s"):
         assert words in str(plan), str(plan)
 
 

@@ -107,9 +107,8 @@ class _Spread:
     def start_at_products(self) -> None:
         for call in self._graph.calls:
             for number, link in enumerate(self.links[call]) if (rule := rule_of(call)) and rule.flops else ():
-                of_weights = any(
-                    x.tensor.origins >= {"parameter"} and "batch" not in x.tensor.origins for x in link.dims
-                )
+                origins = [x.tensor.origins for x in call.inputs if x in link.dims]
+                of_weights = any("parameter" in each and "batch" not in each for each in origins)
                 of_rows = any(units.axis == "rows" for _, units in self._cuts[call, number])
                 if (of_weights or link.heads) and not of_rows and link.size > 1:
                     x, (dim, times) = next(iter(link.dims.items()))
