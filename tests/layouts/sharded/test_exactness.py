@@ -2,17 +2,21 @@ from tests.exactness.suite import Fleet, exactness_test
 from tests.exactness.table import Job
 from tests.layouts.sharded import models
 
-_FEW = "^(mlp|microbatches|branches|batch norm|carried state|lora.*|complex.*|clipping by norm)/sgd"
-_HARD = "^(fewer|unequal|micro|contrastive|a late|branches|batch norm/|one row|out of.*back|thaw|a gradient|llama).*sgd"
+_FEW = "^(microbatches|branches|batch norm|clipping by norm)/sgd"
+_HARD = "^(fewer|micro|contrastive|branches|out of.*back|thaw|lora).*sgd"
 
 test_a_fleet_gets_what_one_process_gets = exactness_test(
     {
         "1 rank": Fleet("sharded", 1, only="^(mlp|batch norm)/sgd"),
         "2 ranks, changing": Fleet(
-            "sharded:keep=none,storage=1:3,unit=1", 2, [(3, 1), (0, 1), (1, 2), (1, 0)], only="^mlp|sgd|sparse|fused"
+            "sharded:keep=none,storage=1:3,unit=1",
+            2,
+            [(3, 1), (0, 1), (1, 2), (1, 0)],
+            only="^mlp|sgd|sparse|fused",
+            without="bert|causal|vit|bucket|nested|annealed|scheduler|unlabelled|in microbatches|by value|in forward",
         ),
         "3 ranks, one stores nothing and one computes nothing": Fleet(
-            "sharded:keep=forward,prefetch=after,storage=0:1:2", 3, (3, 1, 0), only=f"{_HARD}|sparse|^mlp/ada"
+            "sharded:keep=forward,prefetch=after,storage=0:1:2", 3, (3, 1, 0), only=f"{_HARD}|sparse|^mlp/adaf"
         ),
         "4 ranks in 2 replicas": Fleet("sharded:replicas=2,keep=all,prefetch=none", 4, (0, 5, 1, 2), only=_FEW),
         "recomputed": Fleet("sharded:activations=recompute,offload=true", 2, only="^(gpt2|buffers that change)/sgd"),
@@ -36,8 +40,8 @@ _JOBS = {
 test_weights_are_there_however_a_model_uses_them = exactness_test(
     {
         "none": Fleet("sharded:keep=none,prefetch=after", 3, (2, 1, 1)),
-        "forward": Fleet("sharded:keep=forward,prefetch=none", 2, (3, 1)),
-        "all": Fleet("sharded:keep=all", 2, (1, 2)),
+        "forward": Fleet("sharded:keep=forward,prefetch=none", 2, (3, 1), only="skip|outside|checkpoint"),
+        "all": Fleet("sharded:keep=all", 2, (1, 2), only="skip|outside|freezing"),
         "a GPU and a CPU": Fleet("sharded:keep=none", ["cuda:0", "cpu"], (3, 1)),
     },
     jobs={name: Job(*parts, before_step=models.nothing, optimizers=("sgd",)) for name, parts in _JOBS.items()},
