@@ -6,6 +6,7 @@ from oddfleet.spec.parse import LAYOUTS
 
 for name in (
     "torch._dynamo",
+    "scipy.optimize",
     "oddfleet.trainer",
     "tests.ranks",
     "tests.hf_models",
@@ -14,5 +15,4 @@ for name in (
 ):
     importlib.import_module(name)
 for options in LAYOUTS[1:]:
-    if importlib.util.find_spec(f"oddfleet.layouts.{options.name}"):
-        importlib.import_module(f"oddfleet.layouts.{options.name}.layout")
+    importlib.import_module(f"oddfleet.layouts.{options.name}.layout")

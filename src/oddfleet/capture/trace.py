@@ -1,6 +1,6 @@
 """Capturing the user's loss, by running it on tensors without data.
 
-That costs some tens of microseconds an operator, so layouts do it in every step, at that step's shapes. Then no Python
+That costs a fraction of a millisecond an operator, so layouts do it in every step, at its shapes. Then no Python
 value that the loss reads can go stale, however it got there, and a graph's key tells whether anything has changed.
 """
 

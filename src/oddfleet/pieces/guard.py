@@ -1,12 +1,14 @@
 """Keeping users from a model whose weights are split, where they would get nonsense."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from oddfleet.comm.group import Group
+from oddfleet.rows.modes import uncompiled
 from oddfleet.spec.errors import Error
 
 
@@ -16,13 +18,9 @@ class Guard:
     def __init__(self, group: Group, modules: Sequence[nn.Module]) -> None:
         """The first module is the model. Only its check runs under torch.compile, which would compile each step."""
         self._check = _Check(group)
-        self._hooks = [modules[0].register_forward_pre_hook(torch.compiler.disable(self._check.__call__))]
+        self._hooks = [modules[0].register_forward_pre_hook(uncompiled(self._check.__call__))]
         self._hooks += [module.register_forward_pre_hook(self._check) for module in modules[1:]]
-        self._hooks += [
-            register(self._check)
-            for module in modules
-            for register in (module.register_state_dict_pre_hook, module._register_load_state_dict_pre_hook)
-        ]
+        self._hooks += [register(self._check) for module in modules for register in _state_hooks(module)]
 
     def abandon(self) -> None:
         """The trainer is closed, and the weights stay split."""
@@ -31,6 +29,10 @@ class Guard:
     def lift(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def _state_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [module.register_state_dict_pre_hook, module._register_load_state_dict_pre_hook]
 
 
 class _Check:

@@ -3,10 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 @contextlib.contextmanager
@@ -35,6 +38,12 @@ def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[
             vars(module).pop("forward", None)
             if earlier is not None:
                 vars(module)["forward"] = earlier
+
+
+def uncompiled(function: FunctionT) -> FunctionT:
+    """torch.compile leaves it alone. This imports Dynamo, so a module that every trainer loads must not decorate."""
+    disabled: FunctionT = torch.compiler.disable(function)
+    return disabled
 
 
 def local_forward(layer: _BatchNorm) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_map_only
 
+from oddfleet.rows.modes import uncompiled
 from oddfleet.spec.errors import Error
 
 _VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -38,7 +39,7 @@ class Absent:
         return keeper.whole(name)
 
     @classmethod
-    @torch.compiler.disable
+    @uncompiled
     def __torch_function__(
         cls, function: Callable[..., Any], _: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from oddfleet.layouts.sharded.absent import absent, changed_in_a_pass
 from oddfleet.layouts.sharded.saved import SavedWeights
 from oddfleet.layouts.sharded.units import Unit
-from oddfleet.rows.modes import with_forwards
+from oddfleet.rows.modes import uncompiled, with_forwards
 from oddfleet.spec.errors import Error
 from oddfleet.spec.sharded import Keep
 
@@ -89,7 +89,7 @@ class Residence:
         self._linked.clear()
         self.saved.forget(set(self._parameters))
 
-    @torch.compiler.disable
+    @uncompiled
     def _wholes(self, unit: int) -> Sequence[Tensor]:
         if unit in self._linked:
             return self._linked[unit]

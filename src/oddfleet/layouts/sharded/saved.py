@@ -15,6 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oddfleet.layouts.sharded.absent import Absent
+from oddfleet.rows.modes import uncompiled
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class SavedWeights:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
         return self._origins.get(tensor.untyped_storage().data_ptr()) if is_plain else None
 
-    @torch.compiler.disable
+    @uncompiled
     def _pack(self, tensor: Tensor) -> Any:
         if isinstance(tensor, Absent):
             tensor = tensor.present()
@@ -66,7 +67,7 @@ class SavedWeights:
         return fetch
 
 
-@torch.compiler.disable
+@uncompiled
 def _unpack(packed: Any) -> Tensor:
     tensor, version = (packed(), None) if callable(packed) else packed
     if version is not None and tensor._version != version:  # Autograd leaves this check to the hooks.
