@@ -142,7 +142,10 @@ MISTAKES = {
     "a buffer that can't be split": (lambda: stepped(net=toy.model(Peak()), shares=(1, 1)), "The buffer 1.spread"),
     "an embedding that renormalises": (lambda: toy.trainer(nn.Embedding(3, 2, max_norm=1)), "max_norm"),
     "a lazy model": (lambda: toy.trainer(nn.LazyLinear(2)), "weight is lazy"),
-    "a model without values": (lambda: toy.trainer(nn.Linear(2, 2, device="meta")), "weight is on the meta device"),
+    "a model without values": (
+        lambda: toy.trainer(nn.ParameterDict({"w": torch.empty(2, device="meta")})),
+        "Nothing fills w",
+    ),
     "4-bit weights": (quantised, "0.weight is a Params4bit"),
     "two trainers of one model": (twice, "belongs to another trainer"),
     "a closed trainer": (after_close, "after close()"),
