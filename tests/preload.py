@@ -1,5 +1,6 @@
 """What the server of ranks imports once, so that no rank has to."""
 
+import gc
 import importlib
 
 from oddfleet.spec.parse import LAYOUTS
@@ -16,3 +17,4 @@ for name in (
     importlib.import_module(name)
 for options in LAYOUTS[1:]:
     importlib.import_module(f"oddfleet.layouts.{options.name}.layout")
+gc.freeze()  # Or every rank's first collection would walk through all that, and copy its pages.

@@ -21,7 +21,7 @@ _JOBS = JOBS | {
 
 test_a_pipeline_gets_what_one_process_gets = exactness_test(
     {
-        "auto on 2": Fleet("pipeline", 2, (3, 1), "sgd|mlp|sparse", "bert |shift|llama|lora"),
+        "auto on 2": Fleet("pipeline", 2, (3, 1), "sgd|mlp|sparse", "bert|shift|llama|lora|deep"),
         "auto on 3, measured": Fleet("pipeline", 3, only="deep (skips|tied).*adamw"),
         "1 rank": Fleet(
             "pipeline:activations=recompute", 1, only="(mlp|batch norm|one row is not a number|deep skips)/sgd"
