@@ -4,12 +4,15 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint
+.PHONY: train test test-all lint
 
 train: $(VENV)/.installed
 	$(BIN)/oddfleet train $(ARGS)
 
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup -m "not thorough" $(ARGS)
+
+test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.installed-dev

@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parent.parent
 SETUP = """
 import torch
@@ -41,11 +39,15 @@ def test_the_pipeline_learns_in_the_order_of_zb_h1(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    "name", sorted({p.name for p in ROOT.glob("examples/*.py")} - {"quickstart.py", "pipeline.py"})
-)
-def test_the_other_examples_run(tmp_path, name):
-    assert run(ROOT / "examples" / name, tmp_path)
+def test_the_other_examples_run(tmp_path):
+    """In one set of ranks, since starting them takes most of the time."""
+    paths = sorted(str(path) for path in ROOT.glob("examples/*.py") if path.stem not in ("quickstart", "pipeline"))
+    script = (
+        f"import runpy\nfor path in {paths}:\n    runpy.run_path(path, run_name='__main__')\n    print('ran', path)"
+    )
+    (tmp_path / "all.py").write_text(script)
+    output = run(tmp_path / "all.py", tmp_path)
+    assert all(path in output for path in paths)
 
 
 def test_the_readmes_loop_gives_every_rank_the_same_losses(tmp_path):

@@ -38,8 +38,9 @@ def store(folder):
 def resume(folder):
     for sync in SYNCS:
         with trainer(sync, run_dir=folder / "run" if sync == "exact" else None) as resumed:
-            expected = resumed.load(folder / sync)
-            toy.assert_close(go_on(resumed), expected)
+            expected, got = resumed.load(folder / sync), go_on(resumed)
+            if resumed.is_main:  # Under DiLoCo each rank has losses of its own.
+                toy.assert_close(got, expected)
 
 
 @pytest.mark.parametrize("release", sorted(path.name for path in RELEASED.glob("*")))

@@ -52,6 +52,7 @@ def losses_of_one_process():
         yield loss.item()
 
 
+@pytest.mark.thorough
 def test_the_same_script_trains_under_torchrun_on_two_hosts(tmp_path):
     # torchrun's store listens on every interface, so the two agents get a network with nothing but loopback.
     isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -167,6 +167,7 @@ def test_two_ranks_save_at_ctrl_c_and_one_goes_on_as_if_it_had_been_alone(oddfle
     assert resumed == pytest.approx(alone, rel=1e-4)
 
 
+@pytest.mark.thorough
 def test_ranks_with_no_shared_disk_stop_for_a_signal_to_one_and_resume_exactly(start, small, tmp_path):
     hosts = [tmp_path / "main", tmp_path / "other"]
     for host in hosts:

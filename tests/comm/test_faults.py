@@ -61,6 +61,7 @@ def test_a_rank_that_dies_is_named(culprit, where):
     assert_refused(results, f"Rank {culprit} ({HOST}) is gone")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("fault", "where"), [("stop", "backward"), ("stop", "transfer"), ("sleep", "forward")])
 def test_a_rank_that_freezes_is_named_after_the_timeout(fault, where):
     results = outcomes(4, train, fault, 1, where, 3, silent=[1])

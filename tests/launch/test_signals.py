@@ -73,6 +73,7 @@ def test_a_second_ctrl_c_kills(launch, tmp_path):
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.thorough
 def test_ctrl_c_reaches_a_rank_that_waits_for_the_others_to_join(launch):
     launcher, _ = launch(
         """

@@ -229,6 +229,7 @@ def test_a_plan_prints_as_a_table_and_can_be_passed_back():
     assert toy.trainer(layout=plan).plan.shares == (1, 0)
 
 
+@pytest.mark.thorough
 @distributed(2)
 def test_memory_does_not_grow_over_a_thousand_steps():
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # torch's own log of the last 2,000 collectives, 4 MB when full.

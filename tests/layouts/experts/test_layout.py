@@ -163,6 +163,7 @@ def test_any_sync_joins_the_dense_rest_and_the_replicas():
             assert fleet.evaluate([mixtures.batch()]).loss < 0.9 * before, (layout, sync)
 
 
+@pytest.mark.thorough
 @distributed(2)
 def test_a_compiled_model_trains_alike():
     with trainer(model=lambda: torch.compile(mixtures.Mixture(capacity=1), backend="eager"), shares=(2, 1)) as fleet:

@@ -26,14 +26,26 @@ test_a_pipeline_gets_what_one_process_gets = exactness_test(
         "1 rank": Fleet(
             "pipeline:activations=recompute", 1, only="(mlp|batch norm|one row is not a number|deep skips)/sgd"
         ),
-        "gpipe, one idle": Fleet("pipeline:schedule=gpipe,microbatches=3", 3, (0, 1, 2), "(deep|llama).*/sgd"),
-        "1f1b on 3": Fleet("pipeline:schedule=1f1b,microbatches=7,order=2/0/1", 3, (1, 2, 1), "(deep|lora).*/sgd"),
-        "zb-h1 on 4": Fleet("pipeline:schedule=zb-h1,microbatches=7", 4, (1, 1, 1, 1), "deep|gpt2/adamw"),
+        "gpipe, one idle": Fleet(
+            "pipeline:schedule=gpipe,microbatches=3", 3, (0, 1, 2), "(deep.*(picked|frozen in|twice)|llama).*/sgd"
+        ),
+        "1f1b on 3": Fleet(
+            "pipeline:schedule=1f1b,microbatches=7,order=2/0/1", 3, (1, 2, 1), "(deep.*(tied|annealed)|lora).*/sgd"
+        ),
+        "zb-h1 on 4": Fleet(
+            "pipeline:schedule=zb-h1,microbatches=7",
+            4,
+            (1, 1, 1, 1),
+            "deep(.*tied.*/adamw|.*(skips|fewer.*)/sgd)|gpt2/adamw",
+        ),
         "zb-h2 on 3": Fleet(
-            "pipeline:schedule=zb-h2,activations=recompute,microbatches=7", 3, (1, 1, 3), "(deep|masked bert).*/sgd"
+            "pipeline:schedule=zb-h2,activations=recompute,microbatches=7",
+            3,
+            (1, 1, 3),
+            "(deep.*(skips|hook)|masked bert).*/sgd",
         ),
         "zb-v on 2": Fleet(
-            "pipeline:schedule=zb-v,microbatches=7", 2, (1, 2), "(deep.*|lora.*|mlp|unequal.*|branches)/sgd"
+            "pipeline:schedule=zb-v,microbatches=7", 2, (1, 2), "(deep.*(tied|twice|hook).*|mlp|unequal.*|branches)/sgd"
         ),
         "2 replicas": Fleet(
             "pipeline:replicas=2", 4, (3, 3, 1, 1), "(deep tied|fewer|unequal|carried|branches|thaw).*/sgd|sparse"

@@ -144,6 +144,7 @@ def test_tight_budgets_get_less_keep_and_microbatches():
             assert rows[-1] < 32
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @distributed(2)
 def test_budgets_hold_for_resident_memory_from_filling_to_exporting(tmp_path):
@@ -164,6 +165,7 @@ def test_budgets_hold_for_resident_memory_from_filling_to_exporting(tmp_path):
     assert resident_bytes("VmHWM") < budget
 
 
+@pytest.mark.thorough
 @distributed(2)
 def test_mixed_dtypes_muon_and_a_compiled_model_train_as_under_the_data_layout():
     def mixed():
