@@ -13,7 +13,7 @@ from oddfleet.rows.tree import leaves
 from oddfleet.sync import compressed
 from tests import toy
 from tests.exactness import models, table
-from tests.exactness.test_exactness import in_one_process, with_oddfleet
+from tests.exactness.suite import Fleet, in_one_process, with_oddfleet
 from tests.ranks import attempt, distributed, on_ranks, rank, succeeded
 from tests.sync import runs
 
@@ -42,7 +42,7 @@ def lossless(request):
 @pytest.mark.parametrize("name", JOBS)
 def test_with_nothing_left_out_it_is_one_process(lossless, name):
     for result in lossless:
-        toy.assert_close(succeeded(result[name]), in_one_process(name, OPTIMIZERS.get(name, "sgd")))
+        toy.assert_close(succeeded(result[name]), in_one_process(table.JOBS[name], OPTIMIZERS.get(name, "sgd")))
 
 
 @distributed(2)

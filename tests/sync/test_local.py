@@ -14,7 +14,7 @@ from torch import nn
 import oddfleet
 from tests import toy
 from tests.exactness import table
-from tests.exactness.test_exactness import in_one_process, with_oddfleet
+from tests.exactness.suite import Fleet, in_one_process, with_oddfleet
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, outcomes, rank
 from tests.sync import runs
 from tests.trainer.test_measuring import Device
@@ -128,14 +128,14 @@ def test_loaded_weights_replace_every_replica_and_what_was_under_way(sync):
 def test_awkward_jobs_end_as_in_one_process_if_every_step_is_averaged(sync, shares):
     for states in on_ranks(len(shares), awkward_jobs, sync, shares):
         for name, state in states.items():
-            toy.assert_close(state, in_one_process(name, "sgd")["state"])
+            toy.assert_close(state, in_one_process(table.JOBS[name], "sgd")["state"])
 
 
 def awkward_jobs(sync, shares):
     names = ["out of memory in backward", "thawing and edited groups", "carried state in microbatches"]
     for name in names:
         table.JOBS[name] = dataclasses.replace(table.JOBS[name], options=table.JOBS[name].options | {"sync": sync})
-    return {name: with_oddfleet("data", shares, name, "sgd")["state"] for name in names}
+    return {name: with_oddfleet(Fleet("data", len(shares), shares), table.JOBS[name], "sgd")["state"] for name in names}
 
 
 def await_file(path):
