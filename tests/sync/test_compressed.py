@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import oddfleet
+from oddfleet.comm.coroutines import Job
 from oddfleet.rows.tree import leaves
 from oddfleet.sync import compressed
 from tests import toy
@@ -31,7 +32,8 @@ def lossless_jobs(kind):
     sync, compressed._OVERLAP_BYTES = LOSSLESS[kind]
     for name in JOBS:
         table.JOBS[name] = dataclasses.replace(table.JOBS[name], options=table.JOBS[name].options | {"sync": sync})
-    return {name: attempt(with_oddfleet, "data", SHARES, name, OPTIMIZERS.get(name, "sgd")) for name in JOBS}
+    fleet = Fleet("data", 3, SHARES)
+    return {name: attempt(with_oddfleet, fleet, table.JOBS[name], OPTIMIZERS.get(name, "sgd")) for name in JOBS}
 
 
 @pytest.fixture(scope="module", params=LOSSLESS)
@@ -59,7 +61,7 @@ def test_buckets_are_reduced_while_backward_still_runs():
 
     compressed._OVERLAP_BYTES, events = 0, []
     # The count travels first, and the hook of a later layer must find it there.
-    compressed.Job.advance = functools.partialmethod(wait_and_advance, compressed.Job.advance)
+    Job.advance = functools.partialmethod(wait_and_advance, Job.advance)
     trainer = toy.trainer(runs.model(), loss, sync=Watching(), shares=(1, 1))
     trainer.step(toy.batch())
     events.clear()
