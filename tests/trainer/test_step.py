@@ -225,7 +225,7 @@ def test_a_plan_prints_as_a_table_and_can_be_passed_back():
     trainer.step(toy.batch())
     plan = trainer.plan
     assert (plan.layout, plan.shares, plan.predicted_seconds > 0) == ("data", (1, 0), True)
-    assert [line.split()[-1] for line in str(plan).splitlines()[1:]] == ["share", "100.0%", "rows"]
+    assert [line.split()[-1] for line in str(plan).splitlines()[1:]] == ["share", "100.0%", "idle"]
     assert toy.trainer(layout=plan).plan.shares == (1, 0)
 
 

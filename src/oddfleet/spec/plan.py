@@ -1,9 +1,48 @@
-"""A plan: how the work of a step is laid over the fleet."""
+"""A plan: how the work of a step is laid over the fleet, what is predicted of it, and what else was weighed."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from oddfleet.spec import stored
-from oddfleet.spec.text import format_seconds, format_table
+from oddfleet.spec.text import format_bytes, format_seconds, format_table
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelMark:
+    """Enough of a model to tell that a plan was made for another."""
+
+    name: str
+    """Of its class."""
+    parameters: int
+    digest: str
+    """Of its parameters' names and shapes."""
+
+    def __str__(self) -> str:
+        return f"{self.name} with {self.parameters:,} parameters"
+
+
+def mark_model(name: str, shapes: Mapping[str, Sequence[int]]) -> ModelMark:
+    """`shapes` are the whole parameters', by name."""
+    listed = json.dumps(sorted((key, list(shape)) for key, shape in shapes.items()))
+    digest = hashlib.sha256(listed.encode()).hexdigest()[:16]
+    return ModelMark(name=name, parameters=sum(map(math.prod, shapes.values())), digest=digest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alternative:
+    """A runner-up, or with no time a layout that was passed over."""
+
+    layout: str
+    options: str = ""
+    shares: tuple[float, ...] = ()
+    predicted_seconds: float | None = None
+    measured_seconds: float | None = None
+    reason: str = ""
+    """Why it was not chosen, where its time doesn't say."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,24 +51,66 @@ class Plan:
 
     layout: str
     shares: tuple[float, ...]
-    """Each rank's fraction of the work."""
+    """Each rank's fraction of the work. A rank with 0 is idle."""
     predicted_seconds: float | None = None
     """The time of a step. None until a step has been measured."""
     devices: tuple[str, ...] = ()
-    """Each rank's device and host."""
+    """Each rank's device and host, such as `cuda:0 on box`."""
     options: str = ""
     """The layout's, as they follow its name."""
     details: str = ""
     """What the layout decided, such as its stages."""
+    hardware: tuple[str, ...] = ()
+    """Each rank's kind of device, such as `NVIDIA GeForce RTX 4090`."""
+    predicted_bytes: tuple[int, ...] = ()
+    """Each rank's peak memory."""
+    bottleneck: str = ""
+    """What limits a step, in a sentence."""
+    notes: tuple[str, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()
+    model: ModelMark | None = None
+    decisions: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """What the layout needs to repeat itself: its `state_dict()`."""
 
     def __str__(self) -> str:
         time = f"{format_seconds(self.predicted_seconds)} a step" if self.predicted_seconds else "not measured yet"
-        rows = [
-            (rank, self.devices[rank] if rank < len(self.devices) else "", f"{share:.1%}" if share else "no rows")
-            for rank, share in enumerate(self.shares)
-        ]
-        title = f"Layout {self.layout}{':' * bool(self.options)}{self.options}, predicted: {time}"
-        return "\n".join(filter(None, [title, format_table(("rank", "device", "share"), rows), self.details]))
+        title = f"Layout {layout_text(self)}, predicted: {time}"
+        parts = [title, self._ranks(), self.details, self.bottleneck, *self.notes, self._alternatives()]
+        return "\n".join(filter(None, parts))
+
+    def _ranks(self) -> str:
+        columns = {
+            "rank": [str(rank) for rank in range(len(self.shares))],
+            "device": self.devices,
+            "kind": self.hardware,
+            "share": [f"{share:.1%}" if share else "idle" for share in self.shares],
+            "predicted memory": [format_bytes(count) for count in self.predicted_bytes],
+        }
+        shown = {title: cells for title, cells in columns.items() if len(cells) == len(self.shares)}
+        return format_table(list(shown), zip(*shown.values(), strict=True))
+
+    def _alternatives(self) -> str:
+        def time(seconds: float | None) -> str:
+            return format_seconds(seconds) if seconds else ""
+
+        others = self.alternatives
+        timed = [other for other in others if other.predicted_seconds or other.measured_seconds]
+        columns = {
+            "runner-up": [layout_text(other) for other in timed],
+            "ranks at work": [f"{sum(map(bool, o.shares))} of {len(o.shares)}" * bool(o.shares) for o in timed],
+            "predicted": [time(other.predicted_seconds) for other in timed],
+            "measured": [time(other.measured_seconds) for other in timed],
+            "why not": [other.reason for other in timed],
+        }
+        shown = {title: cells for title, cells in columns.items() if any(cells)}
+        lines = [format_table(list(shown), zip(*shown.values(), strict=True))] if timed else []
+        lines += [f"Passed over {layout_text(other)}: {other.reason}" for other in others if other not in timed]
+        return "\n".join(["", *lines]) if lines else ""
+
+
+def layout_text(choice: Plan | Alternative) -> str:
+    """As `layout=` takes it."""
+    return f"{choice.layout}:{choice.options}" if choice.options else choice.layout
 
 
 def plan_to_json(plan: Plan) -> str:
