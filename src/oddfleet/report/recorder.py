@@ -2,15 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from oddfleet.comm.group import Group
+from oddfleet.report.ledger import Account, Ledger
 from oddfleet.report.run_folder import RunFolder
 from oddfleet.spec.fleet import Fleet
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import Evaluation, StepResult
 from oddfleet.spec.shares import Split
+from oddfleet.spec.tally import Tally
 
 _SUMMARY_STEPS = 100
 
@@ -18,8 +21,14 @@ _SUMMARY_STEPS = 100
 class Recorder:
     """Every rank makes every call, and the main rank writes."""
 
-    def __init__(self, group: Group, run_dir: str | os.PathLike[str] | None, fleet: Callable[[], Fleet]) -> None:
-        self._fleet = fleet
+    def __init__(
+        self, group: Group, run_dir: str | os.PathLike[str] | None, fleet: Callable[[], Fleet], sync: str = ""
+    ) -> None:
+        self._fleet, self._sync, self._ranks = fleet, sync, group.size
+        self._account, self._ledger = Account(group.device), Ledger(group.size)
+        self._plan: Plan | None = None
+        """As it stood before the present step."""
+        self._shares: tuple[float, ...] = ()
         self._folder = RunFolder(Path(run_dir)) if run_dir is not None and group.rank == 0 else None
         self._wanted = group.exchange("the run folder", run_dir is not None)[0]
         self._open = self._probed = False
@@ -38,13 +47,25 @@ class Recorder:
 
     def rewind(self) -> None:
         """After a load, which may have gone back in time or to another run."""
-        self._open = False
+        self._open, self._plan, self._shares = False, None, ()
+
+    @property
+    def totals(self) -> Sequence[int]:
+        """For this rank's next tally."""
+        return self._account.totals if self._wanted else ()
+
+    def observe(self, tallies: Sequence[Tally]) -> None:
+        """All ranks' tallies of some step."""
+        if self._folder:
+            self._ledger.observe(tallies)
 
     def step(self, step: int, result: StepResult, split: Split, plan: Callable[[], Plan]) -> None:
+        between = self._account.add(result) if self._wanted else 0
         if self._folder:
-            figures = {name: value for name, value in vars(result).items() if name != "carry"}
-            self._folder.add_line({"step": step, **figures, "rows": split})
-            self._folder.write_plan(plan())
+            figures, latest = {name: value for name, value in vars(result).items() if name != "carry"}, plan()
+            line = {"step": step, **figures, "rows": split, "between_seconds": round(between, 6)}
+            self._folder.add_line(line | self._news(latest, split))
+            self._folder.write_plan(latest)
             if step % _SUMMARY_STEPS == 1:
                 self._folder.write_timings()
 
@@ -58,3 +79,18 @@ class Recorder:
         if self._folder:
             with contextlib.suppress(OSError):  # It may have been removed, and closing must not hide another error.
                 self._folder.write_timings()
+
+    def _news(self, latest: Plan, split: Split) -> dict[str, Any]:
+        """What only some lines hold."""
+        before, self._plan = self._plan, latest
+        news: dict[str, Any] = {}
+        if before is None:
+            news["start"] = {"layout": latest.layout, "sync": self._sync, "ranks": self._ranks}
+        elif before.predicted_seconds:
+            news["predicted_seconds"] = round(before.predicted_seconds, 6)
+        # Where rows go to whole replicas, they don't show each rank's part of the work.
+        if len(split) < self._ranks and (shares := (before or latest).shares) != self._shares:
+            self._shares, news["shares"] = shares, [round(share, 4) for share in shares]
+        if entry := self._ledger.entry():
+            news["ranks"] = entry
+        return news

@@ -31,6 +31,8 @@ class Tally:
     """The layout's own."""
     lead_seconds: float | None = None
     """From the last step's gradients to this step's first pass: the optimizer, and the user's loop."""
+    totals: Sequence[int] = ()
+    """Of this rank's earlier steps, if the run is recorded."""
     parts: list[dict[str, Any]] = field(default_factory=list)
     """If it is a replica's, the tallies of its ranks."""
 
