@@ -51,6 +51,8 @@ def connect(timeout_seconds: float = 600, present: torch.device | None = None) -
             "port. If a host has several interfaces, set GLOO_SOCKET_IFNAME to the one that reaches the others."
         ) from None
 
+    members = [member._replace(address=own) for member, own in zip(members, meet("address", address), strict=True)]
+
     def open_lane(name: str, route: Route, timeline: Timeline) -> Lane:
         gpu, ranks = device if backend == "nccl" and not route.on_host else None, route.ranks
         record = functools.partial(timeline.transfer, name.rpartition("/")[0])

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from torch.distributed import Work
 
 from oddfleet.comm.lane import Lane, abort_lanes
-from oddfleet.comm.lines import Line, Lines, Message
+from oddfleet.comm.lines import Door, Line, Lines, Message, open_lines
 from oddfleet.comm.timeline import Timeline
 from oddfleet.spec.errors import Error, PeerError, Retry
 
@@ -38,6 +38,7 @@ class Member(NamedTuple):
     device: str
     gpu_id: str
     backend: str
+    address: str = ""
 
 
 class Route(NamedTuple):
@@ -86,6 +87,25 @@ class Mesh:
 
     def name(self, rank: int) -> str:
         return f"{rank} ({self.members[rank].host})"
+
+    def twin(self) -> "Mesh":
+        """Another mesh of the same ranks, whose lanes are all on the host. It acts and fails apart from this one."""
+        if (open_lane := self._open_lane) is None:
+            return Mesh(self.rank, self.members, Lines({}), None, self.timeout_seconds)
+        doors: list[Door] = []
+
+        def meet(door: Door) -> list[Door]:
+            doors.extend(Door(*entry) for entry in self._exchange(self._everyone, "more lines", door))
+            return doors
+
+        def open_on_host(name: str, route: Route, timeline: Timeline) -> Lane:
+            return open_lane(f"{doors[0].token}/{name}", Route(route.ranks, on_host=True), timeline)
+
+        try:
+            lines = open_lines(self.rank, self.members[self.rank].address, meet, 30)
+        except OSError as error:
+            self._explain(f"More lines could not be opened: {error}", _NEWS_SECONDS)
+        return Mesh(self.rank, self.members, lines, open_on_host, self.timeout_seconds)
 
     def audience(self, ranks: Sequence[int]) -> str:
         """What tells the messages and lanes of some ranks from those of others."""
