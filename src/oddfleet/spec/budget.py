@@ -1,5 +1,6 @@
 """Memory budgets as users write them: bytes, or text such as `24GB`, one for all ranks or one a rank."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable
@@ -7,8 +8,7 @@ from numbers import Real
 from typing import NamedTuple
 
 from oddfleet.spec.errors import Error
-
-_QUANTITY = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?b?")
+from oddfleet.spec.units import read_bytes
 
 
 class Room(NamedTuple):
@@ -39,9 +39,9 @@ def read_memory(value: object, ranks: int) -> tuple[int, ...] | None:
 
 def _read_bytes(value: object) -> int:
     count = math.nan
-    if isinstance(value, str) and (match := _QUANTITY.fullmatch(value.strip().lower())):
-        number, prefix, binary = match.groups()
-        count = float(number) * (1024 if binary else 1000) ** (" kmgtp".index(prefix or " "))
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            count = read_bytes(value)
     elif isinstance(value, Real) and not isinstance(value, bool):
         count = float(value)
     if not 1 <= count < math.inf:

@@ -1,10 +1,14 @@
-"""A fleet as measured: its devices, the links between them, and its collectives."""
+"""A fleet as measured or described: its devices, the links between them, and its collectives."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from oddfleet.spec import stored
 from oddfleet.spec.text import format_bandwidth, format_bytes, format_flops, format_seconds, format_table
 
+VERSION = 1
+DESCRIBED = " (as described)"
+"""Ends the name of a device that a user has made up, and that so says nothing of the real one's."""
 UNEVEN_COLLECTIVES = tuple(f"{how}_{name}" for name in ("all_gather", "reduce_scatter") for how in ("padded", "exact"))
 """The two ways each to move shards of unequal size."""
 
@@ -19,6 +23,9 @@ class Device:
     """All of a GPU's memory, or this rank's part of its host's."""
     flops_per_second: float
     """Of a float32 matrix product."""
+    half_flops_per_second: float | None = None
+    """Of one in 16 bits, if known."""
+    memory_bytes_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -47,9 +54,18 @@ class Fleet:
     devices: tuple[Device, ...]
     links: tuple[Link, ...]
     collectives: tuple[Collective, ...]
+    measured: bool = True
+    """Whether its figures come from a probe."""
+
+    def link(self, source: int, target: int) -> Link:
+        return self._by_ends[source, target]
+
+    @cached_property
+    def _by_ends(self) -> dict[tuple[int, int], Link]:
+        return {(link.source, link.target): link for link in self.links}
 
     def to_json(self) -> str:
-        return stored.to_json(self, "fleet", 1)
+        return stored.to_json(self, "fleet", VERSION)
 
     def __str__(self) -> str:
         def speed(path: Link | Collective) -> tuple[str, str]:

@@ -3,12 +3,19 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from oddfleet.spec import stored
+from oddfleet.spec.errors import Error
 from oddfleet.spec.text import format_bytes, format_seconds, format_table
+
+VERSION = 1
+STAMP = "predicted_for"
+"""In a file, the key of a digest of the choice, by which an edit of it is noticed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +34,7 @@ class ModelMark:
 
 def mark_model(name: str, shapes: Mapping[str, Sequence[int]]) -> ModelMark:
     """`shapes` are the whole parameters', by name."""
-    listed = json.dumps(sorted((key, list(shape)) for key, shape in shapes.items()))
-    digest = hashlib.sha256(listed.encode()).hexdigest()[:16]
+    digest = _digest(sorted((key, list(shape)) for key, shape in shapes.items()))
     return ModelMark(name=name, parameters=sum(map(math.prod, shapes.values())), digest=digest)
 
 
@@ -71,6 +77,17 @@ class Plan:
     model: ModelMark | None = None
     decisions: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """What the layout needs to repeat itself: its `state_dict()`."""
+    source: str = field(default="", compare=False, repr=False)
+    """The file that it was read from, for messages."""
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        """Write it as JSON, to be edited and passed back as `layout=file`. Any rank may call this, or all."""
+        try:
+            stored.write_whole(Path(file).expanduser(), plan_to_json(self))
+        except OSError as error:
+            raise Error(
+                f"Can't save the plan to {file}: {error.strerror}. Name a file in a folder that exists."
+            ) from None
 
     def __str__(self) -> str:
         time = f"{format_seconds(self.predicted_seconds)} a step" if self.predicted_seconds else "not measured yet"
@@ -114,4 +131,15 @@ def layout_text(choice: Plan | Alternative) -> str:
 
 
 def plan_to_json(plan: Plan) -> str:
-    return stored.to_json(plan, "plan", 1)
+    fields = asdict(plan) | {STAMP: stamp_of(plan)}
+    del fields["source"]
+    fields["decisions"] = fields.pop("decisions")  # Last, since it may be long.
+    return stored.to_json(fields, "plan", VERSION)
+
+
+def stamp_of(plan: Plan) -> str:
+    return _digest([layout_text(plan), [round(float(share), 9) for share in plan.shares]])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -1,7 +1,10 @@
-"""Dataclasses as versioned JSON. Every stored document names its format and that format's version."""
+"""Dataclasses as versioned JSON files. Every stored document names its format and that format's version."""
 
 import json
+import os
+import secrets
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TypeVar
 
 from oddfleet.spec.errors import Error
@@ -9,8 +12,33 @@ from oddfleet.spec.errors import Error
 T = TypeVar("T")
 
 
+def cache_folder() -> Path:
+    if chosen := os.environ.get("ODDFLEET_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oddfleet"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A kill leaves the old file or the new one, and several processes may write it at once."""
+    if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def to_json(value: Any, kind: str, version: int) -> str:
-    return json.dumps({"format": f"oddfleet-{kind}", "version": version, **asdict(value)}, indent=1) + "\n"
+    """Of a dataclass, or of a dict of its fields."""
+    fields = value if isinstance(value, dict) else asdict(value)
+    return json.dumps({"format": f"oddfleet-{kind}", "version": version, **fields}, indent=1) + "\n"
 
 
 def from_json(cls: type[T], text: str | bytes, kind: str, version: int, source: str) -> T:
