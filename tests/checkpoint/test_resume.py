@@ -66,7 +66,7 @@ def each_setup(setups, shares, folder=None, stop=None):
 def assert_resumes(tmp_path, setups, shares, later_shares, tolerance):
     straight = on_ranks(len(shares), each_setup, setups, shares)[0]
     before = on_ranks(len(shares), each_setup, setups, shares, tmp_path, 3)[0]
-    assert {path.name for path in tmp_path.glob("*/*")} == {"disk0"}
+    assert {path.name for path in tmp_path.glob("*/*")} == {f"disk{index}" for index in range(min(len(shares), 2))}
     after = on_ranks(len(later_shares), each_setup, setups, later_shares, tmp_path)[0]
     for expected, first, (rest, *states) in zip(straight, before, after, strict=True):
         toy.assert_close((first + rest, *states), expected, tolerance)

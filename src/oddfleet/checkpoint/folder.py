@@ -15,7 +15,7 @@ from torch import Tensor
 from oddfleet.checkpoint.tensor_file import verify, write_tensors
 from oddfleet.pieces.tensor_reader import Entry, TensorReader
 from oddfleet.spec.errors import Error
-from oddfleet.spec.manifest import MANIFEST, TENSOR_FILE, Manifest, StoredFile, manifest_from_json, manifest_to_json
+from oddfleet.spec.manifest import DRAFT_FILE, MANIFEST, Manifest, StoredFile, manifest_from_json, manifest_to_json
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -51,7 +51,7 @@ class Draft:
     """A checkpoint that is being written. Files that no manifest names are removed when it starts and ends."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder = folder.absolute()  # The working folder may change while a thread writes.
         folder.mkdir(parents=True, exist_ok=True)
         manifest = folder / MANIFEST
         if (
@@ -62,8 +62,8 @@ class Draft:
             raise Error(f"{manifest} belongs to something else, and would be overwritten. Save to another folder.")
         self.sweep()
 
-    def write(self, kind: str, entries: Sequence[Entry], tensors: Iterable[Tensor]) -> StoredFile:
-        return write_tensors(self._folder / f"{kind}-{secrets.token_hex(6)}.safetensors", entries, tensors)
+    def write(self, kind: str, entries: Sequence[Entry], tensors: Iterable[Tensor], *, trim: bool = True) -> StoredFile:
+        return write_tensors(self._folder / f"{kind}-{secrets.token_hex(6)}.safetensors", entries, tensors, trim=trim)
 
     def link(self, path: Path) -> bool:
         """Share a file of an earlier checkpoint, if the disk allows. Either may then be deleted without the other."""
@@ -94,7 +94,7 @@ class Draft:
         except Error:  # Damaged, or of a newer format: there is no telling which files it needs.
             return
         for path in self._folder.iterdir():
-            if (TENSOR_FILE.fullmatch(path.name) and path.name not in kept) or path.name == f".{MANIFEST}.partial":
+            if DRAFT_FILE.fullmatch(path.name) and path.name not in kept:
                 path.unlink(missing_ok=True)
 
 

@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from oddfleet.checkpoint import frozen
-from oddfleet.checkpoint.folder import open_tensors, read_manifest
+from oddfleet.checkpoint.copies import open_newest
 from oddfleet.checkpoint.optimizers import check_optimizers, put_together
-from oddfleet.checkpoint.state import TrainingState
+from oddfleet.checkpoint.state import FrozenFile, History, TrainingState
 from oddfleet.checkpoint.weights import check_fit, fill
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
@@ -28,15 +28,14 @@ from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import Manifest
 
 
-def load_checkpoint(group: Group, state: TrainingState, folder: Path) -> Any:
+def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: History | None = None) -> Any:
     """Returns the checkpoint's `extra`. One that is refused changes nothing."""
-    source, manifest = _find(group, folder)
-    reader = open_tensors(folder, manifest) if manifest else None
+    history = history or state.history
+    source, manifest, reader = open_newest(group, folder)
     offer = None
     if manifest and reader:
         listing = [[name, shape, dtype_name(dtype)] for name, shape, dtype in reader.entries.values()]
         offer = [listing, manifest.follows, manifest.values]
-    group.exchange("the check of the files")
     listing, follows, values = group.exchange("the contents", offer)[source]
     entries = [Entry(name, tuple(shape), dtype_named(dtype)) for name, shape, dtype in listing]
     _check(f"The checkpoint {folder}", state, entries, values)
@@ -79,11 +78,12 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path) -> Any:
             f"The checkpoint holds the state of {values['sync']} on {len(values['ranks'])} ranks, which doesn't carry "
             f"over to {state.sync_name} on {group.size}{' under another layout' * (same_ranks and not same_pieces)}. "
             "The sync starts afresh, from the replicas' average model.",
-            stacklevel=3,
+            stacklevel=4,
         )
     _restore_pieces(state, values, whole, cut, own["replica"])
     _restore_values(group, state, values, whole, own)
-    _remember_frozen(group, state, folder, manifest, reader)
+    history.frozen_file = _frozen_file(group, state, folder, manifest, reader)
+    history.saved_at = max(history.saved_at, values.get("saved_at", 0))
     return decode(values["extra"], whole)
 
 
@@ -94,22 +94,6 @@ def _receivers(name: str, ranks: int, same_ranks: bool, same_sync: bool) -> tupl
     if part in ("sync", "replica") and not same_sync:
         return ()
     return (int(owner),) if same_ranks else tuple(range(ranks)) * (owner == "0")
-
-
-def _find(group: Group, folder: Path) -> tuple[int, Manifest | None]:
-    """The rank with the run's newest copy, and on that rank its manifest. After a failure, any rank may be the one."""
-    manifest: Manifest | None
-    try:
-        manifest = read_manifest(folder)
-        found = {"run": manifest.run, "steps": manifest.steps}
-    except Error as error:
-        manifest, found = None, {"error": str(error), "exists": folder.exists()}
-    reports = group.exchange("the start", found)
-    if not (copies := [rank for rank, report in enumerate(reports) if "run" in report]):
-        raise Error(max(reports, key=lambda report: report["exists"])["error"])
-    copies = [rank for rank in copies if reports[rank]["run"] == reports[copies[0]]["run"]]
-    source = max(copies, key=lambda rank: reports[rank]["steps"])
-    return source, manifest if group.rank == source else None
 
 
 def _check(source: str, state: TrainingState, entries: list[Entry], values: dict[str, Any]) -> None:
@@ -183,14 +167,14 @@ def _restore_values(
     restore_generators(own["generators"], group.device)
 
 
-def _remember_frozen(
+def _frozen_file(
     group: Group, state: TrainingState, folder: Path, manifest: Manifest | None, reader: TensorReader | None
-) -> None:
+) -> FrozenFile | None:
     checksums = frozen.frozen_checksums(group, state.pieces())
-    state.frozen_file = None
     if manifest and reader:
         for stored in manifest.files[1:]:
             if {name for name, path in reader.paths.items() if path.name == stored.name} == {
                 f"model/{n}" for n in checksums
             }:
-                state.frozen_file = frozen.remember(folder, stored, checksums)
+                return frozen.remember(folder, stored, checksums)
+    return None

@@ -1,158 +1,143 @@
-"""Saving: the main rank gathers one whole tensor at a time and writes it, so only it needs a disk."""
+"""Saving, in two halves: `begin_save` reads the training state, and `finish_save`, which may run in a thread, doesn't.
+
+Each keeper gathers one whole tensor at a time and writes it. So each copy is a checkpoint by itself, and no rank holds
+a split model whole.
+"""
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from oddfleet.checkpoint import frozen
+from oddfleet.checkpoint.contents import Contents
 from oddfleet.checkpoint.folder import Draft, explained
-from oddfleet.checkpoint.optimizers import take_apart
-from oddfleet.checkpoint.state import TrainingState
+from oddfleet.checkpoint.keepers import Keepers, choose_keepers
+from oddfleet.checkpoint.state import History, TrainingState
 from oddfleet.checkpoint.tensor_file import file_order
 from oddfleet.comm.group import Group
-from oddfleet.pieces.move import Spread, by_name, gather, survey
-from oddfleet.pieces.piece import Box, Piece
+from oddfleet.pieces.move import Spread, by_name, move, survey
+from oddfleet.pieces.piece import Box, Piece, whole_box
 from oddfleet.pieces.tensor_reader import Entry
-from oddfleet.pieces.values import encode
-from oddfleet.rows.generators import generator_states
 from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import Manifest, Recipe, StoredFile
 
+_TICK_SECONDS = 0.001
+
+
+@dataclass(frozen=True)
+class Save:
+    """This rank's part of a save that has begun."""
+
+    folder: Path
+    keepers: Keepers
+    pieces: list[Piece]
+    manifest: Manifest
+    """Without its files. It is complete on the main rank only."""
+    frozen_checksums: dict[str, list[int]]
+    frozen_writers: tuple[int, ...]
+    """The keepers that have no earlier file of the frozen weights to share."""
+
 
 def save_checkpoint(group: Group, state: TrainingState, folder: Path, extra: Any, recipe: Recipe | None) -> None:
-    contents = _Contents(group)
-    values = contents.collect(state, extra)
-    spreads, held = survey(group, contents.pieces), by_name(contents.pieces)
-    checksums = frozen.frozen_checksums(group, state.pieces())
-    frozen_names = {f"model/{name}" for name in checksums}
+    finish_save(group, begin_save(group, state, folder, extra, recipe, state.history), state.history)
 
-    with explained("checkpoint", folder):
-        draft = Draft(folder) if group.rank == 0 else None
+
+def begin_save(
+    group: Group, state: TrainingState, folder: Path, extra: Any, recipe: Recipe | None, history: History
+) -> Save:
+    """The pieces of the result are the live tensors."""
+    keepers = choose_keepers(group, folder)
+    contents = Contents(group, () if state.sync.local else keepers.ranks)
+    values = contents.collect(state, extra)
+    history.saved_at = values["saved_at"] = max(time.time(), history.saved_at + _TICK_SECONDS)
+    manifest = Manifest(state.progress.run, state.progress.steps, [], contents.follows, values, recipe)
+
+    checksums, writers = frozen.frozen_checksums(group, state.pieces()), tuple[int, ...]()
+    if checksums:
+        lacks = keepers.draft is not None and not frozen.share(keepers.draft, history.frozen_file, checksums)
+        writers = tuple(rank for rank, writes in enumerate(group.exchange("sharing", lacks)) if writes)
+    pieces = [piece for piece in contents.pieces if writers or not _is_frozen(piece.name, checksums)]
+    return Save(folder.absolute(), keepers, pieces, manifest, checksums, writers)
+
+
+def finish_save(group: Group, save: Save, history: History, *, trim: bool = True) -> str:
+    """Returns why there is one copy where there should be two, or nothing."""
+    spreads, held = survey(group, save.pieces), by_name(save.pieces)
+    cold = {name: spreads.pop(name) for name in list(spreads) if _is_frozen(name, save.frozen_checksums)}
+    copy, files = _Copy(save, essential=group.rank == 0), list[StoredFile]()
+    with copy.swept():
+        for kind, part, writers in (("state", spreads, save.keepers.ranks), ("frozen", cold, save.frozen_writers)):
+            entries = file_order(Entry(name, spread.shape, spread.dtype) for name, spread in part.items())
+            arriving = (_gathered(group, part[name], held.get(name, {}), writers) for name, _, _ in entries)
+            if group.rank in writers:
+                with copy.writing():
+                    files += [copy.draft.write(kind, entries, arriving, trim=trim)] if copy.draft else []
+            for _ in arriving:
+                pass
+        if save.frozen_checksums and group.rank not in save.frozen_writers and history.frozen_file:
+            files.append(history.frozen_file.stored)
+        manifest = dataclasses.replace(_main_ranks_manifest(group, save), files=files)
+        if copy.draft:
+            with copy.writing():
+                copy.draft.commit(manifest)
+                checksums = save.frozen_checksums
+                history.frozen_file = frozen.remember(save.folder, files[-1], checksums) if checksums else None
+    for rank, failure in enumerate(group.exchange("the end", copy.failure)):
+        if failure:
+            return f"On rank {group.name(rank)}: {failure}"
+    return save.keepers.obstacle
+
+
+class _Copy:
+    """What this rank writes, if anything. One that isn't essential is given up when its disk fails."""
+
+    def __init__(self, save: Save, *, essential: bool) -> None:
+        self._save, self._essential = save, essential
+        self.draft: Draft | None = save.keepers.draft
+        self.failure = ""
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
         try:
-            known = state.frozen_file
-            shared = group.exchange("sharing", draft is not None and frozen.share(draft, known, checksums))[0]
-            parts = {"state": {name: spread for name, spread in spreads.items() if name not in frozen_names}}
-            if frozen_names and not shared:
-                parts["frozen"] = {name: spread for name, spread in spreads.items() if name in frozen_names}
-            files = [file for kind, part in parts.items() if (file := _write(group, draft, kind, part, held))]
-            if draft is not None:
-                files += [known.stored] if known and shared else []
-                draft.commit(
-                    Manifest(state.progress.run, state.progress.steps, files, contents.follows, values, recipe)
-                )
-                state.frozen_file = frozen.remember(folder, files[-1], checksums) if frozen_names else None
+            with explained("checkpoint", self._save.folder):
+                yield
+        except Error as error:
+            if self._essential or not isinstance(error.__cause__, OSError):
+                raise
+            self.draft, self.failure = None, str(error)
+
+    @contextlib.contextmanager
+    def swept(self) -> Iterator[None]:
+        try:
+            yield
         finally:
-            if draft is not None:
+            if draft := self._save.keepers.draft:
                 with contextlib.suppress(OSError):
                     draft.sweep()
-    group.exchange("the end")
 
 
-def _write(
-    group: Group,
-    draft: Draft | None,
-    kind: str,
-    spreads: Mapping[str, Spread],
-    held: Mapping[str, Mapping[Box, Tensor]],
-) -> StoredFile | None:
-    entries = file_order(Entry(name, spread.shape, spread.dtype) for name, spread in spreads.items())
-
-    def arriving() -> Iterator[Any]:
-        for entry in entries:
-            yield gather(group, spreads[entry.name], held.get(entry.name, {}))
-
-    if draft is not None:
-        return draft.write(kind, entries, arriving())
-    for _ in arriving():
-        pass
-    return None
+def _is_frozen(name: str, checksums: Mapping[str, object]) -> bool:
+    return name.startswith("model/") and name.removeprefix("model/") in checksums
 
 
-class _Contents:
-    """Turns the training state into pieces, under their names in the checkpoint, and JSON."""
+def _gathered(group: Group, spread: Spread, held: Mapping[Box, Tensor], ranks: tuple[int, ...]) -> Any:
+    """The whole tensor on `ranks`, and None elsewhere."""
+    assert all(box in held for box, holders in spread.places.items() if group.rank in holders)
+    box = whole_box(spread.shape)
+    return move(group, spread, held, {box: ranks}).get(box)
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self.pieces: list[Piece] = []
-        self.follows: dict[str, str] = {}
 
-    def collect(self, state: TrainingState, extra: Any) -> dict[str, Any]:
-        """Returns the manifest's values, which are complete on the main rank."""
-        group, model = self._group, state.pieces()
-        replica = self._weights(state)
-        settings, by_piece = [], []
-        for index, (optimizer, names) in enumerate(zip(state.optimizers, state.groups(), strict=True)):
-            whole, states = take_apart(optimizer, model, names)
-            settings.append(whole)
-            first = {piece: value for piece, value in states.items() if piece.ranks[0] == group.rank}
-            by_piece.append({p.name: self._encode(s, f"optimizer/{index}/{p.name}", p) for p, s in first.items()})
-            if state.sync.local and group.rank:
-                replica[f"optimizer {index}"] = {piece.label: value for piece, value in states.items()}
-        own = {
-            "generators": generator_states(group.device),
-            **{name: part.state_dict() for name, part in state.own.items()},
-            "sync": state.sync.state_dict(),
-            "replica": replica,
-        }
-        mine = {"rank": self._encode(own, f"rank/{group.rank}"), "states": by_piece, "follows": self.follows}
-        reports = group.exchange("each rank's state", mine)
-        self.follows = {name: followed for report in reports for name, followed in report["follows"].items()}
-        if group.rank:
-            return {}
-
-        for scheduler in state.schedulers:
-            if not hasattr(scheduler, "state_dict"):
-                raise Error(f"The scheduler {type(scheduler).__name__} can't be saved. Give it a state_dict method.")
-        common = {
-            "extra": extra,
-            "module_state": state.weights.keys()[1],
-            "optimizers": settings,
-            "schedulers": [{"kind": type(each).__name__, "state": each.state_dict()} for each in state.schedulers],
-            "ema_updates": state.average.updates if state.average else 0,
-            "sync": state.sync_name,
-            "layout": {"name": state.placement_name, "state": state.layout.state_dict()},
-            **{name: part.state_dict() for name, part in {"progress": state.progress, **state.shared}.items()},
-        }
-        return {
-            **{name: self._encode(value, name) for name, value in common.items()},
-            "ranks": [report["rank"] for report in reports],
-            "optimizer_states": [
-                {name: value for report in reports for name, value in report["states"][index].items()}
-                for index in range(len(state.optimizers))
-            ],
-        }
-
-    def _weights(self, state: TrainingState) -> dict[str, Any]:
-        """Add the agreed model and its running average. Returns this replica's own, where they differ from those."""
-        entries = []
-        for live, piece in zip(state.weights.pieces(), state.pieces(), strict=True):
-            entries.append((f"model/{piece.name}", live, piece))
-            if state.average and (average := state.average.tensors.get((live.name, live.box))) is not None:
-                tensor = nn.Parameter(average) if isinstance(live.tensor, nn.Parameter) else average.detach()
-                entries.append((f"ema/{piece.name}", dataclasses.replace(live, tensor=tensor), piece))
-        own, replica = [live.tensor.detach() for _, live, _ in entries], {}
-        with state.sync.agreed([live for _, live, _ in entries]):
-            for (name, live, piece), tensor in zip(entries, own, strict=True):
-                self._cut_like(piece, name, live.tensor.detach())
-                if live.tensor.data_ptr() != tensor.data_ptr():
-                    replica[name.removesuffix(piece.name) + piece.label] = tensor
-        return replica
-
-    def _encode(self, value: Any, name: str, of: Piece | None = None) -> Any:
-        """A tensor with the shape of the piece that it is `of` is cut like it. Any other is whole."""
-        tensors: dict[str, Tensor] = {}
-        encoded = encode(value, name, tensors)
-        for path, tensor in tensors.items():
-            if of is not None and tensor.shape == of.tensor.shape:
-                self._cut_like(of, path, tensor)
-            else:
-                self.pieces.append(Piece.whole(path, tensor, of.ranks if of else [self._group.rank]))
-        return encoded
-
-    def _cut_like(self, piece: Piece, name: str, tensor: Tensor) -> None:
-        self.pieces.append(dataclasses.replace(piece, name=name, tensor=tensor))
-        self.follows[name] = piece.name
+def _main_ranks_manifest(group: Group, save: Save) -> Manifest:
+    """It leaves once that rank's files are written. So the second copy never holds a save that failed there."""
+    manifest = save.manifest
+    if len(save.keepers.ranks) == 1:
+        return manifest
+    recipe = manifest.recipe and dataclasses.asdict(manifest.recipe)
+    values, recipe = group.exchange("the manifest", None if group.rank else [manifest.values, recipe])[0]
+    return dataclasses.replace(manifest, values=values, recipe=Recipe(**recipe) if recipe else None)

@@ -65,6 +65,14 @@ class FrozenFile:
 
 
 @dataclass
+class History:
+    """What a rank remembers of the checkpoint that it last saved or loaded."""
+
+    saved_at: float = 0
+    frozen_file: FrozenFile | None = None
+
+
+@dataclass
 class TrainingState:
     weights: Weights
     optimizers: Sequence[Optimizer]
@@ -81,7 +89,7 @@ class TrainingState:
     layout: Stateful
     repeats_plan: bool
     """Whether a resumed run keeps what the layout had measured, as fixed shares and a sync's state need."""
-    frozen_file: FrozenFile | None = None
+    history: History = dataclasses.field(default_factory=History)
 
     def groups(self) -> list[list[list[str]]]:
         """The parameters in each group of each optimizer."""

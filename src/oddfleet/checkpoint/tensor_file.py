@@ -23,8 +23,11 @@ def file_order(entries: Iterable[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: -entry.dtype.itemsize)
 
 
-def write_tensors(path: Path, entries: Sequence[Entry], tensors: Iterable[Tensor]) -> StoredFile:
-    """Write a new file from `tensors`, which come in the order of `entries`, and flush it to the disk."""
+def write_tensors(path: Path, entries: Sequence[Entry], tensors: Iterable[Tensor], *, trim: bool = True) -> StoredFile:
+    """Write a new file from `tensors`, which come in the order of `entries`, and flush it to the disk.
+
+    `trim` returns their memory to the system as they pass, which would slow down a thread that trains meanwhile.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape, dtype in entries:
@@ -46,7 +49,7 @@ def write_tensors(path: Path, entries: Sequence[Entry], tensors: Iterable[Tensor
             write(host_bytes(tensor))
             size_bytes = tensor.nbytes
             del tensor  # Before the next one arrives.
-            trim_heap(size_bytes)
+            trim_heap(size_bytes * trim)
         file.flush()
         os.fsync(file.fileno())
         return StoredFile(path.name, file.tell(), digest.hexdigest())

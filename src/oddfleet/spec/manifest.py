@@ -12,6 +12,8 @@ from oddfleet.spec.errors import Error
 
 MANIFEST = "manifest.json"
 TENSOR_FILE = re.compile(r"(state|frozen)-[0-9a-f]{12}\.safetensors")
+DRAFT_FILE = re.compile(rf"{TENSOR_FILE.pattern}|\.mark-[0-9a-f]{{12}}|\.manifest\.json\.partial")
+"""Whatever a save writes before its manifest."""
 _KIND, _VERSION = "checkpoint", 1
 
 
@@ -44,6 +46,11 @@ class Manifest:
     """Everything but tensors, which it refers to by name."""
     recipe: Recipe | None
     checksum: str = ""
+
+    @property
+    def saved_at(self) -> float:
+        """Seconds since 1970, or 0 if it doesn't say. Within a run it only grows, whatever the machines' clocks do."""
+        return float(self.values.get("saved_at", 0))
 
 
 def manifest_to_json(manifest: Manifest) -> str:
