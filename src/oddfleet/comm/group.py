@@ -64,6 +64,10 @@ class Group:
         mesh.timeline = self.timeline
         return Group(mesh, self.device, self.backend)
 
+    def twin(self) -> "Group":
+        """All ranks again, on the CPU and with connections of their own, for another thread. All ask at once."""
+        return Group(self._mesh.twin(), torch.device("cpu"), "gloo")
+
     def among(self, ranks: Iterable[int]) -> "Group":
         """The group of some ranks, this one included. They all ask at once, and no others need to."""
         chosen = [self._ranks[rank] for rank in sorted(ranks)]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions
 
-_CONNECT = timedelta(seconds=60)
+_CONNECT = timedelta(seconds=30)
 
 
 class Lane:

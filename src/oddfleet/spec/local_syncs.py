@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from oddfleet.spec.errors import Error
 from oddfleet.spec.options import Options, bounded
 from oddfleet.spec.syncs import CODECS, QSGD, Custom, ReducerOptions, SignNorm, SyncOptions
+from oddfleet.spec.topology import make_topology
+from oddfleet.spec.traffic import Compressed, Shapes, Traffic, by_entry, by_factors, compress_all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,22 @@ class Gossip(SyncOptions):
     gamma: float = bounded(1.0, above=0, at_most=1)
     """How far a rank moves toward its neighbours."""
 
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        """What becomes of a matrix with entries of `width` bytes. None if it goes whole."""
+        return None
+
+    def rounds(self) -> int:
+        """For what is compressed."""
+        return 1
+
+    def traffic(self, shapes: Shapes, element_bytes: int, replicas: int) -> Traffic:
+        if replicas == 1:
+            return Traffic(0, 0, overlaps=False, flops=0)
+        neighbours = 2 * len(make_topology(self.topology, replicas).edges) / replicas
+        (size_bytes, flops), whole_bytes = compress_all(shapes, element_bytes, self.compressed)
+        rounds = bool(whole_bytes) + bool(size_bytes) * self.rounds()
+        return Traffic(neighbours * (size_bytes + whole_bytes), rounds, overlaps=False, flops=neighbours * flops)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PowerGossip(Gossip):
@@ -26,6 +44,12 @@ class PowerGossip(Gossip):
     name = "powergossip"
     rank: int = bounded(4, at_least=1)
     iterations: int = bounded(1, at_least=1)
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_factors(rows, columns, width, self.rank, self.iterations, (2 * self.iterations + 2) * self.rank)
+
+    def rounds(self) -> int:
+        return self.iterations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +66,9 @@ class Choco(Gossip):
             known = ", ".join(cls.name for cls in CODECS)
             raise Error(f"{self.name} can't use the compressor {self.compressor.name}. The known ones: {known}.")
         _refuse(self, self.compressor, *(field.name for field in dataclasses.fields(ReducerOptions)))
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return self.compressor.compressed(rows, columns, width)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +88,9 @@ class Moniqua(Gossip):
     bound: float = bounded(0.125, above=0)
     """No weight may differ between neighbours by more than this."""
     bits: int = bounded(6, at_least=2, at_most=16)
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_entry(rows * columns, rows * columns * self.bits / 8, passes=40)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +127,13 @@ class DiLoCo(SyncOptions):
         """The fragments and the delay, with their defaults filled in."""
         fragments = self.fragments or max(1, min(4, self.every // max(self.delay or 0, 2)))
         return fragments, int(self.every // fragments > 1) if self.delay is None else self.delay
+
+    def traffic(self, shapes: Shapes, element_bytes: int, replicas: int) -> Traffic:
+        (fragments, delay), every = self.timetable(), self.every
+        reduction = self.reducer.reduction if self.reducer else super().traffic
+        once = reduction(shapes, max(element_bytes, 4), replicas)
+        rounds = once.rounds + (self.reducer is not None and replicas > 1)  # A reducer waits for the counts.
+        return Traffic(once.bytes_sent / every, rounds * fragments / every, delay > 0, once.flops / every)
 
 
 def _refuse(outer: Options, inner: Options, *names: str) -> None:

@@ -1,12 +1,25 @@
 """The options of the syncs under which all replicas take the same step: `exact`, and the reducers."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from oddfleet.spec.errors import Error
 from oddfleet.spec.options import Options, bounded
+from oddfleet.spec.traffic import (
+    Compressed,
+    Shapes,
+    Traffic,
+    by_entry,
+    by_factors,
+    compress_all,
+    is_matrix,
+    summed_bytes,
+)
+
+_SVD_FLOPS = 40  # For each entry and each singular value.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +39,11 @@ class SyncOptions(Options):
     def method(self) -> str:
         """The options that shape training, as text."""
         return str(dataclasses.replace(self, inspect_every=None, spectra=None, between="0-1"))
+
+    def traffic(self, shapes: Shapes, element_bytes: int, replicas: int) -> Traffic:
+        """What it costs to keep so many replicas of parameters of these shapes alike."""
+        size_bytes = sum(map(math.prod, shapes)) * element_bytes
+        return Traffic(summed_bytes(size_bytes, replicas), rounds=min(1, replicas - 1), overlaps=True, flops=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +71,28 @@ class ReducerOptions(SyncOptions):
 
     for_gradients: ClassVar[Mapping[str, float]] = {}
     """Defaults that hold only where gradients are compressed, since an optimizer's momentum magnifies their error."""
+    gathers: ClassVar[bool] = False
+    """Whether every rank gets every other's message, since messages can't be summed on the way."""
 
     def gradient_defaults(self) -> dict[str, Any]:
         return {name: value for name, value in self.for_gradients.items() if getattr(self, name) is None}
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        """What becomes of a matrix with entries of `width` bytes. None if it goes whole, or if nobody knows."""
+        return None
+
+    def rounds(self) -> int:
+        return 1
+
+    def traffic(self, shapes: Shapes, element_bytes: int, replicas: int) -> Traffic:
+        return dataclasses.replace(self, **self.gradient_defaults()).reduction(shapes, element_bytes, replicas)
+
+    def reduction(self, shapes: Shapes, element_bytes: int, replicas: int) -> Traffic:
+        """The traffic of reducing any tensors of these shapes once."""
+        (size_bytes, flops), whole_bytes = compress_all(shapes, element_bytes, self.compressed)
+        sent = size_bytes * (replicas - 1) if self.gathers else summed_bytes(size_bytes, replicas)
+        rounds = self.rounds() * (replicas > 1)
+        return Traffic(sent + summed_bytes(whole_bytes, replicas), rounds, overlaps=True, flops=flops)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +118,9 @@ class Half(ReducerOptions):
     name = "half"
     dtype: Literal["bf16", "fp16"] = "bf16"
 
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_entry(rows * columns, 2 * rows * columns, passes=4)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PowerSGD(ReducerOptions):
@@ -91,6 +131,13 @@ class PowerSGD(ReducerOptions):
     iterations: int = bounded(1, at_least=1)
     warm_start: bool = True
 
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        flops = (4 * self.iterations + 4) * self.rank
+        return by_factors(rows, columns, width, self.rank, 2 * self.iterations, flops)
+
+    def rounds(self) -> int:
+        return 2 * self.iterations
+
 
 @dataclass(frozen=True, kw_only=True)
 class HalfRank(ReducerOptions):
@@ -98,6 +145,9 @@ class HalfRank(ReducerOptions):
 
     name = "halfrank"
     rank: int = bounded(32, at_least=1)
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_factors(rows, columns, width, self.rank, 1, 6 * self.rank)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,13 +159,21 @@ class RandomRank(ReducerOptions):
     rank: int | None = bounded(None, at_least=1)
     """Default: 64, or 32 inside DiLoCo."""
 
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        rank = self.rank or 32
+        return Compressed(rows * rank * width, 6 * rank * rows * columns) if rank < columns else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class SVD(ReducerOptions):
     """Each rank's best low-rank approximation."""
 
     name = "svd"
+    gathers = True
     rank: int = bounded(16, at_least=1)
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_factors(rows, columns, width, self.rank, 2, _SVD_FLOPS * min(rows, columns))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +181,11 @@ class Atomo(ReducerOptions):
     """A sample of each rank's singular triplets. Unbiased."""
 
     name = "atomo"
+    gathers = True
     rank: int = bounded(16, at_least=1)
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_factors(rows, columns, width, self.rank, 2, _SVD_FLOPS * min(rows, columns))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +193,7 @@ class TopK(ReducerOptions):
     """The largest entries of each tensor."""
 
     name = "topk"
+    gathers = True
     for_gradients: ClassVar = {"fraction": 0.2}
     fraction: float | None = bounded(None, above=0, at_most=1)
     """Default: 0.2, or 0.05 inside gossip and DiLoCo."""
@@ -139,15 +202,30 @@ class TopK(ReducerOptions):
     bits: int | None = bounded(None, at_least=1, at_most=16)
     """Round each value to so many bits. Default: leave it."""
 
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        chunk = min(self.chunk or rows * columns, rows * columns)
+        chunks, kept = math.ceil(rows * columns / chunk), max(1, round((self.fraction or 0.05) * chunk))
+        bits = kept * ((chunk - 1).bit_length() + (self.bits or 8 * width)) + (64 if self.bits else 0)
+        return by_entry(rows * columns, chunks * bits / 8, passes=30)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GlobalTopK(ReducerOptions):
     """The largest entries of all tensors together."""
 
     name = "globaltopk"
+    gathers = True
     for_gradients: ClassVar = {"fraction": 0.1}
     fraction: float | None = bounded(None, above=0, at_most=1)
     """Default: 0.1, or 0.05 inside DiLoCo."""
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return TopK(fraction=self.fraction).compressed(rows, columns, width)
+
+    def reduction(self, shapes: Shapes, element_bytes: int, replicas: int) -> Traffic:
+        matrices = [shape for shape in shapes if is_matrix(shape)]
+        joined = [(2, sum(map(math.prod, matrices)) // 2), *(shape for shape in shapes if not is_matrix(shape))]
+        return super().reduction(joined, element_bytes, replicas)._replace(overlaps=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +234,9 @@ class RandomK(ReducerOptions):
 
     name = "randomk"
     fraction: float = bounded(0.25, above=0, at_most=1)
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_entry(rows * columns, self.fraction * rows * columns * width, passes=30)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,12 +248,19 @@ class RandomBlock(ReducerOptions):
     fraction: float | None = bounded(None, above=0, at_most=1)
     """Default: 0.5, or 0.25 inside DiLoCo."""
 
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_entry(rows * columns, (self.fraction or 0.25) * rows * columns * width, passes=12)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sign(ReducerOptions):
     """The mean of the ranks' signs."""
 
     name = "sign"
+    gathers = True
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_entry(rows * columns, rows * columns / 8, passes=20)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,6 +268,10 @@ class SignNorm(ReducerOptions):
     """Signs, times each tensor's mean magnitude."""
 
     name = "signnorm"
+    gathers = True
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_entry(rows * columns, rows * columns / 8, passes=20)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,8 +279,12 @@ class Signum(ReducerOptions):
     """A majority vote on the signs of the ranks' momentum."""
 
     name = "signum"
+    gathers = True
     momentum: float = bounded(0.9, at_least=0, below=1)
     momentum_kind: Literal["heavy_ball", "average", "nesterov"] = "average"
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_entry(rows * columns, rows * columns / 8, passes=20)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,9 +292,15 @@ class QSGD(ReducerOptions):
     """Random rounding to a few levels of the norm. Unbiased."""
 
     name = "qsgd"
+    gathers = True
     levels: int = bounded(7, at_least=1, at_most=32767)
     chunk: int = bounded(256, at_least=1)
     """Each run of so many entries has a norm of its own."""
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        chunk = min(self.chunk, rows * columns)
+        chunk_bytes = chunk * (2 * self.levels).bit_length() / 8 + width
+        return by_entry(rows * columns, math.ceil(rows * columns / chunk) * chunk_bytes, passes=30)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +308,10 @@ class Natural(ReducerOptions):
     """Random rounding to a power of two. Unbiased."""
 
     name = "natural"
+    gathers = True
+
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_entry(rows * columns, rows * columns, passes=50)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,6 +322,12 @@ class HintQuant(ReducerOptions):
     bits: Literal[8, 32] = 8
     rounding: Literal["random", "nearest"] = "random"
 
+    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
+        return by_entry(rows * columns, rows * columns * self.bits / 8, passes=16)
+
+    def rounds(self) -> int:
+        return 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class IntSGD(HintQuant):
@@ -224,6 +336,9 @@ class IntSGD(HintQuant):
     name = "intsgd"
     overflow: Literal["clip", "rescale"] = "clip"
     """What happens to an entry that doesn't fit: it is clipped, or the scale is lowered until all fit."""
+
+    def rounds(self) -> int:
+        return 2 if self.overflow == "rescale" else 1
 
 
 CODECS: list[type[ReducerOptions]] = [TopK, SignNorm, QSGD, Natural, SVD, Atomo]
