@@ -19,7 +19,7 @@ from oddfleet.layouts.protocol import Context, Listener
 from oddfleet.layouts.sharded.budgeting import Budgeting, Storage
 from oddfleet.layouts.sharded.heap import Heap
 from oddfleet.layouts.sharded.rounds import Rounds
-from oddfleet.layouts.sharded.transfers import LANE, Shard
+from oddfleet.layouts.sharded.transfers import Shard, open_lanes
 from oddfleet.layouts.sharded.units import find_units, frozen_apart
 from oddfleet.pieces.buffers import move_buffers
 from oddfleet.pieces.move import Places
@@ -47,7 +47,7 @@ class ShardedLayout(DataLayout):
         self._listener: Listener | None = None
         self._is_resumed = False
         super().__init__(options, context)
-        self._replica.open_lanes({LANE: range(self._replica.size)})
+        open_lanes(self._replica)
         self._passes = _PassesInRounds(self._passes, self._series)
         self._objective.contexts.append(self._following_casts)
 

@@ -14,7 +14,7 @@ from oddfleet.comm.group import Group
 from oddfleet.comm.raw import as_bytes
 from oddfleet.pieces.piece import Piece
 
-LANE = "weights"
+_UP, _DOWN = "weights", "weights, downwards"
 _ALIGNMENT_BYTES = 16
 
 
@@ -30,23 +30,38 @@ class Shard(NamedTuple):
     piece: Piece | None
 
 
+def open_lanes(group: Group) -> None:
+    """Gloo gets one for each direction between two ranks.
+
+    It sends only once it hears that the receiver is ready. On a single connection that word can queue behind the
+    receiver's own payload, and the two directions then take turns.
+    """
+    group.open_lanes(dict.fromkeys([_UP] if group.backend == "nccl" else [_UP, _DOWN], range(group.size)))
+
+
 class Transfer:
     def __init__(self, group: Group, sent: Tensor, sent_sizes: list[int], into_sizes: list[int]) -> None:
         self._group, self._into, self._into_sizes = group, sent, into_sizes
-        self._work: Any = None
-        if group.size > 1:
-            lane = group.lane(LANE)
-            self._into = torch.empty(sum(into_sizes), dtype=torch.uint8, device=lane.device)
-            group.count(sum(sent_sizes) - sent_sizes[group.rank])
-            self._work = lane.all_to_all(self._into, sent.to(lane.device), into_sizes, sent_sizes)
+        self._works: list[Any] = []
+        if group.size == 1:
+            return
+        lane, me = group.lane(_UP), group.rank
+        sent, self._into = sent.to(lane.device), torch.empty(sum(into_sizes), dtype=torch.uint8, device=lane.device)
+        group.count(sum(sent_sizes) - sent_sizes[me])
+        if group.backend == "nccl":
+            self._works = [lane.all_to_all(self._into, sent, into_sizes, sent_sizes)]
+            return
+        below, above = slice(me), slice(me + 1, None)
+        for name, sources, targets in [(_UP, slice(me + 1), slice(me, None)), (_DOWN, above, below)]:
+            (into, received), (part, given) = _of(self._into, into_sizes, sources), _of(sent, sent_sizes, targets)
+            self._works.append(group.lane(name).all_to_all(into, part, received, given))
 
     def is_completed(self) -> bool:
-        return self._work is None or bool(self._work.is_completed())
+        return all(work.is_completed() for work in self._works)
 
     def wait(self) -> None:
-        if self._work is not None:
-            self._group.wait(self._work)
-        self._work = None  # With what was sent.
+        while self._works:  # Each holds what was sent.
+            self._group.wait(self._works.pop())
 
 
 class Gather(Transfer):
@@ -108,6 +123,12 @@ class Reduce(Transfer):
             sums.append((piece, parts.sum(0).view(tensor.shape).to(tensor.device)))
             start += tensor.nbytes
         return sums
+
+
+def _of(message: Tensor, sizes: list[int], ranks: slice) -> tuple[Tensor, list[int]]:
+    """The part of a message that belongs to a run of ranks, and its sizes by rank."""
+    start, chosen = sum(sizes[: ranks.start or 0]), range(len(sizes))[ranks]
+    return message[start : start + sum(sizes[ranks])], [size * (rank in chosen) for rank, size in enumerate(sizes)]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
