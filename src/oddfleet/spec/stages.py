@@ -24,7 +24,7 @@ from oddfleet.spec.text import format_bytes
 _MICROBATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _ALL_ORDERS, _SIMULATED_ORDERS = 4, 3
 _EXPOSED = 0.1  # About this part of a cut's transfers is not hidden: the first, the last, and the copying of all.
-_DOUBT = 0.1
+_DOUBT = 0.15
 _UNEQUAL = 0.01  # What microbatches of two sizes cost: a second capture, and a schedule that fits neither.
 _WORTH_MORE = 0.995  # More microbatches, or another order, must gain more than noise.
 

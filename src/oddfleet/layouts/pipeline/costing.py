@@ -34,7 +34,10 @@ def make_chain(
         slowest = [
             max(some, key=lambda report: numpy.sum(report[0])) for some in (reports[p::size] for p in range(size))
         ]
-        seconds, overheads = [numpy.array(report[0]) for report in slowest], [report[1] for report in slowest]
+        seconds = [numpy.array(report[0]) for report in slowest]
+        # A difference of two timings is noisy, and as a fraction it is much the same on all devices of one type.
+        types = [member.device.partition(":")[0] for member in group.members]
+        overheads = [min(r[1] for r, other in zip(reports, types, strict=True) if other == own) for own in types[:size]]
         for a, b in itertools.combinations(range(size), 2):
             link = context.probe.link(a, b)
             latencies[a, b] = latencies[b, a] = link.latency_seconds

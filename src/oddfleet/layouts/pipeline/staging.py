@@ -10,7 +10,7 @@ from typing import Any, Self
 from oddfleet.spec.stages import Chain, Stages, busy_seconds, choose_stages, likely_seconds, step_seconds
 from oddfleet.spec.text import format_bytes, format_table
 
-_SETTLING_STEPS = 3  # The first is slow for reasons of its own.
+_SETTLING_STEPS = 4  # The first is slow for reasons of its own.
 _WINDOW_STEPS = 6
 _DRIFT = 1.1
 _GAIN_A_MOVE, _PAYBACK_STEPS = 0.04, 50
@@ -51,7 +51,7 @@ class Staging:
         settles = self._steps == _SETTLING_STEPS
         if not settles and not (len(self._slowness) == _WINDOW_STEPS and self._has_drifted()):
             return False
-        if settles:  # The timing before the first step is a third opinion on how the ranks compare.
+        if settles:  # The timing before the first step is one more opinion on how the ranks compare.
             self._slowness.append([statistics.fmean(map(statistics.fmean, self._slowness))] * len(seconds))
         self.chain = self.chain.scaled([statistics.median(column) for column in zip(*self._slowness, strict=True)])
         self._slowness.clear()
