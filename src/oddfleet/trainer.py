@@ -13,10 +13,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from oddfleet.checkpoint.checkpoints import Checkpoints
 from oddfleet.checkpoint.export import export_model
-from oddfleet.checkpoint.load import load_checkpoint
 from oddfleet.checkpoint.recipe import make_recipe
-from oddfleet.checkpoint.save import save_checkpoint
 from oddfleet.checkpoint.state import Progress, Traffic, TrainingState
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.collectives import require_same
@@ -148,7 +147,7 @@ class Trainer:
                 self._positions = Positions()
                 self._traffic = Traffic()
                 self._inspection = Inspection(group, replica, settings.sync, holdings, self._update)
-                self._recorder = Recorder(group, run_dir, probe.fleet)
+                self._recorder = Recorder(group, run_dir, probe.fleet, str(settings.sync))
                 undo.callback(self._recorder.close)
                 self._tracer = Tracer(group)
                 seed = derive_seed(checksum(torch.get_rng_state()), list(holdings.parameters))
@@ -168,6 +167,8 @@ class Trainer:
                 )
                 self._synced_at: float | None = None
                 self._evaluators = group
+                self._checkpoints = Checkpoints(group)
+                undo.callback(self._checkpoints.close)
             self._undo, self._failed = undo.pop_all(), False
 
     @property
@@ -286,18 +287,33 @@ class Trainer:
             self._state.weights.load_state_dict(state)
             self._sync.load_state_dict({})
 
-    def save(self, folder: Folder, extra: Any = None) -> None:
-        """Write a checkpoint on the main rank's disk, with that rank's `extra`: tensors and JSON values."""
+    def save(self, folder: Folder, extra: Any = None, *, background: bool = False) -> None:
+        """Write a checkpoint, on two machines if they share no disk. The main rank's `extra` holds tensors and JSON.
+
+        With `background`, training goes on. `save`, `load`, `checkpoints`, `close` and the process's exit wait for it.
+        """
         with self._group.call("save"):
             self._settle()
-            save_checkpoint(self._group, self._state, Path(folder), extra, self._recipe)
+            self._checkpoints.save(self._state, Path(folder), extra, self._recipe, background=background)
 
     def load(self, folder: Folder) -> Any:
         """Resume from a checkpoint that any rank can read, whatever fleet wrote it. Returns its `extra`."""
         with self._group.call("load"):
-            extra = load_checkpoint(self._group, self._state, Path(folder))
+            extra = self._checkpoints.load(self._state, Path(folder))
             self._recorder.rewind()
             return extra
+
+    def checkpoints(self, folder: Folder, pattern: str = "*") -> list[Path]:
+        """The complete checkpoints inside `folder` on any machine, oldest first, of the run that saved last."""
+        with self._group.call("checkpoints"):
+            self._settle()
+            return self._checkpoints.find(Path(folder), pattern)
+
+    def prune(self, folder: Folder, keep: int, *, pattern: str = "*", spare: Iterable[Folder] = ()) -> None:
+        """Remove this run's checkpoints inside `folder` on every machine, but for the newest `keep` and `spare`."""
+        with self._group.call("prune"):
+            self._settle()
+            self._checkpoints.prune(self._state.progress.run, Path(folder), keep, pattern, spare)
 
     def export(self, folder: Folder, *, weights: WeightsName = None) -> None:
         """Write weights that load without oddfleet: `save_pretrained`'s files, or else `model.safetensors`."""
@@ -360,6 +376,7 @@ class Trainer:
         with meter.phase("sync"):
             for fleet_tallies in sync.conclude(tallies, applied.updated, state):
                 self._planner.observe(fleet_tallies)
+                self._recorder.observe(fleet_tallies)
         progress.batches += 1
         diagnostics = self._scale.diagnostics() | sync.diagnostics(detailed) | layout.diagnostics() | figures
         if count:
@@ -390,7 +407,7 @@ class Trainer:
         with self._private("step", progress.batches):
             tally = self._layout.backward(rows, split, trained, factor, sync)
         tally.fingerprint, tally.lead_seconds = marks, self._synced_at and start - self._synced_at
-        self._synced_at = group.working_seconds()
+        tally.totals, self._synced_at = self._recorder.totals, group.working_seconds()
         meter.add(forward=tally.forward_seconds, backward=self._synced_at - start - tally.forward_seconds)
         with meter.phase("sync"):
             tallies = sync.finish(tally)
