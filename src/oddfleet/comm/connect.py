@@ -1,26 +1,27 @@
-"""Finding the other ranks: through the default process group, else torchrun's variables, else there are none."""
+"""Finding the other ranks: through the default process group, else torchrun's variables, else there are none.
+
+They meet at a store, compare their versions, choose their addresses, and open a line between each two. What goes wrong
+on one rank is raised on all, with the hosts that it concerns.
+"""
 
 import functools
-import json
 import os
 import socket
-from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from oddfleet.comm.address import own_address
+from oddfleet.comm.address import LOOPBACK, Way, address_among, interface_of, is_loopback, named_address, way_to
 from oddfleet.comm.device import choose_device
 from oddfleet.comm.group import Group
 from oddfleet.comm.lane import Lane
-from oddfleet.comm.lines import Door, Lines, open_lines
+from oddfleet.comm.lines import OPEN_PORTS, Door, Lines, NoLine, open_lines
+from oddfleet.comm.meeting import Meeting
 from oddfleet.comm.mesh import Member, Mesh, Route
+from oddfleet.comm.store import find_venue
 from oddfleet.comm.timeline import Timeline
-from oddfleet.spec.errors import Error, PeerError
-
-_LINE_SECONDS = 45
-_stores: dict[str, dist.Store] = {}  # Kept for the life of the process, which may be the store's host.
+from oddfleet.comm.versions import Versions, mismatch, own_versions
+from oddfleet.spec.errors import Error
 
 
 def connect(timeout_seconds: float = 600, present: torch.device | None = None) -> Group:
@@ -31,65 +32,87 @@ def connect(timeout_seconds: float = 600, present: torch.device | None = None) -
     if size == 1:
         return Group(Mesh(0, [me], Lines({}), None, timeout_seconds), device, _backend([me]))
 
-    store, rank = _store(timeout_seconds)
-    # Ranks make their groups in the same order, so the n-th of each belong together.
-    store = dist.PrefixStore(f"oddfleet/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    store = dist.PrefixStore(str(store.add(f"groups/{rank}", 1)), store)
-
-    def meet(topic: str, value: object) -> list[Any]:
-        return _meet(dist.PrefixStore(topic, store), rank, size, value, timeout_seconds)
-
-    members = [Member(*entry) for entry in meet("member", me)]
-    backend = _backend(members)
-    main_host = os.environ.get("MASTER_ADDR")
-    address = own_address(main_host, one_host=not main_host and all(member.host == me.host for member in members))
+    venue = find_venue(size, timeout_seconds)
+    meeting, rank = Meeting(venue, size), venue.rank
+    members = _join(meeting, me, timeout_seconds)
     try:
-        lines = open_lines(rank, address, lambda door: [Door(*entry) for entry in meet("door", door)], _LINE_SECONDS)
-    except OSError as error:
-        raise Error(
-            f"Rank {rank} ({me.host}, {address}) could not connect: {error}. Ranks must reach each other on any TCP "
-            "port. If a host has several interfaces, set GLOO_SOCKET_IFNAME to the one that reaches the others."
-        ) from None
-
-    members = [member._replace(address=own) for member, own in zip(members, meet("address", address), strict=True)]
+        backend = _backend(members)
+    except Error as error:
+        meeting.refuse(str(error))
+    address = _choose_address(meeting, venue.host)
+    lines, doors = _open_lines(meeting, address)
+    members = [member._replace(address=door.address) for member, door in zip(members, doors, strict=True)]
+    if backend == "nccl" and (interface := interface_of(address)):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 
     def open_lane(name: str, route: Route, timeline: Timeline) -> Lane:
         gpu, ranks = device if backend == "nccl" and not route.on_host else None, route.ranks
         record = functools.partial(timeline.transfer, name.rpartition("/")[0])
-        return Lane(dist.PrefixStore(name, store), ranks.index(rank), len(ranks), address, gpu, timeout_seconds, record)
+        store = dist.PrefixStore(name, meeting.store)
+        return Lane(store, ranks.index(rank), len(ranks), address, gpu, timeout_seconds, record)
 
     return Group(Mesh(rank, members, lines, open_lane, timeout_seconds), device, backend)
 
 
-def _store(timeout_seconds: float) -> tuple[dist.Store, int]:
-    if dist.group.WORLD is not None:
-        return dist.group.WORLD.get_group_store(), dist.get_rank()
-    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
-        raise Error(f"WORLD_SIZE is set, but not {', '.join(missing)}. Start with `oddfleet run` or torchrun.")
-    where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-    if where not in _stores:
-        try:
-            _stores[where] = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))[0]
-        except dist.DistError as error:
-            raise Error(f"The ranks did not meet at {where}: {error} Check that every rank was started.") from None
-    return _stores[where], int(os.environ["RANK"])
+def _join(meeting: Meeting, me: Member, timeout_seconds: float) -> list[Member]:
+    """Every later version must understand this much of the first message: the host, and the two versions."""
+    hellos = meeting.join({"host": me.host, **own_versions()._asdict(), "member": me}, timeout_seconds)
+    for rank, hello in enumerate(hellos):
+        if not isinstance(hello, dict):
+            meeting.refuse(f"Rank {rank} ({hello[0]}) has an older oddfleet. Install the same one on every machine.")
+    meeting.hosts = [hello["host"] for hello in hellos]
+    versions = [Versions(hello["oddfleet"], hello["torch"], hello.get("may_mix_torch", False)) for hello in hellos]
+    if problem := mismatch(versions, [meeting.name(rank) for rank in range(len(hellos))]):
+        meeting.refuse(problem)
+    return [Member(*hello["member"]) for hello in hellos]
 
 
-def _meet(store: dist.Store, rank: int, size: int, value: object, timeout_seconds: float) -> list[Any]:
-    keys = [str(peer) for peer in range(size)]
+def _choose_address(meeting: Meeting, store_host: str | None) -> str:
+    """The interface that the user named, else the one that routes to the main rank."""
+    main, own = store_host or meeting.hosts[0], meeting.hosts[meeting.rank]
+    named, way, problem = None, None, ""
     try:
-        store.set(keys[rank], json.dumps(value))
-        try:
-            store.wait(keys, timedelta(seconds=timeout_seconds))
-        except RuntimeError:
-            if absent := [key for key in keys if not store.check([key])]:
-                raise PeerError(
-                    f"Rank {', '.join(absent)} did not join within {timeout_seconds:g} s. Create the trainer on "
-                    "every rank, or raise `timeout`."
-                ) from None
-        return [json.loads(store.get(key)) for key in keys]
-    except dist.DistError as error:
-        raise PeerError(f"The host of the ranks' store, usually rank 0, went away while they met: {error}") from None
+        if named := named_address():
+            way = Way(named, not is_loopback(named))
+        elif store_host is None and set(meeting.hosts) == {own}:
+            way = Way(LOOPBACK, False)
+        elif not (way := way_to(main) or way_to(own if meeting.rank else LOOPBACK)):
+            problem = f"No route leads to {main}. Set GLOO_SOCKET_IFNAME to the interface that reaches the others."
+    except Error as error:
+        problem = str(error)
+    reports = meeting.share("address", [way, problem])
+    for rank, (_, theirs) in enumerate(reports):
+        if theirs:
+            meeting.refuse(f"On rank {meeting.name(rank)}: {theirs}")
+    assert way is not None
+    return named or address_among(way, [Way(*each) for each, _ in reports])
+
+
+def _open_lines(meeting: Meeting, address: str) -> tuple[Lines, list[Door]]:
+    doors: list[Door] = []
+
+    def meet(door: Door) -> list[Door]:
+        doors.extend(Door(*entry) for entry in meeting.share("door", door))
+        return doors
+
+    lines, failure = None, None
+    try:
+        lines = open_lines(meeting.rank, address, meet)
+    except NoLine as error:
+        failure = error.args
+    except OSError as error:
+        raise Error(f"Rank {meeting.name(meeting.rank)} can't listen at {address}: {error}.") from None
+    if failures := [each for each in meeting.share("lines", failure) if each]:
+        if lines:
+            lines.close()
+        # A caller knows why it failed, and a listener only that nobody came.
+        caller, listener, reason = min(failures, key=lambda each: not each[2])
+        meeting.refuse(
+            f"Rank {meeting.name(caller)} at {doors[caller].address} can't reach rank {meeting.name(listener)} at "
+            f"{doors[listener].address}, port {doors[listener].port}: {reason or 'no call arrived'}. {OPEN_PORTS}"
+        )
+    assert lines is not None
+    return lines, doors
 
 
 def _identity(device: torch.device) -> str:

@@ -21,6 +21,12 @@ from typing import Any, NamedTuple
 _FRAME = struct.Struct("!II")  # The lengths of a message's head and body.
 _GREETING = struct.Struct("!16sI")  # The listener's token, and the caller's rank.
 _GREETING_SECONDS = 5
+_OPENING_SECONDS = 20
+
+OPEN_PORTS = (
+    "Ranks must reach each other on any TCP port, in both directions. Check the firewalls, and put machines behind NAT "
+    "on one VPN. If an address is on the wrong network, name the right interface in GLOO_SOCKET_IFNAME there."
+)
 
 # The kernel answers for a process that is busy or stopped, so only a host that has vanished falls silent.
 _SILENT_HOST = {
@@ -143,21 +149,29 @@ class Door(NamedTuple):
     token: str
 
 
-def open_lines(rank: int, address: str, meet: Callable[[Door], Sequence[Door]], seconds: float) -> Lines:
+class NoLine(Exception):
+    """Its arguments: the rank that calls, the rank that listens, and the caller's reason if this is the caller."""
+
+
+def open_lines(rank: int, address: str, meet: Callable[[Door], Sequence[Door]]) -> Lines:
     """Connect all ranks to each other. `meet` publishes this rank's door and returns every rank's."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     sockets: dict[int, socket.socket] = {}
     with socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN) as listener:
         token = secrets.token_bytes(16)
         doors = meet(Door(address, listener.getsockname()[1], token.hex()))
-        listener.settimeout(seconds)
+        deadline = time.monotonic() + _OPENING_SECONDS
+
+        def seconds_left() -> float:
+            return max(deadline - time.monotonic(), 0.1)
+
         try:
             for peer, door in enumerate(doors[:rank]):
-                awaited = peer
-                sockets[peer] = socket.create_connection((door.address, door.port), seconds)
+                sockets[peer] = socket.create_connection((door.address, door.port), seconds_left())
                 sockets[peer].sendall(_GREETING.pack(bytes.fromhex(door.token), rank))
             while missing := [peer for peer in range(rank + 1, len(doors)) if peer not in sockets]:
-                awaited = missing[0]
+                peer = missing[0]
+                listener.settimeout(seconds_left())
                 caller, _ = listener.accept()
                 if (greeted := _greet(caller, token)) in missing:
                     sockets[greeted] = caller
@@ -166,7 +180,8 @@ def open_lines(rank: int, address: str, meet: Callable[[Door], Sequence[Door]], 
         except OSError as error:
             for opened in sockets.values():
                 opened.close()
-            raise ConnectionError(f"no line to rank {awaited} at {doors[awaited].address}: {error}") from None
+            reason = error.strerror or "it doesn't answer"
+            raise (NoLine(rank, peer, reason) if peer < rank else NoLine(peer, rank, "")) from None
     return Lines(sockets)
 
 

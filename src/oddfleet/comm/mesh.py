@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from torch.distributed import Work
 
 from oddfleet.comm.lane import Lane, abort_lanes
-from oddfleet.comm.lines import Door, Line, Lines, Message, open_lines
+from oddfleet.comm.lines import OPEN_PORTS, Door, Line, Lines, Message, NoLine, open_lines
 from oddfleet.comm.timeline import Timeline
 from oddfleet.spec.errors import Error, PeerError, Retry
 
@@ -102,9 +102,10 @@ class Mesh:
             return open_lane(f"{doors[0].token}/{name}", Route(route.ranks, on_host=True), timeline)
 
         try:
-            lines = open_lines(self.rank, self.members[self.rank].address, meet, 30)
-        except OSError as error:
-            self._explain(f"More lines could not be opened: {error}", _NEWS_SECONDS)
+            lines = open_lines(self.rank, self.members[self.rank].address, meet)
+        except NoLine as error:
+            caller, listener = map(self.name, error.args[:2])
+            self._explain(f"Rank {caller} could not open another line to rank {listener}.", _NEWS_SECONDS)
         return Mesh(self.rank, self.members, lines, open_on_host, self.timeout_seconds)
 
     def audience(self, ranks: Sequence[int]) -> str:
@@ -126,7 +127,7 @@ class Mesh:
             try:
                 self.lanes[name] = self._open_lane(f"{name}/{self.failures}", route, self.timeline)
             except RuntimeError as error:
-                self._explain(f"The lanes could not be opened: {error}", _NEWS_SECONDS)
+                self._explain(f"The lanes could not be opened: {error}. {OPEN_PORTS}", _NEWS_SECONDS)
         # Or a rank that fails next would tear down a lane that another is still opening.
         self._exchange(ranks, "the opened lanes", None)
 
