@@ -6,8 +6,7 @@ import types
 import torch
 from torch import nn
 
-from oddfleet.checkpoint.load import load_checkpoint
-from oddfleet.checkpoint.save import save_checkpoint
+from oddfleet.checkpoint.checkpoints import Checkpoints
 from oddfleet.checkpoint.state import Progress, TrainingState
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.connect import connect
@@ -67,11 +66,11 @@ def test_weights_optimizer_state_and_the_average_follow_any_cut(tmp_path):
         for index, cut in enumerate(CUTS):
             state = make_state(group, *cut)
             if index:
-                load_checkpoint(group, state, tmp_path)
+                Checkpoints(group).load(state, tmp_path)
                 assert state.sync.state.tolist() == [group.rank]
             step(state), step(reference)
             state.sync.state = torch.tensor([group.rank])
-            save_checkpoint(group, state, tmp_path, None, None)
+            Checkpoints(group).save(state, tmp_path, None, None)
     assert_alike(state, reference)
 
 

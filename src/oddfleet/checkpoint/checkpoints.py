@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from oddfleet.checkpoint.background import Background
+from oddfleet.checkpoint.background import Background, wait_for_folder
 from oddfleet.checkpoint.catalogue import find_checkpoints, prune_checkpoints
 from oddfleet.checkpoint.load import load_checkpoint
 from oddfleet.checkpoint.save import Save, begin_save, finish_save
@@ -38,23 +38,23 @@ class Checkpoints:
     def save(
         self, state: TrainingState, folder: Path, extra: Any, recipe: Recipe | None, *, background: bool = False
     ) -> None:
-        self._wait()
+        self._wait(folder)
         save = begin_save(self._group, state, folder, extra, recipe, self._history)
         if self._may_stage(save, background):
             staged = dataclasses.replace(save, pieces=self._staging.copy(save.pieces))
             self._background.connect()
-            self._background.start("save", f"Saving {folder}", functools.partial(self._finish, staged, trim=False))
+            self._background.start("save", folder, functools.partial(self._finish, staged, trim=False))
         else:
             self._finish(save, self._group, trim=True)
             self._wait()
 
     def load(self, state: TrainingState, folder: Path) -> Any:
-        self._wait()
+        self._wait(folder)
         return load_checkpoint(self._group, state, folder, self._history)
 
     def find(self, folder: Path, pattern: str) -> list[Path]:
         _check_pattern(pattern)
-        self._wait()
+        self._wait(folder)
         return [folder / found.name for found in find_checkpoints(self._group, folder, pattern)]
 
     def prune(self, run: str, folder: Path, keep: int, pattern: str, spare: Iterable[str | os.PathLike[str]]) -> None:
@@ -68,8 +68,9 @@ class Checkpoints:
             prune_checkpoints, run=run, folder=folder.absolute(), keep=keep, pattern=pattern, spare=names
         )
         if self._background.pending:
-            self._background.start("prune", f"Pruning {folder}", job)
+            self._background.start("prune", folder, job)
         else:
+            self._wait(folder)
             job(self._group)
 
     def close(self) -> None:
@@ -87,8 +88,10 @@ class Checkpoints:
     def _finish(self, save: Save, group: Group, *, trim: bool) -> None:
         self._obstacle = finish_save(group, save, self._history, trim=trim)
 
-    def _wait(self) -> None:
+    def _wait(self, folder: Path | None = None) -> None:
         self._background.wait()
+        if folder:
+            wait_for_folder(folder)
         if self._obstacle:
             self._warn_once("one copy", f"Only the main rank has a copy of the checkpoint. {self._obstacle}")
 

@@ -28,9 +28,8 @@ from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import Manifest
 
 
-def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: History | None = None) -> Any:
+def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: History) -> Any:
     """Returns the checkpoint's `extra`. One that is refused changes nothing."""
-    history = history or state.history
     source, manifest, reader = open_newest(group, folder)
     offer = None
     if manifest and reader:

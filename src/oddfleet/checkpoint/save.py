@@ -44,10 +44,6 @@ class Save:
     """The keepers that have no earlier file of the frozen weights to share."""
 
 
-def save_checkpoint(group: Group, state: TrainingState, folder: Path, extra: Any, recipe: Recipe | None) -> None:
-    finish_save(group, begin_save(group, state, folder, extra, recipe, state.history), state.history)
-
-
 def begin_save(
     group: Group, state: TrainingState, folder: Path, extra: Any, recipe: Recipe | None, history: History
 ) -> Save:

@@ -89,7 +89,6 @@ class TrainingState:
     layout: Stateful
     repeats_plan: bool
     """Whether a resumed run keeps what the layout had measured, as fixed shares and a sync's state need."""
-    history: History = dataclasses.field(default_factory=History)
 
     def groups(self) -> list[list[list[str]]]:
         """The parameters in each group of each optimizer."""
