@@ -18,47 +18,42 @@ from oddfleet.checkpoint.export import export_model
 from oddfleet.checkpoint.recipe import make_recipe
 from oddfleet.checkpoint.state import Progress, Traffic, TrainingState
 from oddfleet.checkpoint.weights import Weights
-from oddfleet.comm.collectives import require_same
 from oddfleet.comm.connect import connect
 from oddfleet.comm.raw import checksum
 from oddfleet.data.batches import Batches, Positions, for_evaluation
 from oddfleet.data.collate import collate_rows
-from oddfleet.data.loading import Source
-from oddfleet.layouts.choose import make_layout
-from oddfleet.layouts.protocol import Context
-from oddfleet.pieces.average import Average
-from oddfleet.pieces.fill.filler import Filler
-from oddfleet.pieces.holdings import Holdings
+from oddfleet.data.loading import Portion, Source
+from oddfleet.layouts.protocol import Layout
 from oddfleet.pieces.piece import Piece
-from oddfleet.pieces.scale import GradientScale, autocast_dtype
-from oddfleet.pieces.start import Claim, check_model, start_alike
-from oddfleet.pieces.update import Update
+from oddfleet.pieces.scale import GradientScale
+from oddfleet.pieces.start import check_model
+from oddfleet.planner.arrangement import Arrangement
+from oddfleet.planner.identity import Identity
+from oddfleet.planner.pilot import Pilot
 from oddfleet.planner.planner import Planner
-from oddfleet.probe.instruments import Instruments
-from oddfleet.probe.memory import free_host_bytes, measure_budgets
+from oddfleet.planner.setup import make_means
+from oddfleet.probe.memory import free_host_bytes
 from oddfleet.reducers.protocol import Reducer
-from oddfleet.report.inspection import Inspection
 from oddfleet.report.meter import Meter
 from oddfleet.report.recorder import Recorder
 from oddfleet.report.trace import Tracer
 from oddfleet.rows.batch import Batch, read_batch
-from oddfleet.rows.default_loss import DefaultLoss
 from oddfleet.rows.fingerprint import fingerprint, require_same_batch
 from oddfleet.rows.generators import derive_seed, private_generators
 from oddfleet.rows.join import padding_of
-from oddfleet.rows.loss import LossFunction, Objective
-from oddfleet.rows.memory import RowLimit
+from oddfleet.rows.loss import LossFunction
 from oddfleet.rows.modes import eval_mode
 from oddfleet.spec.errors import Error, PeerError
 from oddfleet.spec.manifest import Recipe
 from oddfleet.spec.options import Options
 from oddfleet.spec.plan import Plan
+from oddfleet.spec.plan_file import fetch_plan
 from oddfleet.spec.results import Evaluation, StepResult
-from oddfleet.spec.settings import check_timeout, read_settings
+from oddfleet.spec.settings import check_timeout, placed_by, read_settings
 from oddfleet.spec.shares import Split
 from oddfleet.spec.syncs import Exact
 from oddfleet.spec.tally import Tally, mean_loss, mean_metrics, total_count
-from oddfleet.sync.choose import make_sync
+from oddfleet.sync.protocol import Sync
 
 Folder = str | os.PathLike[str]
 WeightsName = Literal["ema", "local"] | None
@@ -72,7 +67,7 @@ class Trainer:
         optimizer: An optimizer whose `step` takes no argument, or a list of them.
         loss: `loss(model, batch)` returns `mean`, `(mean, count)` or a `Loss`. Default: `model(**batch).loss`.
         layout: Where parameters and work go: `"auto"`, `"data"`, `"sharded"`, `"pipeline"`, `"experts"`, `"spmd"`,
-            or a `Plan`.
+            a `Plan` or a plan's file. `"auto"` chooses the fastest exact plan that fits.
         sync: How replicas agree: `"exact"`, a lossy method such as `"powersgd:rank=4"`, or a `Reducer`.
         shares: Each rank's fixed part of the work, such as `(3, 1, 0)`. Default: measured, and followed.
         scheduler: A scheduler, or a list of them, stepped after every update and saved in checkpoints.
@@ -94,7 +89,7 @@ class Trainer:
         optimizer: Optimizer | Sequence[Optimizer],
         loss: LossFunction | None = None,
         *,
-        layout: str | Options | Plan = "auto",
+        layout: str | os.PathLike[str] | Options | Plan = "auto",
         sync: str | Options | Reducer = "exact",
         shares: Sequence[float] | None = None,
         scheduler: Any = None,
@@ -114,72 +109,50 @@ class Trainer:
         with contextlib.ExitStack() as undo:
             undo.callback(group.close)
             with group.call("Trainer"):
-                settings = read_settings(group.size, layout, sync, shares, clip_norm, clip_value, microbatch_size, ema)
+                layout = fetch_plan(layout, group.rank, group.exchange)
                 check_model(model, group.size)
-                if not callable(loss) and loss is not None:
-                    raise Error(f"loss must be a function of the model and a batch, not a {type(loss).__name__}.")
-                facts = settings.common() | {"precision": str(precision)}
-                require_same(group, "their arguments", facts, "Give the trainer the same ones on every rank.")
-                size = settings.layout.replica_size(group.size)
-                first_rank = group.rank - group.rank % size
-                replica = self._replica = group.among(range(first_rank, first_rank + size))
-                objective = Objective(model, loss or DefaultLoss(), group.device, autocast_dtype(precision))
-                self._update = Update(group, replica, optimizer, scheduler, settings.clip_norm, settings.clip_value)
-                optimizers, average = self._update.optimizers, Average(settings.ema) if settings.ema else None
-
-                filler = Filler(group, model, weights, init)
-                undo.callback(Claim(model).release)
-                holdings = self._holdings = Holdings(group, replica, model, optimizers, average, filler)
-                undo.callback(holdings.release)
-                start_alike(group, model, optimizers, filler.names)
-
-                limit, budgets = RowLimit(settings.microbatch_size), measure_budgets(group, memory, model.parameters())
-                probe = Instruments(group, objective, holdings, limit, budgets[group.rank], memory is not None)
-                stateless = isinstance(settings.sync, Exact)
-                may_move = stateless or replica is group
-                context = Context(group, replica, objective, limit, holdings, probe, settings.shares, budgets, may_move)
-                self._model, self._layout = model, make_layout(settings.layout, context)
-                undo.callback(self._layout.close)
-                self._sync = make_sync(settings.sync, group, replica, self._layout)
-
-                self._planner = Planner(context, settings.layout, self._layout, self._sync.sends_gradients)
-                self._scale = GradientScale(dynamic=precision == "fp16")
-                self._positions = Positions()
-                self._traffic = Traffic()
-                self._inspection = Inspection(group, replica, settings.sync, holdings, self._update)
-                self._recorder = Recorder(group, run_dir, probe.fleet, str(settings.sync))
-                undo.callback(self._recorder.close)
-                self._tracer = Tracer(group)
-                seed = derive_seed(checksum(torch.get_rng_state()), list(holdings.parameters))
-                self._state = TrainingState(
-                    Weights(group, model, holdings),
-                    optimizers,
-                    self._update.schedulers,
-                    average,
-                    Progress(*group.exchange("the end", [secrets.token_hex(8), seed])[0]),
-                    {"positions": self._positions},
-                    {"gradient_scale": self._scale, "traffic": self._traffic},
-                    settings.sync.method(),
-                    self._sync,
-                    settings.placement_name(),
-                    self._layout,
-                    repeats_plan=settings.shares is not None or not stateless,
+                identity, given = Identity(group, model), layout if isinstance(layout, Plan) else None
+                if given:
+                    identity.check(given)
+                settings = read_settings(group.size, layout, sync, shares, clip_norm, clip_value, microbatch_size, ema)
+                means = self._means = make_means(
+                    group,
+                    undo,
+                    settings,
+                    model,
+                    loss=loss,
+                    optimizer=optimizer,
+                    scheduler=scheduler,
+                    precision=precision,
+                    memory=memory,
+                    weights=weights,
+                    init=init,
                 )
+                self._model, self._holdings, self._update = model, means.holdings, means.update
+                self._pilot = Pilot(means, identity, given if shares is None else None)
+                undo.callback(self._pilot.close)
+                self._scale = GradientScale(dynamic=precision == "fp16")
+                self._positions, self._traffic = Positions(), Traffic()
+                self._recorder = Recorder(group, run_dir, means.instruments.fleet, str(settings.sync))
+                undo.callback(self._recorder.close)
+                self._tracer, self._weights = Tracer(group), Weights(group, model, means.holdings)
+                seed = derive_seed(checksum(torch.get_rng_state()), list(means.holdings.parameters))
+                self._progress = Progress(*group.exchange("the end", [secrets.token_hex(8), seed])[0])
                 self._synced_at: float | None = None
                 self._evaluators = group
                 self._checkpoints = Checkpoints(group)
                 undo.callback(self._checkpoints.close)
-            self._undo, self._failed = undo.pop_all(), False
+            self._undo, self._may_talk = undo.pop_all(), True
 
     @property
     def plan(self) -> Plan:
         """The plan in force. Before the first batch, nothing in it is measured."""
-        return self._planner.plan()
+        return self._pilot.plan()
 
     @property
     def steps(self) -> int:
         """The number of updates so far. Skipped steps don't count, except under gossip and DiLoCo."""
-        return self._state.progress.steps
+        return self._progress.steps
 
     @property
     def is_main(self) -> bool:
@@ -187,17 +160,18 @@ class Trainer:
 
     def step(self, batch: Any) -> StepResult:
         """One update from a global batch, which is the same on every rank, or from one of `batches`."""
-        group, progress = self._group, self._state.progress
+        group, progress = self._group, self._progress
         with group.call(f"step {progress.steps + 1}"), self._tracer.step(progress.steps + 1), torch.enable_grad():
             rows = read_batch(batch)
             self._recorder.begin(progress.run, progress.steps)
             if self._planner.profile is None:
-                self._prepare(rows)
+                with self._private("rehearsal"):
+                    self._pilot.prepare(rows, functools.partial(self._rehearse, rows))
             split = self._split_of(rows, training=True)
             result = self._step(rows, split, self._holdings.trained())
             self._positions.passed(rows)
             self._traffic.add(result.bytes_sent, result.diagnostics["messages_sent"])
-            self._recorder.step(progress.steps, result, split, self._planner.plan)
+            self._recorder.step(progress.steps, result, split, self._pilot.plan)
         return result
 
     def batches(
@@ -217,20 +191,22 @@ class Trainer:
         Their order and any augmentation depend on `seed` alone. With `epochs=None` they don't end.
         """
         with self._group.call("batches"):
-            source = Source(dataset, batch_size, shuffle, drop_last, seed, collate or collate_rows, self._planner.taker)
-            return Batches(self._group, source, epochs, workers, self._positions, self._split)
+            source = Source(dataset, batch_size, shuffle, drop_last, seed, collate or collate_rows)
+            return Batches(self._group, source, epochs, workers, self._positions, self._portion)
 
     def evaluate(self, batches: Iterable[Any], *, weights: WeightsName = None) -> Evaluation:
         """The loss and metrics over every row exactly once, in eval mode."""
-        group, progress = self._group, self._state.progress
+        group, progress = self._group, self._progress
 
         def attempt(rows: Batch) -> list[Tally]:
-            tally = self._layout.evaluate(rows, self._split_of(rows, training=False), self._evaluators)
+            peers = self._arrangement.at_work(self._evaluators)
+            tally = self._layout.evaluate(rows, self._split_of(rows, training=False), peers)
             tally.fingerprint = fingerprint(self._evaluators, rows)
             return [Tally(**fields) for fields in self._evaluators.exchange("the end of a batch", vars(tally))]
 
         with group.call("evaluate"), self._inferring(), contextlib.ExitStack() as stack:
-            if self._planner.profile is None and self._layout.rows_by_replica:
+            self._pilot.place_somehow()
+            if self._planner.profile is None and self._arrangement.rows_by_replica:
                 # The layout may plan on its first batch, and pieces must not move while other weights stand in them.
                 first = list(itertools.islice(rest := for_evaluation(batches), 1))
                 batches = batches if isinstance(batches, Batches) else itertools.chain(first, rest)
@@ -258,17 +234,24 @@ class Trainer:
 
     def predict(self, batch: Any, call: Callable[[Any, Any], Any] | None = None, *, weights: WeightsName = None) -> Any:
         """`call(model, batch)` for all rows in order, in eval mode, on every rank. Default: the model's output."""
-        group, progress = self._group, self._state.progress
-        with group.call("predict"), self._using(weights), self._inferring():
+        group, progress = self._group, self._progress
+        with group.call("predict"), contextlib.ExitStack() as stack, self._inferring():
+            self._pilot.place_somehow()
+            stack.enter_context(self._using(weights))
             rows = read_batch(batch)
             marks, sizes = zip(*group.exchange("the batch", [fingerprint(group, rows), rows.row_sizes]), strict=True)
             require_same_batch(group, marks, "to predict")
             padding = padding_of(self._model) if all(each == sizes[0] for each in sizes) else None
-            split, peers = self._split_of(rows, training=False), self._evaluators
+            split, arrangement = self._split_of(rows, training=False), self._arrangement
             progress.predictions += 1
             with self._private("prediction", progress.predictions):
-                attempt = functools.partial(self._layout.predict, rows, split, peers, call or _output, padding)
-                return peers.retrying(attempt, self._layout.recover)
+
+                def attempt() -> Any:
+                    peers = arrangement.at_work(self._evaluators)
+                    result = self._layout.predict(rows, split, peers, call or _output, padding)
+                    return arrangement.sidelines.show("prediction", rows.rows, result)
+
+                return self._evaluators.retrying(attempt, self._layout.recover)
 
     def state_dict(self, *, weights: WeightsName = None) -> dict[str, Any]:
         """A copy of the whole model under its own keys, on the main rank's CPU. Other ranks get an empty dict.
@@ -277,14 +260,14 @@ class Trainer:
         """
         with self._group.call("state_dict"), self._using(weights):
             if weights == "local":
-                return self._state.weights.own_state_dict(self._replica)
-            return self._state.weights.state_dict(copy=True)
+                return self._weights.own_state_dict()
+            return self._weights.state_dict(copy=True)
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Set the model's weights and buffers from the main rank's `state`."""
         with self._group.call("load_state_dict"):
             self._holdings.park()
-            self._state.weights.load_state_dict(state)
+            self._weights.load_state_dict(state)
             self._sync.load_state_dict({})
 
     def save(self, folder: Folder, extra: Any = None, *, background: bool = False) -> None:
@@ -313,12 +296,12 @@ class Trainer:
         """Remove this run's checkpoints inside `folder` on every machine, but for the newest `keep` and `spare`."""
         with self._group.call("prune"):
             self._settle()
-            self._checkpoints.prune(self._state.progress.run, Path(folder), keep, pattern, spare)
+            self._checkpoints.prune(self._progress.run, Path(folder), keep, pattern, spare)
 
     def export(self, folder: Folder, *, weights: WeightsName = None) -> None:
         """Write weights that load without oddfleet: `save_pretrained`'s files, or else `model.safetensors`."""
         with self._group.call("export"), self._using(weights):
-            export_model(self._group, self._state.weights, Path(folder))
+            export_model(self._group, self._weights, Path(folder))
 
     def trace(self, file: Folder, *, steps: int = 3, warmup: int = 1, operators: bool = False) -> None:
         """After `warmup` more steps, record `steps` of all ranks as one Chrome trace, on the main rank's disk.
@@ -335,59 +318,103 @@ class Trainer:
         """
         with self._undo:
             self._tracer.close()
-            if self._holdings.is_split and not self._failed:
-                self._failed = True  # A second close has no connections.
+            may_talk, self._may_talk = self._may_talk, False
+            if self._holdings.is_split and may_talk:
                 with contextlib.suppress(PeerError), self._group.call("close"):
+                    self._arrangement.sidelines.catch_up(self._model, None, self._layout)
                     self._holdings.hand_back(free_host_bytes(self._group))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._failed |= error is not None
+        self._may_talk &= error is None
         if isinstance(error, Exception):
             self._group.fail(error)
         self.close()
 
-    def _prepare(self, rows: Batch) -> None:
-        with self._private("rehearsal"):
-            profile, link = self._planner.measure(rows, self._split_of(rows, training=True))
+    @property
+    def _arrangement(self) -> Arrangement:
+        return self._pilot.arrangement
+
+    @property
+    def _layout(self) -> Layout:
+        return self._arrangement.layout
+
+    @property
+    def _sync(self) -> Sync:
+        return self._arrangement.sync
+
+    @property
+    def _planner(self) -> Planner:
+        return self._arrangement.planner
+
+    @property
+    def _state(self) -> TrainingState:
+        settings, arrangement = self._means.settings, self._arrangement
+
+        def follow(placement_name: str) -> TrainingState:
+            self._pilot.settle_on(placed_by(placement_name))
+            return self._state
+
+        return TrainingState(
+            self._weights,
+            self._update.optimizers,
+            self._update.schedulers,
+            self._means.average,
+            self._progress,
+            {"positions": self._positions},
+            {"gradient_scale": self._scale, "traffic": self._traffic},
+            settings.sync.method(),
+            arrangement.sync,
+            settings.placement_name(arrangement.options),
+            arrangement.layout,
+            arrangement.repeats_plan,
+            follow if self._pilot.is_open and not isinstance(settings.sync, Exact) else None,
+        )
+
+    def _rehearse(self, rows: Batch) -> None:
+        profile, link = self._planner.measure(rows, self._split_of(rows, training=True))
         self._sync.prepare(profile, link)
         self._scale.expect(profile.terms_per_row)
 
     def _step(self, rows: Batch, split: Split, trained: Sequence[Piece]) -> StepResult:
-        group, layout, sync, progress = self._group, self._layout, self._sync, self._state.progress
-        meter, factor = Meter(group), self._scale.factor(rows.rows)
+        arrangement, layout, sync, progress = self._arrangement, self._layout, self._sync, self._progress
+        meter, factor = Meter(self._group), self._scale.factor(rows.rows)
         try:
-            tallies = sync.peers.retrying(lambda: self._gradients(rows, split, trained, factor, meter), layout.recover)
+            attempt = functools.partial(self._gradients, rows, split, trained, factor, meter)
+            own, tallies = arrangement.retrying(attempt, layout.recover)
             carry = layout.carry(tallies)
-            loss, count = mean_loss(tallies), total_count(tallies)
             weight = sync.gradient_weight(sum(tally.rows for tally in tallies) / rows.rows)
-            with meter.phase("optimizer"), group.span("optimizer"):
-                applied = self._update.apply(trained, factor * count, loss, weight)
-            detailed = self._inspection.is_due(progress.batches + 1)
-            figures = self._inspection.figures(trained, applied.grad_norms) if detailed else {}
+            with meter.phase("optimizer"), self._group.span("optimizer"):
+                applied = self._update.apply(trained, factor * total_count(tallies), mean_loss(tallies), weight)
+            detailed = arrangement.inspection.is_due(progress.batches + 1)
+            figures = arrangement.inspection.figures(trained, applied.grad_norms) if detailed else {}
             if applied.updated:
                 layout.commit(tallies)
         finally:
             layout.roll_back()
 
-        state = self._state.weights.pieces()
+        state = self._weights.pieces()
         with meter.phase("sync"):
-            for fleet_tallies in sync.conclude(tallies, applied.updated, state):
-                self._planner.observe(fleet_tallies)
-                self._recorder.observe(fleet_tallies)
+            known = sync.conclude(tallies, applied.updated, state)
+        if arrangement.sidelines.exist:
+            tallies, applied, carry = arrangement.tell_idle_ranks(own, applied, carry, progress.steps + 1)
+            known = [tallies]
+        for fleet_tallies in known:
+            self._pilot.observe(meter.seconds(), fleet_tallies)
+            self._recorder.observe(fleet_tallies)
         progress.batches += 1
         diagnostics = self._scale.diagnostics() | sync.diagnostics(detailed) | layout.diagnostics() | figures
-        if count:
+        if total_count(tallies):
             self._scale.record(finite=applied.updated)
         if applied.updated or sync.local:  # Replicas that step apart must still count alike.
             progress.steps += 1
             self._update.step_schedulers()
-            if self._state.average:
-                self._state.average.update(state)
+            if self._means.average:
+                self._means.average.update(state)
         return StepResult(
-            loss=loss,
+            loss=mean_loss(tallies),
             grad_norm=applied.grad_norm,
             skipped=not applied.updated,
             seconds=meter.seconds(),
@@ -399,8 +426,9 @@ class Trainer:
 
     def _gradients(
         self, rows: Batch, split: Split, trained: Sequence[Piece], factor: float, meter: Meter
-    ) -> list[Tally]:
-        group, sync, progress = self._group, self._sync, self._state.progress
+    ) -> tuple[Tally, list[Tally]]:
+        """Returns this rank's tally, and those of its peers."""
+        group, sync, progress = self._group, self._sync, self._progress
         marks = fingerprint(group, rows)
         sync.begin(trained, factor, progress.seed)
         start = group.working_seconds()
@@ -412,15 +440,20 @@ class Trainer:
         with meter.phase("sync"):
             tallies = sync.finish(tally)
         require_same_batch(sync.peers, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")
-        return tallies
+        return tally, tallies
 
     def _settle(self) -> None:
         """What steps have left under way counts as their traffic."""
         self._group.exchange("the call")
         self._holdings.park()
+        self._arrangement.sidelines.catch_up(self._model, self._means.average, self._layout)
         meter = Meter(self._group)
         self._sync.settle()
         self._traffic.add(meter.bytes_sent(), meter.diagnostics()["messages_sent"])
+
+    def _portion(self, rows: int, training: bool) -> Portion:
+        """Until the layout is settled, nobody knows who will need which rows."""
+        return Portion((rows,), 0) if self._pilot.is_open else Portion(self._split(rows, training), self._planner.taker)
 
     def _split(self, rows: int, training: bool) -> Split:
         if self._evaluators is self._group:
@@ -428,7 +461,8 @@ class Trainer:
         return self._planner.own_split(rows, self._evaluators)
 
     def _split_of(self, rows: Batch, *, training: bool) -> Split:
-        split = rows.loaded[0].split if rows.loaded else self._split(rows.rows, training)
+        is_whole = not rows.loaded or len(rows.loaded[0].split) == 1
+        split = self._split(rows.rows, training) if is_whole else rows.loaded[0].split
         if self._evaluators is not self._group and split != self._split(rows.rows, training):
             raise Error("With weights='local' each rank needs all rows. Pass what batches() returns, or whole batches.")
         return split
@@ -439,13 +473,13 @@ class Trainer:
             yield
 
     def _private(self, *purpose: object) -> contextlib.AbstractContextManager[None]:
-        seed = derive_seed(self._state.progress.seed, self._group.rank, *purpose)
+        seed = derive_seed(self._progress.seed, self._group.rank, *purpose)
         return private_generators(seed, self._group.device)
 
     @contextlib.contextmanager
     def _using(self, weights: WeightsName) -> Iterator[dict[str, float]]:
         """Let the model hold these weights. Gives this replica's distance from them, if they are agreed ones."""
-        average, pieces = self._state.average, self._state.weights.pieces()
+        average, pieces = self._means.average, self._weights.pieces()
         if weights not in (None, "ema", "local"):
             raise Error(f"Unknown weights {weights!r}. The known ones: None (the model's), 'ema', 'local'.")
         if weights == "ema" and not average:
@@ -455,13 +489,13 @@ class Trainer:
             if weights == "ema" and average:
                 stack.enter_context(average.in_place_of(pieces))
             if weights == "local":
-                self._evaluators = self._sync.peers
+                self._evaluators = self._arrangement.peers
                 stack.callback(setattr, self, "_evaluators", self._group)
             yield {} if weights == "local" else stack.enter_context(self._sync.agreed(pieces))
 
     @functools.cached_property
     def _recipe(self) -> Recipe | None:
-        return make_recipe(self._state.weights) if self.is_main else None
+        return make_recipe(self._weights) if self.is_main else None
 
 
 def _output(model: nn.Module, batch: Any) -> Any:

@@ -40,7 +40,7 @@ def make_state(group, edges, holders):
     """The rows of one weight, cut at `edges`."""
     model = nn.ParameterDict({"weight": WEIGHT.clone()})
     optimizers, average = [torch.optim.Adam(model.parameters(), lr=0.1)], Average(Decay(rate=0.5))
-    holdings = Holdings(group, group, model, optimizers, average, types.SimpleNamespace(names=set()))
+    holdings = Holdings(group, model, optimizers, average, types.SimpleNamespace(names=set()))
     holdings.place(placement(edges, holders))
     weights, progress = Weights(group, model, holdings), Progress("run", 0)
     return TrainingState(

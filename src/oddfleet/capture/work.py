@@ -10,11 +10,17 @@ aten = torch.ops.aten
 
 _FLOPS_PER_ELEMENT = 16  # About what a device multiplies in the time that it takes to read or write one number.
 _PRODUCTS = {aten.linear: 0, aten.matmul: 0, aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
+_PRODUCTS[aten._grouped_mm] = 0
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution)
 
 
 def counted_work(node: Node) -> float:
     """Of its forward pass. A view costs nothing."""
+    return counted_parts(node)[2]
+
+
+def counted_parts(node: Node) -> tuple[float, float, float]:
+    """Its arithmetic, the bytes that it reads and writes, and the two as one."""
     given = {value.storage for value in node.inputs}
     written = sum(value.numel for value in node.outputs if value.storage not in given)
     written += sum(value.numel for value in node.mutated)
@@ -31,4 +37,5 @@ def counted_work(node: Node) -> float:
         )
         first = node.inputs[0] if node.inputs else None
         flops = 2 * weights * math.prod(first.shape[:-1]) if first and len(node.inputs) > 2 else 0
-    return flops + 2 * _FLOPS_PER_ELEMENT * written
+    width = max((value.dtype.itemsize for value in (*node.outputs, *node.mutated)), default=0)
+    return flops, 2 * written * width, flops + 2 * _FLOPS_PER_ELEMENT * written

@@ -45,6 +45,8 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: H
     for piece in state.weights.holdings.pieces:
         piece.tensor.grad = None
     same_ranks, layout = len(values["ranks"]) == group.size, decode(values.get("layout"), {}) or {"name": "data"}
+    if state.follow and same_ranks and values["sync"] == state.sync_name:
+        state = state.follow(layout["name"])
     same_pieces = same_ranks and layout["name"] == state.placement_name
     same_sync = same_pieces and values["sync"] == state.sync_name
     if same_pieces and state.repeats_plan and layout.get("state"):

@@ -1,7 +1,7 @@
 """Everything that a checkpoint holds, as one value."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -89,6 +89,8 @@ class TrainingState:
     layout: Stateful
     repeats_plan: bool
     """Whether a resumed run keeps what the layout had measured, as fixed shares and a sync's state need."""
+    follow: Callable[[str], "TrainingState"] | None = None
+    """If the layout is still open, and the sync has state: takes that of a placement's name, and gives the state."""
 
     def groups(self) -> list[list[list[str]]]:
         """The parameters in each group of each optimizer."""

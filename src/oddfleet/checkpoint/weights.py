@@ -38,13 +38,14 @@ class Weights:
         keys = {key: names[id(value)] for key, value in state.items() if id(value) in names}
         return keys, {key: value for key, value in state.items() if key not in keys}
 
-    def own_state_dict(self, replica: Group) -> dict[str, Any]:
+    def own_state_dict(self) -> dict[str, Any]:
         """A copy of this rank's replica, on the CPU."""
         copies = {p.name: p.tensor.detach().to("cpu", copy=True) for p in buffer_pieces(self._wrapped, 1)}
-        for name in self.holdings.parameters:
-            whole = self.holdings.whole(name, range(replica.size))
-            assert whole is not None
-            copies[name] = whole.to("cpu", copy=True)
+        with self.holdings.with_idle_ranks() as replica:
+            for name in self.holdings.parameters:
+                whole = self.holdings.whole(name, range(replica.size))
+                assert whole is not None
+                copies[name] = whole.to("cpu", copy=True)
         keys, others = self.keys()
         return {key: copies[name] for key, name in keys.items()} | others
 

@@ -1,6 +1,8 @@
 """Which device a rank computes on."""
 
 import os
+import time
+from collections.abc import Callable
 
 import torch
 
@@ -45,3 +47,13 @@ def _named(name: str) -> torch.device:
     if full_name not in ("cpu", *gpus):
         raise Error(f"ODDFLEET_DEVICE is '{name}', and this machine has {', '.join([*gpus, 'cpu'])}. Name one of them.")
     return torch.device(full_name)
+
+
+def both_clocks(run: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """By the wall, and by a clock that stands still while another program has this core."""
+    own_clock = time.thread_time if device.type == "cpu" else time.perf_counter
+    synchronize(device)
+    start, own_start = time.perf_counter(), own_clock()
+    run()
+    synchronize(device)
+    return time.perf_counter() - start, own_clock() - own_start

@@ -13,11 +13,10 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import checksum
-from oddfleet.data.loading import Source, from_indexed, from_iterable
+from oddfleet.data.loading import Portion, Source, from_indexed, from_iterable
 from oddfleet.rows.batch import Batch, LoadedRows, Position
 from oddfleet.spec.errors import Error
 from oddfleet.spec.options import check_positive
-from oddfleet.spec.shares import Split
 
 
 class Positions:
@@ -50,7 +49,7 @@ class Batches:
         epochs: int | None,
         workers: int,
         positions: Positions,
-        split: Callable[[int, bool], Split],
+        split: Callable[[int, bool], Portion],
     ) -> None:
         self._indexed = _check(source, epochs, workers)
         self._size = len(source.dataset) if isinstance(source.dataset, Sized) else None
@@ -99,7 +98,7 @@ class Batches:
         return self._load(source, iter([Position(self._stream, 0, 0)]), training=False)
 
     def _load(self, source: Source, starts: Iterator[Position], *, training: bool) -> Iterator[LoadedRows]:
-        def split(rows: int) -> Split:
+        def split(rows: int) -> Portion:
             return self._split(rows, training)
 
         try:

@@ -23,9 +23,16 @@ _CPU = torch.device("cpu")
 _PREFETCH = 2  # Batches a worker.
 
 
+class Portion(NamedTuple):
+    split: Split
+    taker: int | None
+    """The entry that is this rank's, unless it is idle."""
+
+
 class Request(NamedTuple):
     start: Position
     split: Split
+    taker: int | None
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,6 @@ class Source(Dataset[LoadedRows]):
     drop_last: bool
     seed: int
     collate: Callable[[list[Any]], Any]
-    rank: int
 
     def __getitem__(self, request: Request) -> LoadedRows:
         epoch, order = request.start.epoch, derive_seed(self.seed, request.start.epoch)
@@ -51,7 +57,7 @@ class Source(Dataset[LoadedRows]):
         return self.assemble(request, fetch)
 
     def assemble(self, request: Request, fetch: Callable[[int], Any]) -> LoadedRows:
-        held = rows_of(request.split, self.rank) or range(1)
+        held = (request.taker is not None and rows_of(request.split, request.taker)) or range(1)
         start = request.start
         with private_generators(derive_seed(self.seed, start.epoch, start.row), _CPU):
             items = [fetch(row) for row in held]
@@ -69,12 +75,12 @@ class Source(Dataset[LoadedRows]):
 
 
 def from_indexed(
-    source: Source, starts: Iterable[Position], split: Callable[[int], Split], workers: int, most_workers: int
+    source: Source, starts: Iterable[Position], split: Callable[[int], Portion], workers: int, most_workers: int
 ) -> Iterator[LoadedRows]:
     """`starts` gives the place at which each epoch begins."""
     size = len(source.dataset)
     requests = (
-        Request(Position(start.stream, start.epoch, row), split(min(source.batch_size, size - row)))
+        Request(Position(start.stream, start.epoch, row), *split(min(source.batch_size, size - row)))
         for start in starts
         for row in range(start.row, size - (source.batch_size - 1) * source.drop_last, source.batch_size)
     )
@@ -94,7 +100,7 @@ def from_indexed(
     return iter(loader)
 
 
-def from_iterable(source: Source, starts: Iterable[Position], split: Callable[[int], Split]) -> Iterator[LoadedRows]:
+def from_iterable(source: Source, starts: Iterable[Position], split: Callable[[int], Portion]) -> Iterator[LoadedRows]:
     """Every rank goes through all rows, and collates its own."""
     for start in starts:
         rows = _seeded(source, start.epoch)
@@ -107,7 +113,7 @@ def from_iterable(source: Source, starts: Iterable[Position], split: Callable[[i
             if len(items) < (source.batch_size if source.drop_last else 1):
                 break
             yield source.assemble(
-                Request(Position(start.stream, start.epoch, row), split(len(items))), items.__getitem__
+                Request(Position(start.stream, start.epoch, row), *split(len(items))), items.__getitem__
             )
             row += len(items)
         if not row:  # Empty or used up, and endless epochs would never return.

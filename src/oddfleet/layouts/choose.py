@@ -1,20 +1,25 @@
-"""From a layout's options to the layout. Each is imported when it is used, as some need much of torch and scipy."""
+"""From a layout's name to its code. Each is imported when it is used, as some need much of torch and scipy."""
 
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from oddfleet.layouts.protocol import Context, Layout
-from oddfleet.spec.options import LayoutOptions
+from oddfleet.layouts.protocol import LayoutClass
 
-_CLASSES = {
-    "data": "DataLayout",
-    "experts": "ExpertsLayout",
-    "pipeline": "PipelineLayout",
-    "sharded": "ShardedLayout",
-    "spmd": "SPMDLayout",
-}
+if TYPE_CHECKING:
+    from oddfleet.layouts.estimating import Estimator
+
+_PREFIXES = {"data": "Data", "sharded": "Sharded", "pipeline": "Pipeline", "experts": "Experts", "spmd": "SPMD"}
+NAMES = tuple(_PREFIXES)
+"""In the order in which they are weighed: those whose estimates cost least come first."""
 
 
-def make_layout(options: LayoutOptions, context: Context) -> Layout:
-    module = import_module(f"oddfleet.layouts.{options.name}.layout")
-    layout: Layout = getattr(module, _CLASSES[options.name])(options, context)
-    return layout
+def layout_class(name: str) -> LayoutClass:
+    """`auto` places nothing, until another layout has been chosen in its stead."""
+    module, prefix = (f"{name}.layout", _PREFIXES[name]) if name in _PREFIXES else ("idle", "Idle")
+    found: LayoutClass = getattr(import_module(f"oddfleet.layouts.{module}"), f"{prefix}Layout")
+    return found
+
+
+def estimator_class(name: str) -> "type[Estimator]":
+    found: type[Estimator] = getattr(import_module(f"oddfleet.layouts.{name}.estimate"), f"{_PREFIXES[name]}Estimator")
+    return found

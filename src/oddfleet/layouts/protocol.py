@@ -13,12 +13,13 @@ from oddfleet.rows.memory import RowLimit
 from oddfleet.spec.budget import Room
 from oddfleet.spec.errors import Error
 from oddfleet.spec.fleet import Collective, Fleet, Link
+from oddfleet.spec.options import LayoutOptions
 from oddfleet.spec.profile import Profile, Rehearsal
 from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 from oddfleet.spec.text import format_bytes
 
-_MOST_COPIES = 8  # Of a parameter, with its gradient, any optimizer's state and an average.
+MOST_COPIES = 8  # Of a parameter, with its gradient, any optimizer's state and an average.
 
 
 class Listener(Protocol):
@@ -60,6 +61,7 @@ class Probe(Protocol):
 @dataclass(frozen=True)
 class Context:
     group: Group
+    """The ranks at work. Idle ones are no layout's business."""
     replica: Group
     """The run of consecutive ranks that holds one copy of the model between them."""
     objective: Objective
@@ -80,7 +82,7 @@ class Context:
     def require_room_for_the_model(self) -> None:
         """Refuse a budget that can't hold all of it. All ranks call this."""
         holdings = self.holdings
-        most_bytes = _MOST_COPIES * sum(parameter.nbytes for parameter in holdings.parameters.values())
+        most_bytes = MOST_COPIES * sum(parameter.nbytes for parameter in holdings.parameters.values())
         for rank, room in enumerate(self.probe.rooms()):
             # What is measured as free is no hard limit, so a model that could be built gets the benefit of the doubt.
             limit_bytes = room.budget_bytes * (1 if room.is_given or holdings.unfilled else 1.5)
@@ -146,6 +148,10 @@ class Layout(Protocol):
         """What the plan prints below its table. It is asked for often."""
         return ""
 
+    def decided(self) -> dict[str, Any]:
+        """The options that repeat what it has chosen by measuring, when its plan is passed back with fixed shares."""
+        return {}
+
     def work_shares(self) -> Sequence[float] | None:
         """Where rows go by replica: each of its ranks' fraction of its work, once that is planned."""
         return None
@@ -165,3 +171,10 @@ class Layout(Protocol):
     def close(self) -> None:
         """Take off whatever it put on the model."""
         return
+
+
+class LayoutClass(Protocol):
+    rows_by_replica: bool
+    data_parallel: bool
+
+    def __call__(self, options: LayoutOptions, context: Context) -> Layout: ...

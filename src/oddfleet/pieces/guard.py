@@ -50,5 +50,6 @@ class _Check:
         if not group.in_call:
             raise Error(
                 "This model's weights are split over several ranks, so it can't be used directly. On every rank, "
-                "call trainer.predict(batch) for its output, or trainer.state_dict() or trainer.load_state_dict()."
+                "call trainer.predict(batch) for its output, or trainer.state_dict() or trainer.load_state_dict(). "
+                "Or pass layout='data', which keeps the model whole on every rank."
             )

@@ -3,8 +3,9 @@
 All replicas are laid out alike, so a placement speaks of one replica, and numbers its ranks from 0.
 """
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,15 +19,18 @@ from oddfleet.pieces.move import Places, Spread, move
 from oddfleet.pieces.piece import Box, Piece, hollow, whole_box
 from oddfleet.pieces.pointing import Pointing
 from oddfleet.pieces.relocate import outline, relocate
-from oddfleet.pieces.separable import Cut, finest_cut, state_per_element
+from oddfleet.pieces.separable import Cut, finest_cut
+from oddfleet.pieces.sizes import CUTS, Sizes, common_cut, stored_bytes, trained_names
 from oddfleet.pieces.trim import trim_heap
 from oddfleet.spec.errors import Error
 
 Placement = Mapping[str, Places]
 """For each parameter, the ranks of a replica that hold each of its boxes. No box is empty."""
 
+Copies = Sequence[Sequence[int]]
+"""The ranks of the fleet that make up each replica. A rank that is in none is idle."""
+
 _CPU = torch.device("cpu")
-_CUTS: list[Cut] = ["none", "tensors", "elements"]
 
 
 class Source(Protocol):
@@ -38,22 +42,17 @@ class Source(Protocol):
 
 
 class Holdings:
-    """Until the first `place`, every rank holds all that has values, where the user put it."""
+    """Until the first `place`, every rank holds all that has values, where the user put it, and all are one replica."""
 
     def __init__(
-        self,
-        group: Group,
-        replica: Group,
-        model: nn.Module,
-        optimizers: Sequence[Optimizer],
-        average: Average | None,
-        source: Source,
+        self, group: Group, model: nn.Module, optimizers: Sequence[Optimizer], average: Average | None, source: Source
     ) -> None:
         self.parameters = dict(model.named_parameters())
         """The model's own. Each is this rank's piece if it holds the whole, and hollow otherwise."""
         self.placement: dict[str, Places] = {}
         self.unfilled = set(source.names)
-        self._group, self._replica, self._model, self._source = group, replica, model, source
+        self._group, self._replica, self._model, self._source = group, group, model, source
+        self._copies: Copies = [range(group.size)]
         self._optimizers, self._average = optimizers, average
         self._pointing = Pointing(optimizers, self.parameters)
         self._strides = {name: torch.empty_like(p, device="meta").stride() for name, p in self.parameters.items()}
@@ -82,8 +81,7 @@ class Holdings:
 
     def trained_names(self) -> set[str]:
         """The parameters that get a gradient. Users may freeze, thaw and add parameters between steps."""
-        optimized = {name for groups in self.groups() for names in groups for name in names}
-        return {name for name in optimized if self.parameters[name].requires_grad}
+        return trained_names(self.parameters, self.groups())
 
     def trained(self) -> list[Piece]:
         """This rank's pieces of those."""
@@ -97,16 +95,10 @@ class Holdings:
 
     def stored_bytes(self) -> dict[str, int]:
         """What each whole parameter takes in training, with its gradient, its optimizer state and its average."""
-        copies = dict.fromkeys(trained := self.trained_names(), 2.0)
-        for optimizer, groups in zip(self._optimizers, self.groups(), strict=True):
-            state = state_per_element(optimizer)
-            for name in trained.intersection(itertools.chain(*groups)):
-                copies[name] += state
-        return {
-            name: round(p.nbytes * copies.get(name, 1))
-            + (p.numel() * max(4, p.element_size()) if self._average and name in trained else 0)
-            for name, p in self.parameters.items()
-        }
+        return stored_bytes(self.parameters, self._optimizers, self.groups(), self._average is not None)
+
+    def sizes(self) -> Sizes:
+        return Sizes(self.stored_bytes(), self.trained_names(), self.finest_cut())
 
     def bytes_to_come(self) -> int:
         """For gradients, and for two moments, as Adam has, where an optimizer has made no state yet."""
@@ -114,11 +106,11 @@ class Holdings:
 
     def finest_cut(self) -> Cut:
         """The smallest things that all optimizers update independently of each other."""
-        return min(map(finest_cut, self._optimizers), key=_CUTS.index)
+        return common_cut(self._optimizers)
 
     def require_cut(self, cut: Cut, layout: str) -> None:
         for optimizer in self._optimizers if self._replica.size > 1 else ():
-            if _CUTS.index(found := finest_cut(optimizer)) < _CUTS.index(cut):
+            if CUTS.index(found := finest_cut(optimizer)) < CUTS.index(cut):
                 joined, others = ("the elements of a tensor", "data or pipeline")
                 if found == "none":
                     joined, others = ("different tensors", "data")
@@ -167,14 +159,37 @@ class Holdings:
 
     def park(self) -> None:
         """Give values to a model that no plan has placed yet, a run of whole parameters a rank. All ranks call it."""
-        sizes = {name: p.nbytes for name, p in self.parameters.items() if name in self.unfilled}
-        starts, total = itertools.accumulate(sizes.values(), initial=0), sum(sizes.values()) + 1
-        placement = {
-            name: {whole_box(self.parameters[name].shape): (start * self._replica.size // total,)}
-            for name, start in zip(sizes, starts, strict=False)
+        if self.unfilled:
+            self.place(self._parked(self.unfilled, self._replica.size), device=_CPU)
+
+    def regroup(self, copies: Copies, replica: Group) -> None:
+        """Lay the model out for other replicas, whole on each rank if it was, and else parked. All ranks call it."""
+        size, has_idle = len(copies[0]), sum(map(len, copies)) < self._group.size
+        filled = self.parameters.keys() - self.unfilled
+        before = tuple(itertools.chain(*self._copies))
+        self._widen()
+        whole = all(list(self.placement[name].values()) == [before] for name in filled)
+        inside: dict[str, Places] = {
+            name: {whole_box(self.parameters[name].shape): tuple(range(size))} for name in self.placement
         }
-        if placement:
-            self.place(placement, device=_CPU)
+        if not whole:
+            inside = self._parked(filled, size)
+        if has_idle:  # Filling may need every rank, and the idle ones won't be there later.
+            inside |= self._parked(self.unfilled, size)
+        if not whole or has_idle or len(before) < self._group.size:
+            self.place(_in_fleet(inside, copies), device=next(iter(self.parameters.values())).device if whole else _CPU)
+        self._copies, self._replica, self.placement = copies, replica, inside
+        self._watch()
+
+    @contextlib.contextmanager
+    def with_idle_ranks(self) -> Iterator[Group]:
+        """Gives this rank's replica, or if any rank is idle the whole fleet, which placements then speak of."""
+        with contextlib.ExitStack() as undo:
+            for name in ("_copies", "_replica", "placement") if self._has_idle else ():
+                undo.callback(setattr, self, name, getattr(self, name))
+            if self._has_idle:
+                self._widen()
+            yield self._replica
 
     def whole(self, name: str, ranks: Sequence[int]) -> Tensor | None:
         """A parameter of this replica on some of its ranks, and None on the others. All of them call it alike."""
@@ -185,12 +200,14 @@ class Holdings:
 
     @property
     def is_split(self) -> bool:
-        return self._guard is not None
+        return self._guard is not None or self._has_idle
 
     def hand_back(self, free_bytes: int) -> None:
         """Make a split model whole again on every rank's CPU, if it came that way and there is room."""
         trained = self.trained_names()
         needed_bytes = sum(p.nbytes * (3 if name in trained else 1) for name, p in self.parameters.items())
+        if self._has_idle:
+            self._widen()
         if all(self._replica.exchange("the end", not self._source.names and needed_bytes < free_bytes)):
             self.place(self.everywhere(), device=_CPU)
             self._model.to(_CPU)
@@ -198,6 +215,29 @@ class Holdings:
     def release(self) -> None:
         if self._guard:
             self._guard.abandon()
+
+    @property
+    def _has_idle(self) -> bool:
+        return sum(map(len, self._copies)) < self._group.size
+
+    def _widen(self) -> None:
+        """Speak of all ranks as one replica. Nothing moves."""
+        placement = _in_fleet(self.placement, self._copies)
+        if self._has_idle:  # Which have not seen where the layout put things.
+            listed = {name: list(places.items()) for name, places in placement.items()}
+            listed = self._group.exchange("the placement", listed)[self._copies[0][0]]
+            placement = {
+                name: {tuple(map(tuple, box)): tuple(ranks) for box, ranks in places} for name, places in listed.items()
+            }
+        self._copies, self._replica, self.placement = [range(self._group.size)], self._group, placement
+
+    def _parked(self, names: Collection[str], ranks: int) -> dict[str, Places]:
+        sizes = {name: p.nbytes for name, p in self.parameters.items() if name in names}
+        starts, total = itertools.accumulate(sizes.values(), initial=0), sum(sizes.values()) + 1
+        return {
+            name: {whole_box(self.parameters[name].shape): (start * ranks // total,)}
+            for name, start in zip(sizes, starts, strict=False)
+        }
 
     def _belongings(self, piece: Piece) -> list[Any]:
         average = self._average.tensors.get((piece.name, piece.box)) if self._average else None
@@ -237,7 +277,7 @@ class Holdings:
                 self._average.tensors[name, box] = average.to(device)
 
     def _piece(self, name: str, box: Box, ranks: Sequence[int], tensor: Tensor) -> Piece:
-        in_fleet = tuple(first + rank for first in range(0, self._group.size, self._replica.size) for rank in ranks)
+        in_fleet = tuple(copy[rank] for copy in self._copies for rank in ranks)
         return Piece(name, tuple(self.parameters[name].shape), box, in_fleet, tensor)
 
     def _watch(self) -> None:
@@ -251,3 +291,10 @@ class Holdings:
             self._guard.lift()
         owners = [m for m in self._model.modules() if any(id(p) in lacking for p in m.parameters(recurse=False))]
         self._guard = Guard(self._group, [self._model, *owners]) if split else None
+
+
+def _in_fleet(placement: Placement, copies: Copies) -> dict[str, Places]:
+    return {
+        name: {box: tuple(copy[rank] for copy in copies for rank in ranks) for box, ranks in places.items()}
+        for name, places in placement.items()
+    }

@@ -39,7 +39,7 @@ def state_per_element(optimizer: Optimizer) -> float:
     parameter = nn.Parameter(torch.ones(64, 64, dtype=torch.float32, device="cpu"))
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
-            twin = _twin(optimizer, [parameter])
+            twin = twin_of(optimizer, [parameter])
             parameter.grad = parameter.detach().clone()
             twin.step()
     except Exception:
@@ -49,7 +49,7 @@ def state_per_element(optimizer: Optimizer) -> float:
 
 def _trained(like: Optimizer, histories: Sequence[Tensor]) -> list[Tensor]:
     parameters = [nn.Parameter(history[0].clone()) for history in histories]
-    optimizer = _twin(like, parameters)
+    optimizer = twin_of(like, parameters)
     for step in range(1, 1 + _STEPS):
         for parameter, history in zip(parameters, histories, strict=True):
             gradient = history[step].clone() + history[1]  # With a trend, which step-size rules look for.
@@ -58,7 +58,8 @@ def _trained(like: Optimizer, histories: Sequence[Tensor]) -> list[Tensor]:
     return [parameter.detach() for parameter in parameters]
 
 
-def _twin(like: Optimizer, parameters: list[nn.Parameter]) -> Optimizer:
+def twin_of(like: Optimizer, parameters: list[nn.Parameter]) -> Optimizer:
+    """One of the same class and settings, for other parameters."""
     settings: dict[str, Any] = {**like.defaults, **like.param_groups[0]}
     settings |= {key: value for key, value in _OF_THE_DEVICE.items() if key in settings}
     if settings.get("lr") is not None:  # A warm-up starts from 0.

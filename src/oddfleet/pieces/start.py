@@ -90,10 +90,15 @@ def start_alike(group: Group, model: nn.Module, optimizers: Sequence[Optimizer],
     require_same(group, "their optimizers", settings | _described(state), "Build the same optimizer on every rank.")
 
     dense = [t for name, t in (tensors | state).items() if t.layout == torch.strided and name not in unfilled]
-    main, *others = group.exchange("checksums of the weights", [checksum(tensor) for tensor in dense])
-    for index, tensor in enumerate(dense):
-        stale = [rank for rank, sums in enumerate(others, start=1) if sums[index] != main[index]]
-        send(group, tensor if group.rank == 0 or group.rank in stale else None, 0, stale)
+    send_what_differs(group, dense, 0)
+
+
+def send_what_differs(group: Group, tensors: Sequence[Tensor], source: int) -> None:
+    """Give all ranks' tensors the values of the source's."""
+    checksums = group.exchange("checksums of the weights", [checksum(tensor) for tensor in tensors])
+    for index, tensor in enumerate(tensors):
+        stale = [rank for rank, sums in enumerate(checksums) if sums[index] != checksums[source][index]]
+        send(group, tensor if group.rank == source or group.rank in stale else None, source, stale)
 
 
 def _described(tensors: dict[str, Tensor]) -> dict[str, str]:

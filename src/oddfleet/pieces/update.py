@@ -23,20 +23,18 @@ class Applied(NamedTuple):
 
 class Update:
     def __init__(
-        self,
-        group: Group,
-        replica: Group,
-        optimizer: Any,
-        scheduler: Any,
-        clip_norm: float | None,
-        clip_value: float | None,
+        self, group: Group, optimizer: Any, scheduler: Any, clip_norm: float | None, clip_value: float | None
     ) -> None:
         self.optimizers: list[Optimizer] = _listed(optimizer)
         self.schedulers: list[Any] = _listed(scheduler)
-        self._rank, self._replica = group.rank, replica
+        self._rank, self._replica, self._first_rank = group.rank, group, 0
         self._clip_norm, self._clip_value = clip_norm, clip_value
         _check_optimizers(self.optimizers)
         _check_schedulers(self.schedulers, self.optimizers)
+
+    def regroup(self, replica: Group, first_rank: int) -> None:
+        """This rank is now of that replica, which begins at that rank of the fleet."""
+        self._replica, self._first_rank = replica, first_rank
 
     def apply(self, pieces: Sequence[Piece], divisor: float, loss: float, weight: float) -> Applied:
         """Update by the gradients over `divisor`, clipped and then times `weight`, if they and the loss are finite."""
@@ -62,13 +60,16 @@ class Update:
         if gradients and self._clip_value is not None:
             torch._foreach_clamp_min_(gradients, -self._clip_value * weight)
             torch._foreach_clamp_max_(gradients, self._clip_value * weight)
-        for optimizer in self.optimizers:
-            optimizer.step()
+        self.step_optimizers()
         return Applied(True, norm, norms)
 
     def counts(self, piece: Piece) -> bool:
         """Whether this is the first rank of its replica to hold the piece."""
-        return self._rank == next(rank for rank in piece.ranks if rank >= self._rank - self._replica.rank)
+        return self._rank == next(rank for rank in piece.ranks if rank >= self._first_rank)
+
+    def step_optimizers(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
 
     def step_schedulers(self) -> None:
         for scheduler in self.schedulers:

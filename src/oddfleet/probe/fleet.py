@@ -3,7 +3,7 @@
 import itertools
 import platform
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -12,9 +12,10 @@ from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.probe.links import probe_collectives, probe_link
 from oddfleet.probe.memory import rank_memory
-from oddfleet.spec.fleet import Device, Fleet
+from oddfleet.spec.fleet import Device, Fleet, Link
 
 _TIMED_SECONDS = 0.25  # Many slices of a scheduler, so that a shared core shows as a slow one.
+_ALL_PAIRS = 4
 
 
 def probe_fleet(group: Group) -> Fleet:
@@ -22,10 +23,23 @@ def probe_fleet(group: Group) -> Fleet:
     group.exchange("the start of the probe")  # Ranks that share cores must be timed at the same moment.
     me = group.members[group.rank]
     memory_bytes = rank_memory(group).total_bytes
-    mine = Device(group.rank, me.host, me.device, _name(group.device), memory_bytes, measure_flops(group.device))
+    mine = Device(group.rank, me.host, me.device, device_name(group.device), memory_bytes, measure_flops(group.device))
     devices = tuple(Device(**fields) for fields in group.exchange("the devices", asdict(mine)))
-    links = tuple(probe_link(group, *pair) for pair in itertools.permutations(range(group.size), 2))
+    links = _links(group)
     return Fleet(group.backend, devices, links, probe_collectives(group) if links else ())
+
+
+def _links(group: Group) -> tuple[Link, ...]:
+    """In a large fleet, one pair of ranks stands for all that join the same two hosts."""
+    hosts = [(member.host, getattr(member, "address", "")) for member in group.members]
+    timed: dict[object, Link] = {}
+    links = []
+    for source, target in itertools.permutations(range(group.size), 2):
+        kind = (source, target) if group.size <= _ALL_PAIRS else (hosts[source], hosts[target])
+        if kind not in timed:
+            timed[kind] = probe_link(group, source, target)
+        links.append(replace(timed[kind], source=source, target=target))
+    return tuple(links)
 
 
 def measure_flops(device: torch.device, timed_seconds: float = _TIMED_SECONDS) -> float:
@@ -41,7 +55,7 @@ def measure_flops(device: torch.device, timed_seconds: float = _TIMED_SECONDS) -
     return 2 * size**3 * products / seconds
 
 
-def _name(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")

@@ -57,14 +57,17 @@ def probe_uneven(group: Group, most_bytes: float = math.inf) -> tuple[Collective
 
 
 def probe_link(group: Group, source: int, target: int) -> Link:
-    def one_way(tensor: Tensor, sender: int = source, receiver: int = target) -> None:
-        send(group, tensor if group.rank in (source, target) else None, sender, [receiver])
+    """The two have a group of their own, since a transfer in a larger one waits for its farthest rank."""
+    curve = None
+    if group.rank in (source, target):
+        pair, sender = group.among((source, target)), int(source > target)
 
-    def round_trip(tensor: Tensor) -> None:
-        one_way(tensor)
-        one_way(tensor[:1], target, source)
+        def round_trip(tensor: Tensor) -> None:
+            send(pair, tensor, sender, [1 - sender])
+            send(pair, tensor[:1], 1 - sender, [sender])
 
-    latency_seconds, bytes_per_second = _curve(group, round_trip)
+        curve = _curve(pair, round_trip)
+    latency_seconds, bytes_per_second = group.exchange("the timing of a link", curve)[source]
     return Link(source, target, latency_seconds / 2, bytes_per_second)
 
 

@@ -60,8 +60,7 @@ def rehearse(
     def time_of(rows: int) -> tuple[int, float]:
         return len(first(rows)), _time(group, objective, batch, first(rows), trained)
 
-    norms = [module for module in objective.model.modules() if isinstance(module, nn.SyncBatchNorm)]
-    with with_forwards({norm: local_forward(norm) for norm in norms}):
+    with _alone(objective):
         profile, seconds_per_row = _if_possible(observe, batch, limit, objective.device), None
         # Few rows overstate a row's time, most of all on a GPU. So take more, up to an even share. All ranks make
         # the same number of passes, for the sake of a loss with collectives of its own.
@@ -74,6 +73,17 @@ def rehearse(
             wanted = min(most, 4 * wanted) if too_short else wanted
             more = any(group.exchange("a timed rehearsal", too_short))
     return Rehearsal(profile, seconds_per_row, bytes_per_row)
+
+
+def run_undone(objective: Objective, batch: Batch, rows: range, holdings: Holdings) -> None:
+    """A pass that leaves no trace."""
+    with _alone(objective), _undone(objective, rows, holdings.trained()):
+        backward(objective(batch, rows).mean, 1)
+
+
+def _alone(objective: Objective) -> contextlib.AbstractContextManager[None]:
+    norms = [module for module in objective.model.modules() if isinstance(module, nn.SyncBatchNorm)]
+    return with_forwards({norm: local_forward(norm) for norm in norms})
 
 
 class _RanOut(Exception):

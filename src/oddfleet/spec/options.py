@@ -84,9 +84,22 @@ Activations = Literal["keep", "recompute", "offload"]
 class LayoutOptions(Options):
     activations: Activations = "keep"
     """`recompute` keeps only each block's input for backward, and `offload` keeps that on the CPU."""
+    ranks: str = ""
+    """Those that take part, as in `0/2`. The others are idle, and hold nothing. Default: all."""
+
+    def working_ranks(self, count: int) -> tuple[int, ...]:
+        """In a fleet of `count` ranks."""
+        listed = [int(word) if word.strip().isdecimal() else -1 for word in self.ranks.split("/")]
+        if self.ranks and (len(set(listed)) < len(listed) or not all(0 <= rank < count for rank in listed)):
+            raise Error(
+                f"The option ranks of {self.name} is '{self.ranks}', and the fleet has "
+                f"{f'ranks 0 to {count - 1}' if count > 1 else 'rank 0 only'}. List some of them, each once, with "
+                "slashes between."
+            )
+        return tuple(sorted(listed) if self.ranks else range(count))
 
     def replica_size(self, ranks: int) -> int:
-        """How many ranks hold one copy of the model between them."""
+        """How many of the working ranks hold one copy of the model between them."""
         return 1
 
 
@@ -108,9 +121,13 @@ class SplitOptions(LayoutOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(LayoutOptions):
-    """Let oddfleet choose the layout."""
+    """Let oddfleet choose the layout, and the ranks, among those that take part."""
 
     name = "auto"
+
+    def replica_size(self, ranks: int) -> int:
+        """Until a layout is chosen, a model that fits no single rank lies on all."""
+        return ranks
 
 
 @dataclass(frozen=True, kw_only=True)

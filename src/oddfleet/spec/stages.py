@@ -15,13 +15,15 @@ from dataclasses import dataclass
 import numpy
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.schedule.auto import bounded_seconds
 from oddfleet.spec.schedule.build import make_schedule
 from oddfleet.spec.schedule.costs import Costs
 from oddfleet.spec.schedule.orders import Schedule, chunk_devices
 from oddfleet.spec.schedule.simulate import simulate
 from oddfleet.spec.text import format_bytes
 
-_MICROBATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_MICROBATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_MOST_SIMULATED = 512  # Stages times microbatches. Beyond that a bound is close enough, and far quicker.
 _ALL_ORDERS, _SIMULATED_ORDERS = 4, 3
 _EXPOSED = 0.1  # About this part of a cut's transfers is not hidden: the first, the last, and the copying of all.
 _DOUBT = 0.15
@@ -107,8 +109,20 @@ def likely_seconds(chain: Chain, stages: Stages) -> float:
     return sum(seconds) / len(seconds) * (1 + _UNEQUAL * (chain.rows % stages.microbatches > 0))
 
 
-def microbatch_counts(fewest: int, most: int) -> list[int]:
-    return sorted({min(max(count, fewest), max(most, fewest)) for count in _MICROBATCHES})
+def microbatch_counts(fewest: int, most: int, stages: int) -> list[int]:
+    most = max(min(most, max(64, 8 * stages)), fewest)
+    return sorted({min(max(count, fewest), most) for count in _MICROBATCHES})
+
+
+def peak_bytes(chain: Chain, stages: Stages) -> list[float]:
+    """Of each rank, with its activations."""
+    costs, peaks = costs_of(chain, stages, stages.microbatches), [0.0] * len(chain.budgets)
+    held = [min(room, stages.microbatches * one) for room, one in zip(costs.memory, costs.held, strict=False)]
+    if len(stages.ranks) * stages.microbatches <= _MOST_SIMULATED:
+        held = list(simulate(schedule_for(chain, stages, stages.microbatches, 1, 1), costs).peaks)
+    for rank, room, activations in zip(stages.order, costs.memory, held, strict=True):
+        peaks[rank] = chain.budgets[rank] - room + activations
+    return peaks
 
 
 def step_seconds(chain: Chain, stages: Stages, slowness: Mapping[int, float] | None = None) -> float:
@@ -119,6 +133,8 @@ def step_seconds(chain: Chain, stages: Stages, slowness: Mapping[int, float] | N
         tuple(map(operator.mul, seconds, factors)) for seconds in (costs.forward, costs.backward, costs.weight)
     )
     costs = dataclasses.replace(costs, forward=forward, backward=backward, weight=weight)
+    if len(stages.ranks) * stages.microbatches > _MOST_SIMULATED and stages.kind == "auto":
+        return bounded_seconds(stages.microbatches, costs)
     try:
         timeline = simulate(
             make_schedule(stages.kind, len(stages.order), stages.microbatches, costs, stages.warmup), costs

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy
+from torch import Tensor
 
 from oddfleet.layouts.pipeline.chunk import Recomputing
 from oddfleet.layouts.pipeline.deferred import deferrable
@@ -42,13 +43,13 @@ def make_chain(
             link = context.probe.link(a, b)
             latencies[a, b] = latencies[b, a] = link.latency_seconds
             rates[a, b] = rates[b, a] = link.bytes_per_second
-    held_bytes, kept_bytes = _activation_bytes(levels, recomputing)
+    held_bytes, kept_bytes = activation_bytes(levels, recomputing)
     crossing = [scale * sum(value.nbytes for value in values) for values in levels.crossing]
     chain = Chain(
         rows,
         [each.tolist() for each in seconds],
         overheads,
-        _stored_bytes(context, levels, of_parameter),
+        level_bytes(levels, of_parameter, context.holdings.parameters, context.holdings.stored_bytes()),
         [scale * size_bytes for size_bytes in held_bytes],
         [scale * size_bytes for size_bytes in kept_bytes],
         [size_bytes if levels.can_cut_after(level) else None for level, size_bytes in enumerate(crossing)],
@@ -77,9 +78,12 @@ def _measure(context: Context, samples: Sequence[Sample], rows: int, recomputing
     return [(times[-1] * rows * per_row / long).tolist(), float(fixed / (rows * per_row))]
 
 
-def _stored_bytes(context: Context, levels: Levels, of_parameter: Mapping[str, int]) -> list[float]:
-    stored, parameters = [0.0] * levels.count, context.holdings.parameters
-    for name, size_bytes in context.holdings.stored_bytes().items():
+def level_bytes(
+    levels: Levels, of_parameter: Mapping[str, int], parameters: Mapping[str, Tensor], stored_bytes: Mapping[str, int]
+) -> list[float]:
+    """What each level stores, with its copies of other levels' weights."""
+    stored = [0.0] * levels.count
+    for name, size_bytes in stored_bytes.items():
         stored[of_parameter[name]] += size_bytes
     for level, nodes in enumerate(levels.nodes):
         borrowed = {name for node in nodes for name in levels.flow.parameters[node] if of_parameter[name] != level}
@@ -87,7 +91,7 @@ def _stored_bytes(context: Context, levels: Levels, of_parameter: Mapping[str, i
     return stored
 
 
-def _activation_bytes(levels: Levels, recomputing: Recomputing) -> tuple[list[int], list[int]]:
+def activation_bytes(levels: Levels, recomputing: Recomputing) -> tuple[list[int], list[int]]:
     """From F to B, and from B to W. The first counts every new tensor, though autograd lets go of some."""
     held, kept = [0] * levels.count, [0] * levels.count
     counted_already = set()

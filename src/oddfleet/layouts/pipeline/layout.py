@@ -21,7 +21,7 @@ from oddfleet.layouts.pipeline.planning import plan_stages
 from oddfleet.layouts.pipeline.program import Microbatch
 from oddfleet.layouts.pipeline.run import Run, channels_between
 from oddfleet.layouts.pipeline.staging import Staging
-from oddfleet.layouts.pipeline.wishes import read_cuts, read_order
+from oddfleet.layouts.pipeline.wishes import decided_options, read_cuts, read_order
 from oddfleet.layouts.protocol import Context, Layout, Listener
 from oddfleet.layouts.remote import predict_remotely
 from oddfleet.layouts.statistics import Statistics
@@ -150,6 +150,9 @@ class PipelineLayout(Layout):
 
     def describe(self) -> str:
         return self._staging.text if self._staging else ""
+
+    def decided(self) -> dict[str, Any]:
+        return decided_options(self._staging.stages) if self._staging and not self._context.shares else {}
 
     def work_shares(self) -> Sequence[float] | None:
         return self._staging.work_shares if self._staging else None

@@ -58,4 +58,4 @@ def _counts(options: Pipeline, context: Context, graph: Graph, rows: int, fewest
     most = rows // _FEWEST_ROWS_FOR_STATISTICS if takes_statistics(graph) else rows
     if context.shares and stages > 1:
         fewest = max(fewest, min(_MICROBATCHES_A_STAGE * stages, most))
-    return microbatch_counts(fewest, most)
+    return microbatch_counts(fewest, most, stages)

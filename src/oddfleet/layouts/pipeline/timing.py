@@ -4,7 +4,7 @@ Levels that do the same are timed once, on made-up weights and inputs, so the mo
 """
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from oddfleet.capture.graph import Value
 from oddfleet.capture.work import counted_work
-from oddfleet.comm.device import synchronize
+from oddfleet.comm.device import both_clocks
 from oddfleet.layouts.pipeline.chunk import Chunk, Recomputing
 from oddfleet.layouts.pipeline.deferred import Tasks, deferrable
 from oddfleet.layouts.pipeline.levels import Levels
@@ -84,7 +84,9 @@ def _time(chunk: Chunk, sample: Sample, device: torch.device) -> list[tuple[floa
             for task in tasks:
                 task()
 
-    return [_seconds(run, device) for run in (lambda: outputs.extend(chunk.forward(tensors, tasks)), backward, weights)]
+    return [
+        both_clocks(run, device) for run in (lambda: outputs.extend(chunk.forward(tensors, tasks)), backward, weights)
+    ]
 
 
 def _made_up(value: Value, device: torch.device) -> Tensor:
@@ -98,13 +100,3 @@ def _made_up(value: Value, device: torch.device) -> Tensor:
         .contiguous()
         .requires_grad_(value.requires_grad)
     )
-
-
-def _seconds(run: Callable[[], None], device: torch.device) -> tuple[float, float]:
-    """By the wall, and by a clock that stands still while another program has this core."""
-    own_clock = time.thread_time if device.type == "cpu" else time.perf_counter
-    synchronize(device)
-    start, own_start = time.perf_counter(), own_clock()
-    run()
-    synchronize(device)
-    return time.perf_counter() - start, own_clock() - own_start

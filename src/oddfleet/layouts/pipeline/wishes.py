@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from oddfleet.layouts.protocol import Context
 from oddfleet.spec.errors import Error
 from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.schedule.orders import chunk_devices
+from oddfleet.spec.stages import Stages
 from oddfleet.spec.text import format_names
 
 
@@ -26,6 +28,12 @@ def read_order(options: Pipeline, context: Context) -> tuple[int, ...]:
             f"stage on, as in order={'/'.join(map(str, reversed(working)))}."
         )
     return order
+
+
+def decided_options(stages: Stages) -> dict[str, Any]:
+    """With these and each rank's share of the work, a pipeline that measures nothing comes out alike."""
+    order = "" if list(stages.order) == sorted(stages.order) else "/".join(map(str, stages.order))
+    return {"microbatches": stages.microbatches, "order": order}
 
 
 def read_cuts(options: Pipeline, model: nn.Module, stages: int) -> list[str]:

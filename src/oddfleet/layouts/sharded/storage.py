@@ -1,5 +1,6 @@
 """Who stores how much, and what may be kept gathered: arithmetic on bytes, the same on every rank."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,16 +28,21 @@ class Needs:
 
     def free_bytes(self, room: Room, share: float, keep: Keep) -> float:
         """What is left for activations on a rank that stores this share. Under `forward`, in a step of one pass."""
-        sizes = [0, *self.unit_bytes, 0, 0]
-        threes = [sizes[start : start + 3] for start in range(len(sizes) - 2)]
-        # A unit and its gradient, beside the one that is arriving and the gradient that is leaving.
-        working = 2 * self.rest_bytes + max(before + 2 * unit + after for before, unit, after in threes)
-        messages = share * self.ranks * max(self.rest_bytes, *map(sum, threes))
-        others = sum(sizes) - max(sizes)
+        working, travelling, others = self._of_units
+        messages = share * self.ranks * travelling
         kept = {"none": 0, "forward": max(0, others - share * self.gradient_bytes), "all": others}[keep]
         stored = share * self.stored_bytes if room.host_bytes is None else 0
         kept = others if keep == "forward" and room.host_bytes is not None else kept
         return room.budget_bytes - room.overhead_bytes - self.buffer_bytes - stored - working - messages - kept
+
+    @functools.cached_property
+    def _of_units(self) -> tuple[int, int, int]:
+        """The most bytes that are in use at once, the most that travel at once, and all but the largest unit."""
+        sizes = [0, *self.unit_bytes, 0, 0]
+        threes = [sizes[start : start + 3] for start in range(len(sizes) - 2)]
+        # A unit and its gradient, beside the one that is arriving and the gradient that is leaving.
+        working = 2 * self.rest_bytes + max(before + 2 * unit + after for before, unit, after in threes)
+        return working, max(self.rest_bytes, *map(sum, threes)), sum(sizes) - max(sizes)
 
     def shortfall(self, room: Room, share: float, keep: Keep, reserve_bytes: float = 0) -> float:
         on_host = -math.inf if room.host_bytes is None else share * self.stored_bytes - room.host_bytes
@@ -58,7 +64,8 @@ def storage_shares(needs: Needs, rooms: Sequence[Room], keep: Keep, row_bytes: f
     weights = [min(other for other in weights if other * _ALIKE >= weight) or 1 for weight in weights]
 
     def caps(reserve_bytes: float) -> list[float]:
-        return [needs.largest_share(room, keep, reserve_bytes) for room in rooms]
+        largest = {room: needs.largest_share(room, keep, reserve_bytes) for room in set(rooms)}
+        return [largest[room] for room in rooms]
 
     if sum(caps(0)) < 1:
         return normalise(weights)

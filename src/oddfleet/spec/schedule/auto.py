@@ -44,6 +44,20 @@ def auto_schedule(microbatches: int, costs: Costs, warmup: int | None = None) ->
     return best
 
 
+def bounded_seconds(microbatches: int, costs: Costs) -> float:
+    """Near those of `auto_schedule`, without building it. A stage that holds few microbatches waits for each lap."""
+    seconds, lap = _least_seconds(microbatches, costs), 0.0
+    there = [0.0, *accumulate(f + d for f, d in zip(costs.forward, costs.delay, strict=False))]
+    for stage in reversed(range(len(costs.forward))):
+        lap += costs.forward[stage] + costs.backward[stage] + 2 * (*costs.delay, 0)[stage]
+        spare = costs.memory[stage] - max(costs.held[stage], costs.kept[stage])
+        if spare < 0:
+            return math.inf
+        depth = 1 + int(min(spare / (costs.held[stage] or 1), microbatches))
+        seconds = max(seconds, there[stage] + microbatches / depth * (lap + costs.weight[stage]))
+    return seconds
+
+
 def _search(microbatches: int, costs: Costs, limits: Depths, least: float) -> Draft:
     drafts: dict[Depths, Draft] = {}
 

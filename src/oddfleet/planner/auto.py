@@ -1,0 +1,136 @@
+"""`layout="auto"` on a real fleet: measuring on the first batch, choosing, and remembering the choice."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from oddfleet.planner.arrangement import Arrangement, Means
+from oddfleet.planner.choice import Wishes, best_of
+from oddfleet.planner.explain import NothingFits
+from oddfleet.planner.identity import mark_of
+from oddfleet.planner.paces import counted_pace
+from oddfleet.planner.survey import Survey, survey_model
+from oddfleet.probe.cache import Cache
+from oddfleet.probe.paces import time_passes, time_update
+from oddfleet.rows.batch import Batch
+from oddfleet.rows.fingerprint import fingerprint, require_same_batch
+from oddfleet.rows.memory import free_caches
+from oddfleet.spec.budget import Room
+from oddfleet.spec.errors import Error
+from oddfleet.spec.estimate import Pace
+from oddfleet.spec.fleet import Fleet
+from oddfleet.spec.options import Data, LayoutOptions
+from oddfleet.spec.parse import parse_layout
+from oddfleet.spec.plan import Plan, plan_to_json
+from oddfleet.spec.plan_file import plan_from_json
+
+_STILL_ALIKE = 1.5  # A cached plan holds while the quick timings of the rehearsal are within this factor.
+_KIND = "plan"
+
+
+class Chooser:
+    """All ranks call each method. The main rank decides."""
+
+    def __init__(self, means: Means) -> None:
+        self.plan: Plan | None = None
+        """With the predictions and the runners-up, once layouts have been weighed."""
+        self.row_seconds: Sequence[float] | None = None
+        self._means, self._group = means, means.group
+        self._cache = Cache(means.group)
+        self._key: Any = None
+
+    def choose(self, present: Arrangement, batch: Batch) -> LayoutOptions:
+        """Under `data`, `present` has rehearsed this batch."""
+        group, is_whole = self._group, isinstance(present.options, Data)
+        require_same_batch(group, group.exchange("the first batch", fingerprint(group, batch)), "at the first step")
+        rooms = self._rooms()
+        witness = [present.sidelines.tell("the link", present.planner.transfer_seconds), *present.planner.paces]
+        self._key = self._key_of(present, batch) if is_whole else None
+        entry = self._key and self._cache.get(_KIND, self._key)
+        if not all(group.exchange("the cached plan", self._still_holds(entry, witness, rooms, batch))):
+            entry = self._weigh(present, batch, rooms)
+            if self._key and entry:
+                self._cache.put(_KIND, self._key, entry | {"witness": witness})
+        free_caches(group.device)
+        if not entry:
+            return present.options
+        self.plan, self.row_seconds = plan_from_json(entry["plan"], ""), entry["row_seconds"]
+        return parse_layout(entry["options"])
+
+    def forget(self) -> None:
+        """The plan has proved wrong. Only the main rank need call this."""
+        if self._key:
+            self._cache.put(_KIND, self._key, None)
+
+    def _weigh(self, present: Arrangement, batch: Batch, rooms: Sequence[Room]) -> dict[str, Any] | None:
+        """None where `data` should go on, though nothing seems to fit: the estimates may be too careful."""
+        means, group = self._means, self._group
+        fleet, sizes = means.instruments.fleet(), means.holdings.sizes()
+        survey = survey_model(means.objective, batch, sizes)
+        survey.subject.refusal = next(filter(None, group.exchange("the survey", survey.subject.refusal)), "")
+        paces = self._paces(present, batch, fleet, survey) if isinstance(present.options, Data) else None
+        if survey.is_guess and present.planner.row_bytes:
+            survey.demands = dataclasses.replace(survey.demands, row_bytes={"keep": present.planner.row_bytes})
+        entry = None
+        if group.rank == 0:
+            settings = means.settings
+            wishes = Wishes(settings.layout, settings.sync, settings.microbatch_size, rooms, sizes.cut == "none")
+            try:
+                options, plan = best_of(fleet, survey, wishes, paces)
+                row_seconds = [p.row_seconds + p.pass_seconds * group.size / batch.rows for p in paces or ()]
+                entry = {"options": str(options), "plan": plan_to_json(plan), "row_seconds": row_seconds}
+            except NothingFits:
+                if not isinstance(present.options, Data):
+                    raise
+        chosen: dict[str, Any] | None = group.exchange("the choice of a layout", entry)[0]
+        return chosen
+
+    def _paces(self, present: Arrangement, batch: Batch, fleet: Fleet, survey: Survey) -> list[Pace]:
+        """Measured where a rank can run the model. The others' follow from their devices' figures."""
+        means, group, context = self._means, self._group, present.context
+        guess, most_rows = present.planner.paces[group.rank], context.limit.rows(batch)
+        passes = time_passes(group, context.objective, batch, means.holdings, most_rows, guess)
+        update = time_update(means.update.optimizers[0], means.holdings, group.device) if passes else None
+        paces = []
+        for device, (timed, updating) in zip(fleet.devices, group.exchange("the paces", [passes, update]), strict=True):
+            pace = counted_pace(survey.demands, device)
+            pace = pace._replace(row_seconds=timed[0], pass_seconds=timed[1]) if timed else pace
+            paces.append(pace if updating is None else pace._replace(update_seconds=updating))
+        return paces
+
+    def _rooms(self) -> list[Room]:
+        """With what each process needs for itself inside the budget, unless a given one is too small for that."""
+        instruments, rooms = self._means.instruments, []
+        for room, own_bytes in zip(instruments.rooms(), instruments.process_bytes(), strict=True):
+            covers = room.is_given and room.budget_bytes > 1.2 * own_bytes
+            rooms.append(Room(room.budget_bytes + own_bytes * (not covers), own_bytes))
+        return rooms
+
+    def _key_of(self, present: Arrangement, batch: Batch) -> Any:
+        means, profile = self._means, present.planner.profile
+        return [
+            mark_of(means.objective.model).digest,
+            [batch.rows, batch.row_sizes, str(means.objective.autocast_dtype)],
+            [means.settings.common(), means.settings.microbatch_size],
+            [type(optimizer).__qualname__ for optimizer in means.update.optimizers],
+            sorted(means.holdings.trained_names()),
+            profile and [profile.couples_rows, profile.shares_statistics, round(present.planner.row_bytes)],
+        ]
+
+    def _still_holds(self, entry: Any, witness: Sequence[float | None], rooms: Sequence[Room], batch: Batch) -> bool:
+        """Whether the fleet is as fast and as free as it was, and the layout still takes this loss."""
+        try:
+            plan = plan_from_json(entry["plan"], "")
+            noise = 0.05 * (plan.predicted_seconds or 0)
+            (link, *paces), (old_link, *old_paces) = witness, entry["witness"]
+            pairs = [((link or 0) + noise, old_link + noise), *zip(paces, old_paces, strict=True)]
+            if any(abs(math.log((now or 1) / (then or 1))) > math.log(_STILL_ALIKE) for now, then in pairs):
+                return False
+            if any(needed > room.budget_bytes for needed, room in zip(plan.predicted_bytes, rooms, strict=True)):
+                return False
+            if plan.layout != Data.name:
+                survey_model(self._means.objective, batch, self._means.holdings.sizes()).estimator(plan.layout)
+        except (Error, KeyError, TypeError, ValueError):
+            return False
+        return True

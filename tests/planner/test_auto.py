@@ -1,0 +1,178 @@
+"""`auto` on real ranks. What it measures is made up here, so that its choice doesn't depend on the machine."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+import oddfleet
+from oddfleet.planner import auto, start
+from oddfleet.probe import instruments, rehearsal
+from oddfleet.spec.parse import parse_layout
+from oddfleet.spec.plan import layout_text
+from tests import toy
+from tests.planner.fleets import fleet, tower
+from tests.ranks import distributed, rank
+
+
+def model():
+    torch.manual_seed(0)
+    return tower(8, 4).double()
+
+
+def loss(net, batch):
+    return net(batch[0]).square().mean()
+
+
+def batch(step=0):
+    return (torch.randn(12, 8, generator=torch.Generator().manual_seed(step), dtype=torch.float64),)
+
+
+def trainer(net=None, **options):
+    return toy.trainer(net or model(), loss, **{"layout": "auto", **options})
+
+
+@contextlib.contextmanager
+def measured(mbit=10_000, row_seconds=(0.1, 0.1), cache="off"):
+    """Gives the stand-in for the probe."""
+    with (
+        mock.patch.dict(os.environ, ODDFLEET_PLAN_CACHE=cache),
+        mock.patch.object(start, "_SMALL_BYTES", 0),
+        mock.patch.object(rehearsal, "_time", lambda *args: len(args[3]) * row_seconds[rank()]),
+        mock.patch.object(auto, "time_passes", return_value=(row_seconds[rank()], 1e-4)),
+        mock.patch.object(auto, "time_update", return_value=1e-4),
+        mock.patch.object(instruments, "probe_fleet", return_value=fleet(mbit=mbit)) as probe,
+    ):
+        yield probe
+
+
+@contextlib.contextmanager
+def choosing(layout):
+    def best_of(*args, real=auto.best_of):
+        return parse_layout(layout), dataclasses.replace(real(*args)[1], layout=layout.partition(":")[0], options="")
+
+    with measured(), mock.patch.object(auto, "best_of", best_of):
+        yield
+
+
+def assert_trains_like_one_process(fleet_trainer, reference=None, steps=range(3)):
+    reference = reference or model()
+    expected = toy.plain(reference, map(batch, range(steps.stop)), loss)
+    toy.assert_close([fleet_trainer.step(batch(step)).loss for step in steps], expected[steps.start :])
+    toy.assert_close(fleet_trainer.state_dict(), reference.state_dict() if rank() == 0 else {})
+
+
+@distributed(2)
+def test_the_choice_follows_the_links_and_the_result_does_not(tmp_path):
+    for mbit, expected in [(10_000, "data"), (0.05, "pipeline"), (0.001, "data:ranks=1")]:
+        with measured(mbit, (0.12, 0.1)), trainer() as fleet_trainer:
+            assert_trains_like_one_process(fleet_trainer)
+            plan = fleet_trainer.plan
+        assert layout_text(plan).startswith(expected), plan
+        assert plan.predicted_seconds
+        assert plan.alternatives
+        assert len(plan.predicted_bytes) == 2
+        plan.save(file := tmp_path / f"{rank()}.json")
+        with trainer(layout=file) as again:
+            assert_trains_like_one_process(again)
+            assert (layout_text(again.plan), again.plan.shares) == (layout_text(plan), pytest.approx(plan.shares))
+    with pytest.raises(oddfleet.Error, match=r"another model: Sequential with 2,272"):
+        toy.trainer(layout=plan)
+
+
+@distributed(2)
+def test_a_small_model_is_not_worth_weighing():
+    with mock.patch.object(auto, "Chooser", None), trainer() as fleet_trainer:
+        assert_trains_like_one_process(fleet_trainer)
+        assert fleet_trainer.plan.layout == "data"
+        assert "no other layout was weighed" in str(fleet_trainer.plan)
+    with measured(0.001) as probe, trainer(shares=(1, 2)) as fixed:
+        assert_trains_like_one_process(fixed)
+        assert (fixed.plan.layout, probe.call_count) == ("data", 0)
+
+
+@distributed(2)
+def test_what_came_before_the_first_step_survives_the_choice(tmp_path):
+    with trainer(layout="data", ema=0.5) as first:
+        first.step(batch())
+        first.save(tmp_path)
+        first.step(batch(1))
+        average = first.state_dict(weights="ema")
+    for layout in ("pipeline", "sharded", "spmd", "data:ranks=1"):
+        with choosing(layout), trainer(ema=0.5) as resumed:
+            resumed.load(tmp_path)
+            before = resumed.evaluate([batch(1)]).loss
+            assert_trains_like_one_process(resumed, steps=range(1, 2))
+            assert layout_text(resumed.plan).startswith(layout)
+            toy.assert_close(resumed.state_dict(weights="ema"), average)
+            assert resumed.evaluate([batch(1)]).loss < before
+
+
+@distributed(2)
+def test_batches_that_were_loaded_before_the_choice_serve_any_layout():
+    rows = torch.utils.data.TensorDataset(torch.cat([batch(step)[0] for step in range(4)]))
+    expected = toy.plain(model(), map(batch, range(4)), loss)
+    for layout, workers in [("pipeline", 1), ("data:ranks=1", 0), ("data", 0)]:
+        with choosing(layout), trainer() as fleet_trainer:
+            held, losses = [], []
+            for each in fleet_trainer.batches(rows, 12, shuffle=False, workers=workers):
+                held.append(len(each.held))
+                losses.append(fleet_trainer.step(each).loss)
+        toy.assert_close(losses, expected)
+    assert held[0] == 12 > held[-1]
+
+
+@distributed(2)
+def test_a_lossy_sync_resumes_under_the_layout_that_holds_its_state(tmp_path):
+    options = {"sync": "topk:fraction=0.1"}
+    with trainer(layout="data", **options) as first:
+        first.step(batch())
+        first.save(tmp_path)
+    with choosing("pipeline"), trainer(**options) as resumed:
+        resumed.load(tmp_path)
+        resumed.step(batch(1))
+        assert resumed.plan.layout == "data"
+    with choosing("data:ranks=0"), trainer(**options) as alone:  # Where it has no replicas, it loses nothing.
+        assert_trains_like_one_process(alone)
+
+
+@distributed(2)
+def test_a_model_that_fits_no_rank_waits_for_its_plan():
+    def large():
+        torch.manual_seed(0)
+        with torch.device("meta"):
+            return tower(8, 16).double()
+
+    with trainer(large(), layout="data") as whole:
+        expected = [whole.evaluate([batch()]).loss, whole.step(batch()).loss, whole.step(batch(1)).loss]
+    for evaluates in (False, True):
+        with measured(), trainer(large(), memory=200_000) as split:
+            assert not split._holdings.pieces
+            losses = [split.evaluate([batch()]).loss] if evaluates else expected[:1]
+            toy.assert_close([*losses, split.step(batch()).loss, split.step(batch(1)).loss], expected)
+            assert split.plan.layout != "data"
+    with pytest.raises(oddfleet.Error, match="does not fit"):
+        trainer(large(), memory=50_000)
+
+
+@distributed(2)
+def test_a_second_start_takes_the_cached_plan_unless_the_fleet_or_the_loss_has_changed(tmp_path):
+    def started(row_seconds=(0.1, 0.1), function=loss):
+        with measured(0.05, row_seconds, cache="on") as probe, toy.trainer(model(), function, layout="auto") as each:
+            each.step(batch())
+            return each.plan.layout, probe.call_count
+
+    @functools.wraps(loss)
+    def peeking(net, rows):
+        (value := loss(net, rows)).item()
+        return value
+
+    with mock.patch.dict(os.environ, ODDFLEET_CACHE=str(tmp_path)):
+        assert started() == ("pipeline", 1)
+        assert started() == ("pipeline", 0)
+        assert started(function=peeking) == ("data", 1)
+        assert started((0.1, 0.3))[1] == 1
