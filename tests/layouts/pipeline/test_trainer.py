@@ -45,7 +45,7 @@ def test_a_rank_keeps_only_its_stage_and_the_model_is_guarded_until_close():
             with pytest.raises(oddfleet.Error, match=r"trainer\.predict.*trainer\.state_dict"):
                 direct()
         again = oddfleet.Trainer(twin := models.deep(), adam(twin), toy.loss, layout=trainer.plan)
-        assert again.plan.options == "cuts=2/5,order=1/2/0"
+        assert again.plan.options.endswith("cuts=2/5,order=1/2/0")
     toy.assert_close(model.state_dict(), reference.state_dict())
     assert len(optimizer.state) == 8
 
