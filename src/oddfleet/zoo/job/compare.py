@@ -20,6 +20,7 @@ from oddfleet.zoo.job.config_file import to_toml
 from oddfleet.zoo.job.events import Compared, Turn, Watch, as_json
 from oddfleet.zoo.job.loop import Diverged, training_batches
 from oddfleet.zoo.job.progress import MEASURING_STEPS
+from oddfleet.zoo.job.records import copy_records
 from oddfleet.zoo.job.request import Request
 from oddfleet.zoo.job.run import Run, claim_folder, make_trainer, prepare, train
 from oddfleet.zoo.job.stop import Signals, Stop, sheltered
@@ -33,6 +34,8 @@ def compare(group: Group, request: Request, config: Config, watch: Watch) -> Com
         folder = claim_folder(group, request, config, stack)
         if group.rank == 0:
             files.replace_text(folder / files.CONFIG, to_toml(config))
+        if request.elastic:
+            copy_records(group, folder)
         runs = [Entry(sync=sync, folder=files.folder_of(folder, sync), status="unfinished") for sync in config.sync]
         stopped_by: signal.Signals | None = None
         for index, entry in enumerate(runs):

@@ -11,6 +11,7 @@ from pydantic.dataclasses import dataclass
 from oddfleet.spec.budget import read_memory
 from oddfleet.spec.errors import Error
 from oddfleet.spec.parse import parse_ema, parse_layout, parse_sync
+from oddfleet.spec.plan_file import names_plan_file
 from oddfleet.spec.shares import check_shares
 from oddfleet.zoo.tasks.options import TaskOptions
 
@@ -87,7 +88,7 @@ class Config(TaskOptions):
     """Keep and evaluate an average of the weights: a decay such as 0.999, or mean:restart=100."""
 
     layout: str = "auto"
-    """Where parameters and work go."""
+    """Where parameters and work go: a layout, or a plan's .json file."""
     sync: Annotated[tuple[str, ...], BeforeValidator(_texts)] = ("exact",)
     """How replicas agree. Repeat it to train with each, and compare them."""
     shares: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_numbers)] = ()
@@ -124,7 +125,8 @@ class Config(TaskOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        parse_layout(self.layout)
+        if not names_plan_file(self.layout):
+            parse_layout(self.layout)
         names = [str(parse_sync(text)) for text in self.sync]
         if not names:
             raise Error('The list of syncs is empty. Name one, as in: sync = "exact"')
@@ -144,7 +146,8 @@ class Config(TaskOptions):
     @property
     def on_meta(self) -> bool:
         # Filters get their unit norm before the trainer has them, so they need values.
-        return parse_layout(self.layout).name not in ("auto", "data") and not self.unit_filters
+        may_split = names_plan_file(self.layout) or parse_layout(self.layout).name not in ("auto", "data")
+        return may_split and not self.unit_filters
 
 
 def budgets_in(memory: str) -> int:

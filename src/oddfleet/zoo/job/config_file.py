@@ -18,7 +18,10 @@ from oddfleet.zoo.tasks.options import flag
 
 VERSION = 1
 _KEYS = [field.name for field in dataclasses.fields(Config)]
-_ONLY_FLAGS = ("out", "resume", "config", "ranks", "devices", "backend", "timeout", "json")
+_ONLY_FLAGS = (
+    *("out", "resume", "config", "ranks", "devices", "backend", "timeout", "json"),
+    *("join", "ray", "nodes", "max_restarts"),
+)
 _OTHER_NAMES = {"learning_rate": "lr", "warmup_steps": "warmup", "max_steps": "steps", "num_workers": "workers"}
 _TYPES = {
     "int_type": "a whole number",

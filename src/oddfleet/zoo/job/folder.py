@@ -18,7 +18,7 @@ from oddfleet.spec.parse import parse_sync
 
 CONFIG, EPOCHS, COMPARISON = "config.toml", "epochs.jsonl", "comparison.json"
 ASSETS, CHECKPOINTS, MODEL, TENSORBOARD = "assets", "checkpoints", "model", "tensorboard"
-_RECORDS = ("run.json", "metrics.jsonl")
+RECORDS = ("run.json", "metrics.jsonl")
 _LONGEST_NAME = 80
 
 
@@ -28,7 +28,7 @@ def check_unused(folder: Path) -> None:
         raise Error(f"Can't write a run to {folder}: {nearest} is no folder that you may write to. Choose another.")
     if (folder / CONFIG).exists():
         raise Error(f"{folder} already holds a run's {CONFIG}. Continue it with --resume, or choose another --out.")
-    for name in (*_RECORDS, EPOCHS, COMPARISON, ASSETS, CHECKPOINTS, MODEL, TENSORBOARD):
+    for name in (*RECORDS, EPOCHS, COMPARISON, ASSETS, CHECKPOINTS, MODEL, TENSORBOARD):
         if (folder / name).exists():
             raise Error(f"{folder} already holds {name}, which a run would overwrite. Choose another --out.")
 
@@ -72,7 +72,7 @@ def start_over(folder: Path) -> None:
     if (folder / MODEL).exists():
         raise Error(f"The run in {folder} has finished, and its checkpoints are gone. Start another in a new folder.")
     with writing(folder):
-        for name in _RECORDS:
+        for name in RECORDS:
             (folder / name).unlink(missing_ok=True)
 
 

@@ -24,12 +24,13 @@ from oddfleet.spec.local_syncs import LOCAL_SYNCS
 from oddfleet.spec.parse import parse_sync
 from oddfleet.spec.results import Evaluation
 from oddfleet.trainer import Trainer, WeightsName
-from oddfleet.zoo.job.checkpoints import FIGURES, checkpoint_at, prune
+from oddfleet.zoo.job.checkpoints import FIGURES, checkpoint_at, names_like
 from oddfleet.zoo.job.config import Config, Epochs
 from oddfleet.zoo.job.events import EpochEnded, Evaluated, Figures, Planned, Speed, Stepped, Watch, as_json
 from oddfleet.zoo.job.folder import add_epoch, replace_text
 from oddfleet.zoo.job.optimizers import Optimization
 from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, Stopwatch, merged
+from oddfleet.zoo.job.records import copy_records
 from oddfleet.zoo.job.schedule import rate_factor, total_steps
 from oddfleet.zoo.job.stop import Stop, sheltered
 from oddfleet.zoo.tasks.task import Task
@@ -72,6 +73,7 @@ class Loop:
     folder: Path
     stop: Stop
     watch: Watch
+    elastic: bool
     speed: Speed | None = field(init=False, default=None)
     evaluation: Evaluated | None = field(init=False, default=None)
     """That of the present weights, if they have had one."""
@@ -177,7 +179,7 @@ class Loop:
         if saves or evaluates:
             self._meet()
         if saves:
-            self._save()
+            self._save(background=self.elastic and not self._is_over())
         if self.progress.batches and self.stop.poll(trouble=self._diverged_at is not None):
             raise _Stopped
         self._report_epochs()
@@ -235,14 +237,17 @@ class Loop:
     def _with_derived(self, figures: Figures) -> Figures:
         return {**figures, **self.task.figures(figures["loss"])} if figures else {}
 
-    def _save(self) -> None:
+    def _save(self, background: bool = False) -> None:
         if self._is_saved():
             return
         self._write_figures()
-        self.trainer.save(checkpoint_at(self.folder, self.trainer.steps), self.progress.to_extra())
+        if self.elastic:  # First, so that a machine with a checkpoint has the records up to it.
+            copy_records(self.group, self.folder)
+        checkpoint = checkpoint_at(self.folder, self.trainer.steps)
+        self.trainer.save(checkpoint, self.progress.to_extra(), background=background)
         self._saved_batches = self.progress.batches
-        if self.trainer.is_main:
-            prune(self.folder, self.config.keep, self.progress.spared_steps)
+        spared = [checkpoint_at(self.folder, step) for step in self.progress.spared_steps]
+        self.trainer.prune(checkpoint.parent, self.config.keep, pattern=names_like(checkpoint), spare=spared)
 
     def _write_figures(self) -> None:
         if self.trainer.is_main:

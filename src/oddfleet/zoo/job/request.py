@@ -14,6 +14,7 @@ from oddfleet.spec.budget import read_memory
 from oddfleet.spec.errors import Error
 from oddfleet.spec.local_syncs import Gossip
 from oddfleet.spec.parse import parse_sync
+from oddfleet.spec.plan_file import names_plan_file, read_plan
 from oddfleet.spec.shares import check_shares
 from oddfleet.spec.topology import make_topology
 from oddfleet.zoo.job.config import Config, budgets_in
@@ -38,13 +39,21 @@ class Request:
     out: Path | None = None
     resume: bool = False
     timeout_seconds: float = 600
+    round: int | None = None
+    """Of an elastic run: how often the ranks have started before, perhaps on other machines."""
+
+    @property
+    def elastic(self) -> bool:
+        return self.round is not None
 
 
 def check_request(request: Request, ranks: int | None) -> None:
     """Everything that one machine can tell in an instant."""
     stored = stored_settings(request)
     check_folder(request, stored)
-    settle(request, stored or {}, ranks, is_main=True)
+    config = settle(request, stored or {}, ranks, is_main=True)
+    if names_plan_file(config.layout):
+        read_plan(config.layout)
 
 
 def stored_settings(request: Request) -> dict[str, Any] | None:
@@ -65,19 +74,20 @@ def check_folder(request: Request, stored: Mapping[str, Any] | None) -> None:
 
 def settle(request: Request, stored: Mapping[str, Any], ranks: int | None, *, is_main: bool) -> Config:
     settings = checked(stored)
-    if ranks is not None and len(settings.get("shares", ())) != ranks:
-        settings.pop("shares", None)  # They were meant for another fleet.
-    if ranks is not None and budgets_in(settings.get("memory", "")) not in (1, ranks):
-        del settings["memory"]
+    _drop_misfits(settings, ranks)
+    if names_plan_file(settings.get("layout")):  # The file may be gone, or be for another fleet.
+        del settings["layout"]
     for name in _OF_A_TRACE:  # Or every resumption would overwrite it.
         settings.pop(name, None)
     for given in (read_settings(request.config_file) if request.config_file else {}, checked(request.flags)):
         if given.keys() & {"steps", "epochs"}:
             settings |= {"steps": None, "epochs": None}
         settings |= {name: _absolute(name, value) for name, value in given.items()}
+    if request.round:
+        _drop_misfits(settings, ranks)
     config = Config(**settings)
     if stored:
-        _check_same_run(Config(**stored), config, is_main)
+        check_same_run(Config(**stored), config, same_paths=is_main and not request.elastic)
     if ranks is not None and ranks > 0:
         _check_fit(config, ranks)
     if config.decay_epochs and config.schedule != "step":
@@ -91,6 +101,14 @@ def settle(request: Request, stored: Mapping[str, Any], ranks: int | None, *, is
     if config.tensorboard and is_main and not importlib.util.find_spec("tensorboard"):
         raise Error("--tensorboard needs TensorBoard. Install it with: pip install 'oddfleet[tensorboard]'")
     return config
+
+
+def _drop_misfits(settings: dict[str, Any], ranks: int | None) -> None:
+    """They were meant for another fleet."""
+    if ranks is not None and len(settings.get("shares", ())) != ranks:
+        settings.pop("shares", None)
+    if ranks is not None and budgets_in(settings.get("memory", "")) not in (1, ranks):
+        del settings["memory"]
 
 
 def _absolute(name: str, value: Any) -> Any:
@@ -110,14 +128,14 @@ def _check_fit(config: Config, ranks: int) -> None:
             make_topology(options.topology, ranks)
 
 
-def _check_same_run(stored: Config, config: Config, is_main: bool) -> None:
+def check_same_run(stored: Config, config: Config, *, same_paths: bool) -> None:
     if len(stored.sync) > 1 and len(config.sync) == 1:
         raise Error("The folder holds a comparison. Leave --sync out, or give --out the folder of one of its runs.")
     if len(stored.sync) == 1 and len(config.sync) > 1:
         raise Error("The folder holds a single run. Give one --sync, or start a comparison in another folder.")
     for name in _FIXED:
         then, now = getattr(stored, name), getattr(config, name)
-        if then != now and (is_main or name not in PATHS):  # Other machines may keep the same files elsewhere.
+        if then != now and (same_paths or name not in PATHS):  # Other machines may keep the same files elsewhere.
             was = f"without {flag(name)}" if then in (None, ()) else f"with {flag(name)} {then}"
             raise Error(
                 f"The run was started {was}, and with {now} it would be another run. Leave {flag(name)} out, or "

@@ -7,25 +7,25 @@ import time
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
+from oddfleet.report.ledger import peak_bytes
 from oddfleet.rows.generators import private_generators
-from oddfleet.spec.errors import Error, PeerError
 from oddfleet.trainer import Trainer
 from oddfleet.zoo.job import folder as files
-from oddfleet.zoo.job.checkpoints import checkpoint_at, saved_steps
+from oddfleet.zoo.job.checkpoints import checkpoint_at
 from oddfleet.zoo.job.config import Config
 from oddfleet.zoo.job.config_file import to_toml
 from oddfleet.zoo.job.events import Event, Started, Summary, Watch
 from oddfleet.zoo.job.loop import Loop, epoch_batches
-from oddfleet.zoo.job.memory import peak_bytes
 from oddfleet.zoo.job.optimizers import Optimization, make_optimization, warn_of_misfits, with_optimizer_defaults
 from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, merged
+from oddfleet.zoo.job.records import copy_records
 from oddfleet.zoo.job.request import PATHS, Request
+from oddfleet.zoo.job.resume import find_saved_steps, restore_second_copy, resume
 from oddfleet.zoo.job.schedule import total_steps, with_schedule_defaults
 from oddfleet.zoo.job.stop import Signals, Stop
 from oddfleet.zoo.job.tensorboard import tensorboard_watch
@@ -67,17 +67,21 @@ def train(group: Group, request: Request, run: Run, signals: Signals, watch: Wat
     config, task = run.config, run.task
     with contextlib.ExitStack() as stack:
         folder = claim_folder(group, request, config, stack)
-        saved = _find_checkpoints(group, folder) if request.resume else []
+        saved = find_saved_steps(group, folder, request.elastic) if request.resume else []
         trainer = stack.enter_context(make_trainer(run, config.sync[0], folder, request.timeout_seconds))
         progress = Progress(run.data, [Account() for _ in range(group.size)])
         if saved:
-            progress = Progress.from_extra(_resume(trainer, folder, saved, run.data), group.size)
+            progress = Progress.from_extra(resume(trainer, folder, saved, run.data), group.size)
         _ask_for_trace(group, trainer, run)
         watches = [watch]
         if trainer.is_main:
             _write_start(folder, config, task, progress)
             if config.tensorboard:
                 watches.append(stack.enter_context(tensorboard_watch(folder / files.TENSORBOARD, trainer.steps)))
+        if request.elastic:
+            copy_records(group, folder)
+            if saved:
+                restore_second_copy(group, trainer, folder, progress)
 
         def tell(event: Event) -> None:
             for each in watches:
@@ -93,6 +97,7 @@ def train(group: Group, request: Request, run: Run, signals: Signals, watch: Wat
             folder=folder,
             stop=Stop(group, signals),
             watch=tell,
+            elastic=request.elastic,
         )
         started = _started(loop)
         tell(started)
@@ -122,15 +127,6 @@ def claim_folder(group: Group, request: Request, config: Config, stack: contextl
     return folder or Path(name)
 
 
-def _find_checkpoints(group: Group, folder: Path) -> list[int]:
-    """The steps at which some rank has one."""
-    saved = sorted({step for steps in group.exchange("the checkpoints", saved_steps(folder)) for step in steps})
-    if group.rank == 0 and not saved:
-        files.start_over(folder)
-    group.exchange("the start")
-    return saved
-
-
 def make_trainer(run: Run, sync: str, folder: Path | None, timeout: float) -> Trainer:
     config = run.config
     return Trainer(
@@ -150,24 +146,6 @@ def make_trainer(run: Run, sync: str, folder: Path | None, timeout: float) -> Tr
         timeout=timeout,
         run_dir=folder,
     )
-
-
-def _resume(trainer: Trainer, folder: Path, saved: list[int], data: str) -> dict[str, Any]:
-    checkpoint = checkpoint_at(folder, saved[-1])
-    try:
-        extra = trainer.load(checkpoint)
-    except Error as error:
-        if isinstance(error, PeerError) or len(saved) == 1:
-            raise
-        raise Error(f"{error}\nTo resume from step {saved[-2]}, move {checkpoint} away.") from error
-    if not isinstance(extra, dict) or extra.get("version") != Progress.version:
-        raise Error(f"{checkpoint} was not saved by this version of `oddfleet train`. Resume with what saved it.")
-    if extra["data"] != data:
-        raise Error(
-            f"The run in {folder} was trained on other data: {extra['data']}, where now there are {data}. Give --data "
-            "the same data, or start a new run in another folder."
-        )
-    return extra
 
 
 def _ask_for_trace(group: Group, trainer: Trainer, run: Run) -> None:

@@ -4,6 +4,8 @@ The ranks may share no disk, so whatever depends on the run folder is decided wh
 through a group of the job's own.
 """
 
+import dataclasses
+
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.connect import connect
 from oddfleet.comm.group import Group
@@ -12,7 +14,8 @@ from oddfleet.zoo.job.compare import compare
 from oddfleet.zoo.job.comparison import Comparison
 from oddfleet.zoo.job.config import Config
 from oddfleet.zoo.job.events import Event, Summary, Watch
-from oddfleet.zoo.job.request import Request, check_folder, settle, stored_settings
+from oddfleet.zoo.job.folder import check_unused
+from oddfleet.zoo.job.request import Request, check_folder, check_same_run, settle, stored_settings
 from oddfleet.zoo.job.run import prepare, train
 from oddfleet.zoo.job.stop import Signals
 
@@ -25,6 +28,7 @@ def run_job(request: Request, watch: Watch = _ignore) -> Summary | Comparison:
     """Call it on every rank. `watch` is called on the main rank."""
     result: Summary | Comparison
     with connect(check_timeout(request.timeout_seconds)) as group, group.call("train"):
+        request = _take_up(group, request) if request.elastic else request
         config, watch = _agree(group, request), watch if group.rank == 0 else _ignore
         if len(config.sync) > 1:
             result = compare(group, request, config, watch)
@@ -36,10 +40,22 @@ def run_job(request: Request, watch: Watch = _ignore) -> Summary | Comparison:
     return result
 
 
+def _take_up(group: Group, request: Request) -> Request:
+    """An elastic run resumes if any machine has begun it. All machines write to its folder, so each checks its own."""
+    assert request.out is not None
+    has_begun = stored_settings(dataclasses.replace(request, resume=True)) is not None
+    if not has_begun:
+        check_unused(request.out)
+    return dataclasses.replace(request, resume=any(group.exchange("the runs so far", has_begun)) or request.resume)
+
+
 def _agree(group: Group, request: Request) -> Config:
-    stored = next(filter(None, group.exchange("the stored settings", stored_settings(request))), None)
+    own = stored_settings(request)
+    stored = next(filter(None, group.exchange("the stored settings", own)), None)
     if group.rank == 0:
         check_folder(request, stored)
     config = settle(request, stored or {}, group.size, is_main=group.rank == 0)
+    if request.elastic and own:
+        check_same_run(Config(**own), config, same_paths=False)
     require_same(group, "their settings", {"sync": str(config.sync)}, "Give every rank the same ones.")
     return config

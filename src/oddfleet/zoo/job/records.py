@@ -1,0 +1,63 @@
+"""Copies of a run's settings and figures on every machine, so that the run folder outlives the main rank's."""
+
+import itertools
+import os
+import secrets
+import zlib
+from pathlib import Path
+
+from oddfleet.comm.group import Group
+from oddfleet.zoo.job.folder import CONFIG, EPOCHS, RECORDS, writing
+
+_BLOCK_BYTES = 1 << 16
+
+
+def speaks_for_machine() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def copy_records(group: Group, folder: Path, source: int = 0) -> None:
+    """Make every machine's files like those of the rank `source`. Only what follows a common beginning travels."""
+    names = (CONFIG, *RECORDS, EPOCHS)
+    takes_part = group.rank == source or speaks_for_machine()
+    with writing(folder):
+        own = {name: (folder / name).read_bytes() for name in names if takes_part and (folder / name).is_file()}
+    sums = group.exchange("the records", {name: _sums(own[name]) for name in own} if takes_part else None)
+    for name in sums[source]:
+        wanted = sums[source][name]
+        starts = {
+            rank: _first_difference(wanted, theirs.get(name)) for rank, theirs in enumerate(sums) if theirs is not None
+        }
+        if not (behind := {rank: start for rank, start in starts.items() if start is not None}):
+            continue
+        start = min(behind.values())
+        tail = group.exchange_bytes(f"the record {name}", None, own[name][start:] if group.rank == source else b"")
+        if group.rank in behind:
+            _write(folder / name, start, tail[source].body)
+    group.exchange("the copied records")
+
+
+def _sums(content: bytes) -> list[int]:
+    return [zlib.crc32(content[start : start + _BLOCK_BYTES]) for start in range(0, len(content), _BLOCK_BYTES)]
+
+
+def _first_difference(wanted: list[int], present: list[int] | None) -> int | None:
+    if present is None:
+        return 0
+    pairs = enumerate(itertools.zip_longest(wanted, present))
+    block = next((block for block, (one, other) in pairs if one != other), None)
+    # The last block may be short, so a longer file is cut inside it.
+    return None if block is None else min(block, max(len(wanted) - 1, 0)) * _BLOCK_BYTES
+
+
+def _write(path: Path, start: int, tail: bytes) -> None:
+    """Machines that share a disk may do this at once, and a kill leaves at least the old beginning."""
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        target = path if start else path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        with target.open("r+b" if start else "wb") as file:
+            file.seek(start)
+            file.write(tail)
+            file.truncate()
+            os.fsync(file.fileno())
+        target.replace(path)
