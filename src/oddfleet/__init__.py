@@ -82,9 +82,11 @@ __all__ = [
     "Trainer",
     "__version__",
     "all_rows",
+    "run_on_ray",
 ]
 
 if TYPE_CHECKING:
+    from oddfleet.launch.cluster.function import run_on_ray
     from oddfleet.reducers.protocol import Reducer, Reduction
     from oddfleet.rows.coupling import all_rows
     from oddfleet.rows.loss import Loss
@@ -96,6 +98,7 @@ else:
         "Reduction": "reducers.protocol",
         "Trainer": "trainer",
         "all_rows": "rows.coupling",
+        "run_on_ray": "launch.cluster.function",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""`oddfleet run`: start a user's script on the ranks of this machine."""
+"""`oddfleet run`: start a user's script on the ranks of this machine, or of several."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from oddfleet.cli.fleet_flags import FleetFlags, Join, MaxRestarts, Nodes, Ray
 from oddfleet.cli.invocation import exit_with
 from oddfleet.cli.ranks import Backend, Devices, Ranks, join_ranks
 from oddfleet.launch.bootstrap import python_command
@@ -23,11 +24,18 @@ def run(
     ranks: Ranks = None,
     devices: Devices = None,
     backend: Backend = None,
+    join: Join = None,
+    ray: Ray = None,
+    nodes: Nodes = None,
+    max_restarts: MaxRestarts = None,
 ) -> None:
-    """Start a script on the ranks of this machine."""
+    """Start a script on the ranks of this machine, or of several."""
+    fleet = FleetFlags(join, ray, nodes, max_restarts, ranks, devices, backend)
     if not Path(script).is_file():
         raise Error(f"There is no file {script}. Name a Python script, as in: oddfleet run --ranks 2 train.py")
     program = [script, *(arguments or [])]
+    if fleet.are_given:
+        fleet.launch(context, program)
     if join_ranks(ranks, devices, backend):
         command = python_command(program)
         os.execv(command[0], command)

@@ -20,17 +20,17 @@ def choose_devices(
     devices: str | None = None,
     backend: str | None = None,
     gpus: Callable[[], int] = count_gpus,
+    cpu_ranks: int = _DEFAULT_CPU_RANKS,
 ) -> list[str]:
-    """By default every GPU, or two CPU ranks. With `ranks` alone, the GPUs come first and CPU ranks make up the rest.
+    """By default every GPU, or `cpu_ranks`. With `ranks` alone, the GPUs come first and CPU ranks make up the rest.
 
     `gpus` is called only if it matters, since it takes seconds.
     """
     check_backend(backend)
-    if ranks is not None and ranks < 1:
-        raise Error(f"--ranks must be at least 1, not {ranks}.")
+    check_ranks(ranks)
     if devices is None:
         count = gpus()
-        chosen = [f"cuda:{rank}" if rank < count else "cpu" for rank in range(ranks or count or _DEFAULT_CPU_RANKS)]
+        chosen = [f"cuda:{rank}" if rank < count else "cpu" for rank in range(ranks or count or cpu_ranks)]
     else:
         chosen = [_parse_device(name) for name in devices.split(",")]
         if ranks not in (None, len(chosen)):
@@ -39,6 +39,11 @@ def choose_devices(
     if backend == "nccl":
         _check_nccl(chosen)
     return chosen
+
+
+def check_ranks(ranks: int | None) -> None:
+    if ranks is not None and ranks < 1:
+        raise Error(f"--ranks must be at least 1, not {ranks}.")
 
 
 def check_backend(backend: str | None) -> None:

@@ -31,6 +31,8 @@ class Failure:
     """Whether the message says it all, so that the traceback is only for `--debug`."""
     secondary: bool = False
     """Whether it only follows from another rank's failure."""
+    signal: int = 0
+    """The one that killed it, if any."""
 
     def describe(self, debug: bool = False) -> str:
         headline = f"Error{'' if self.rank is None else f' on rank {self.rank}'}:"
@@ -64,16 +66,16 @@ def from_exit(rank: int, returncode: int) -> Failure:
     if -returncode == signal.SIGKILL:
         message += " If nobody sent that, the machine probably ran out of memory."
     # A killed rank is noticed later than what its death does to the others, so it counts as the earliest.
-    return Failure(rank, 128 - returncode, message, time=0.0)
+    return Failure(rank, 128 - returncode, message, time=0.0, signal=-returncode)
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:
     return min(failures, key=lambda failure: (failure.secondary, failure.time), default=None)
 
 
-def mailbox_address(folder: Path) -> str:
-    """What a launcher puts in `MAILBOX_VARIABLE` to be told of its own children's failures."""
-    return f"{os.getpid()}:{folder}"
+def mailbox_address(folder: Path, parent: int | None = None) -> str:
+    """What a launcher puts in `MAILBOX_VARIABLE` to be told of the failures of `parent`'s children, or its own."""
+    return f"{parent or os.getpid()}:{folder}"
 
 
 def hand_over(failure: Failure) -> bool:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
@@ -41,7 +41,7 @@ class Outcome:
 
 
 @dataclass
-class _Interruption:
+class Interruption:
     number: signal.Signals | None = None
     time: float = inf
     repeated: bool = False
@@ -83,7 +83,7 @@ class _Launch:
 
 def supervise(ranks: Sequence[Rank], warden: Warden, store: LoopbackStore | None = None) -> Outcome:
     """Runs `ranks`. Some may still be running when this returns: the warden ends them."""
-    with _catching_signals(warden) as interruption:
+    with catching_signals(warden) as interruption:
         # Unless told otherwise, torch prints a C++ stack on each rank that loses its store.
         shared = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **(store.variables() if store else {})}
         shared[MAILBOX_VARIABLE] = mailbox_address(warden.folder)
@@ -104,6 +104,11 @@ def supervise(ranks: Sequence[Rank], warden: Warden, store: LoopbackStore | None
                 return Outcome(0)
             time.sleep(_POLL_SECONDS)
         return _wind_down(launch, interruption, store)
+
+
+def announce(text: str) -> None:
+    with contextlib.suppress(OSError):  # The terminal is gone after a hang-up.
+        print(text, file=sys.stderr, flush=True)
 
 
 def _numbering(rank: int, size: int) -> dict[str, str]:
@@ -138,7 +143,7 @@ def _settle(launch: _Launch) -> Outcome:
     return Outcome(cause.status, cause)
 
 
-def _wind_down(launch: _Launch, interruption: _Interruption, store: LoopbackStore | None) -> Outcome:
+def _wind_down(launch: _Launch, interruption: Interruption, store: LoopbackStore | None) -> Outcome:
     """Waits, for the ranks may be saving. Only a failure of their own is worth showing."""
     assert interruption.number is not None
     status = 128 + interruption.number
@@ -154,8 +159,7 @@ def _wind_down(launch: _Launch, interruption: _Interruption, store: LoopbackStor
             break
         if now > notice_time:
             notice_time = inf
-            with contextlib.suppress(OSError):  # The terminal is gone after a hang-up.
-                print("Waiting for the ranks to stop. Ctrl-C kills them.", file=sys.stderr)
+            announce("Waiting for the ranks to stop. Ctrl-C kills them.")
         if len(running) < len(launch.processes):
             first_exit_time = min(first_exit_time, now)
         if store and now > first_exit_time + _STORE_SECONDS:
@@ -167,14 +171,18 @@ def _wind_down(launch: _Launch, interruption: _Interruption, store: LoopbackStor
 
 
 @contextlib.contextmanager
-def _catching_signals(warden: Warden) -> Iterator[_Interruption]:
+def catching_signals(warden: Warden | None = None) -> Iterator[Interruption]:
+    """With a `warden`, Ctrl-Z suspends its ranks too."""
+
     def suspend(_number: int, _frame: object) -> None:
+        assert warden is not None
         warden.signal_all(signal.SIGTSTP)
         os.kill(os.getpid(), signal.SIGSTOP)
         warden.signal_all(signal.SIGCONT)
 
-    interruption = _Interruption()
-    handlers = {signal.SIGINT: interruption.record, signal.SIGTERM: interruption.record, signal.SIGTSTP: suspend}
+    interruption = Interruption()
+    handlers: dict[signal.Signals, Callable[[int, object], None]] = {signal.SIGTSTP: suspend} if warden else {}
+    handlers |= {signal.SIGINT: interruption.record, signal.SIGTERM: interruption.record}
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
         handlers[signal.SIGHUP] = interruption.record
     with contextlib.ExitStack() as restore:

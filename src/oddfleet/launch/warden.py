@@ -27,7 +27,7 @@ class Warden:
     """The launcher's end. Make one with `start_warden`."""
 
     def __init__(self, process: subprocess.Popen[bytes], folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.group = folder, process.pid
         self._process = process
         self._children: list[subprocess.Popen[bytes]] = []
 

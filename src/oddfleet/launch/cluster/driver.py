@@ -1,0 +1,145 @@
+"""`--ray`: runs a program round after round on the nodes of a Ray cluster, and shows its output here."""
+
+import contextlib
+import importlib.util
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from oddfleet.launch.cluster.node import Order
+from oddfleet.launch.cluster.parcel import Parcel
+from oddfleet.launch.cluster.placement import place
+from oddfleet.launch.devices import check_backend, check_ranks
+from oddfleet.launch.endpoint import parse_endpoint, reach
+from oddfleet.launch.rounds import GATHER_SECONDS, Limits, Referee, Report, Round, Verdict, name_run
+from oddfleet.launch.supervise import Interruption, Outcome, announce, catching_signals
+from oddfleet.spec.errors import Error, PeerError
+
+if TYPE_CHECKING:
+    from oddfleet.launch.cluster.members import Member, Members
+
+_POLL_SECONDS = 0.1
+_STRAGGLER_SECONDS = 30.0  # How long the first round waits for more nodes than it needs.
+_HEAD_SECONDS = 5.0
+
+
+def require_ray() -> None:
+    if not importlib.util.find_spec("ray"):
+        raise Error("Running on a Ray cluster needs Ray. Install it with: pip install 'oddfleet[ray]'")
+
+
+def run_on_cluster(
+    parcel: Parcel, address: str | None, limits: Limits, ranks: int | None, backend: str | None
+) -> tuple[Outcome, bytes]:
+    """Also returns what the main rank left as its result. A connection to Ray that is open is used, and stays open."""
+    check_ranks(ranks)
+    check_backend(backend)
+    require_ray()
+    from oddfleet.launch.cluster.members import Members
+
+    with (
+        _connected(address),
+        catching_signals() as interruption,
+        contextlib.closing(Members(parcel, backend, limits.silence_seconds)) as members,
+    ):
+        return _Driver(members, limits, ranks, interruption).run()
+
+
+@contextlib.contextmanager
+def _connected(address: str | None) -> Iterator[None]:
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    advice = "Start a cluster with `ray start --head`, and run this on one of its nodes."
+    if head := parse_endpoint(address or ""):
+        reach(head, advice, _HEAD_SECONDS)  # Ray would try for many minutes.
+    try:
+        ray.init(address or "auto", log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise Error(f"Can't connect to Ray at {address or 'auto'}: {error}\n{advice}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@dataclass
+class _Driver:
+    members: "Members"
+    limits: Limits
+    ranks: int | None
+    interruption: Interruption
+
+    def run(self) -> tuple[Outcome, bytes]:
+        run, number, restarts = name_run(), 0, 0
+        while (placed := self._gather()) is not None:
+            main, hosts = next(iter(placed)), [member.host for member in placed]
+            if (port := self.members.host_store(main)) is None:
+                continue
+            round_ = Round(run, number, hosts, list(placed.values()), main.address, port)
+            announce(str(round_))
+            self.members.has_started = True
+            for index, member in enumerate(placed):
+                member.order = Order(round_, index)
+            verdict = self._watch(round_, list(placed), Referee(hosts, self.limits, restarts))
+            if verdict and not verdict.reason:
+                return Outcome(verdict.failure.status if verdict.failure else 0, verdict.failure), main.result
+            if verdict is None or self.interruption.number:
+                break
+            announce(verdict.reason)
+            number, restarts = number + 1, verdict.restarts
+        assert self.interruption.number is not None
+        return Outcome(128 + self.interruption.number), b""
+
+    def _gather(self) -> "dict[Member, list[str]] | None":
+        """Waits until enough nodes are there, and all have ended their ranks. None if a signal comes."""
+        start, has_told = time.monotonic(), False
+        for member in self.members.by_node.values():
+            member.order = Order()
+        while not self.interruption.number:
+            self.members.poll()
+            present, seconds = self._present(), time.monotonic() - start
+            absent = [member.host for member in self.members.by_node.values() if member not in present]
+            are_idle = not any(member.answer and member.answer.round for member in present)
+            enough = are_idle and len(present) >= self.limits.least
+            if enough and (self.members.has_started or not absent or seconds > _STRAGGLER_SECONDS):
+                if absent and not self.members.has_started:
+                    announce(f"Not ready yet, or taken by another job: {', '.join(absent)}.")
+                return self._place(present)
+            if seconds > _STRAGGLER_SECONDS and not has_told:
+                has_told, busy = True, f" Not ready, or taken by another job: {', '.join(absent)}." * bool(absent)
+                announce(f"Waiting for {self.limits.least} or more nodes, and {len(present)} are there.{busy}")
+            if seconds > GATHER_SECONDS:
+                raise PeerError(
+                    f"Ray has {len(present)} free nodes, not {self.limits.least}. Add some, or lower --nodes."
+                )
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    def _watch(self, round_: Round, placed: "list[Member]", referee: Referee) -> Verdict | None:
+        while not self.interruption.repeated:
+            self.members.poll()
+            answers = [member.answer for member in placed]
+            reports = [answer.report if answer and answer.round == round_ else Report() for answer in answers]
+            silent = [index for index, member in enumerate(placed) if member.is_silent(self.limits.silence_seconds)]
+            if verdict := referee.judge(reports, silent, time.monotonic()):
+                return verdict
+            has_more = not silent and not set(self._place(self._present())) <= set(placed)
+            is_calm = not any(report.finished or report.failure for report in reports)
+            if reason := "Stopped." if self.interruption.number else "A machine has come." * (has_more and is_calm):
+                for member in placed:
+                    member.order = replace(member.order, stop=reason)
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    def _present(self) -> "list[Member]":
+        return [each for each in self.members.by_node.values() if not each.is_silent(self.limits.silence_seconds)]
+
+    def _place(self, present: "list[Member]") -> "dict[Member, list[str]]":
+        chosen = present[: self.limits.most]
+        devices = place([member.capacity for member in chosen], self.ranks)
+        return {member: own for member, own in zip(chosen, devices, strict=True) if own}

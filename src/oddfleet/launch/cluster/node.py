@@ -1,0 +1,81 @@
+"""The actor on each node. The driver says again and again what should be running, and hears how it is going."""
+
+import importlib
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from oddfleet.launch.cluster.parcel import Parcel, unpack
+from oddfleet.launch.forks import Forks
+from oddfleet.launch.machine import Machine
+from oddfleet.launch.rounds import Report, Round
+
+RESULT = "oddfleet-result"
+"""The attachment in which the main rank leaves what the driver is to return."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """Without a round, the node is to be idle."""
+
+    round: Round | None = None
+    index: int = 0
+    stop: str = ""
+    """A reason for the ranks to save and exit."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    round: Round | None
+    report: Report
+    output: tuple[bytes, bytes]
+    """Standard output and error, since the last answer."""
+    result: bytes = b""
+
+
+class Node:
+    def __init__(self, parcel: Parcel, cores: int, backend: str | None) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="oddfleet-")
+        program, folder, code = unpack(parcel, Path(self._scratch.name))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(code)]))
+        os.environ.pop("OMP_NUM_THREADS", None)  # Ray's value is for the whole actor.
+        # Not Ray's own logs, which drop repeated lines, and the last ones of a job.
+        self._outputs = [tempfile.TemporaryFile("a+b") for _ in range(2)]  # noqa: SIM115
+        self._offsets = [0, 0]
+        self._forks = Forks(folder, *self._outputs)
+        self._machine = Machine(self._forks, program, cores, backend)
+        self._round: Round | None = None
+        # Both imports of torch end here, since the node would seem lost during a later one.
+        importlib.import_module("torch.distributed")
+        self._forks.reap()
+
+    def host_store(self, address: str) -> int:
+        return self._machine.host_store(address)
+
+    def follow(self, order: Order) -> Answer:
+        if order.round != self._round:
+            if self._round:
+                self._machine.end()
+            if order.round:
+                self._machine.start(order.round, order.index)
+            self._round = order.round
+        if order.stop:
+            self._machine.stop(order.stop)
+        report, path, result = self._machine.report(), Path(self._scratch.name, RESULT), b""
+        if not report.running and path.exists():
+            result = path.read_bytes()
+            path.unlink()
+        return Answer(self._round, report, (self._news(0), self._news(1)), result)
+
+    def close(self) -> Answer:
+        answer = self.follow(Order())
+        self._forks.close()
+        self._scratch.cleanup()
+        return answer
+
+    def _news(self, stream: int) -> bytes:
+        descriptor, offset = self._outputs[stream].fileno(), self._offsets[stream]
+        news = os.pread(descriptor, os.fstat(descriptor).st_size - offset, offset)
+        self._offsets[stream] += len(news)
+        return news

@@ -1,0 +1,129 @@
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oddfleet.launch.cluster.parcel import pack, unpack
+from oddfleet.launch.cluster.placement import Capacity, place
+from oddfleet.launch.endpoint import Endpoint, reach, read_endpoint, shared_address
+from oddfleet.launch.failure import Failure, from_exit
+from oddfleet.launch.rounds import Limits, Referee, Report, Verdict, read_limits
+from oddfleet.launch.store import LoopbackStore
+from oddfleet.spec.errors import Error
+
+RUNNING, DONE = Report(), Report(running=False, finished=True)
+MISTAKE = Failure(1, 1, "KeyError: 'x'", 5.0, "Traceback", explained=False)
+LOST_PEER = Failure(0, 1, "Rank 1 is gone.", 4.0, secondary=True)
+
+
+def failed(failure, stopping=""):
+    return Report(running=False, failure=failure, stopping=stopping)
+
+
+def referee(restarts=0):
+    return Referee(["a", "b"], Limits(1, 2, restarts=2, silence_seconds=10), restarts)
+
+
+@pytest.mark.parametrize(
+    ("reports", "silent", "verdict"),
+    [
+        ([RUNNING, DONE], [], None),
+        ([DONE, DONE], [], Verdict()),
+        ([RUNNING, DONE], [1], None),
+        ([RUNNING, RUNNING], [1], Verdict("b stopped answering.", 1)),
+        ([DONE, RUNNING], [1], Verdict("b stopped answering.", 1)),
+        ([failed(MISTAKE), RUNNING], [1], Verdict("b stopped answering.", 1)),
+        ([failed(LOST_PEER), failed(MISTAKE)], [], Verdict(failure=MISTAKE)),
+        ([failed(LOST_PEER), failed(LOST_PEER)], [], Verdict("Rank 0: Rank 1 is gone.", 1)),
+        ([failed(from_exit(0, 143), "Come."), failed(from_exit(1, -15), "Come.")], [], Verdict("Come.", 0)),
+        ([Report(False, True, None, "Come."), DONE], [], Verdict("Come.", 0)),
+        ([failed(from_exit(0, 143), "Come."), failed(LOST_PEER)], [], Verdict("Come.", 0)),
+    ],
+)
+def test_losses_and_arrivals_restart_and_mistakes_do_not(reports, silent, verdict):
+    assert referee().judge(reports, silent, 0) == verdict
+
+
+@pytest.mark.parametrize(("returncode", "retried"), [(-signal.SIGKILL, True), (-signal.SIGSEGV, False), (3, False)])
+def test_only_a_rank_that_was_killed_from_outside_is_retried(returncode, retried):
+    verdict = referee().judge([failed(LOST_PEER), failed(from_exit(1, returncode))], [], 0)
+    assert (bool(verdict.reason), verdict.failure is None) == (retried, retried)
+
+
+def test_a_call_that_one_rank_left_out_is_a_mistake():
+    assert "Make every call" in referee().judge([failed(LOST_PEER), DONE], [], 0).failure.message
+
+
+def test_restarts_are_bounded():
+    assert referee(restarts=1).judge([RUNNING, RUNNING], [0], 0).restarts == 2
+    assert "--max-restarts of 2" in referee(restarts=2).judge([RUNNING, RUNNING], [0], 0).failure.describe()
+
+
+def test_an_error_is_judged_only_once_a_lost_machine_would_have_been_missed():
+    judge = referee().judge
+    verdicts = [judge([failed(MISTAKE), RUNNING], [], now) for now in (100, 110, 113)]
+    assert verdicts == [None, None, Verdict(failure=MISTAKE)]
+
+
+def test_ranks_get_a_quarter_of_an_hour_to_save():
+    judge, reports = referee().judge, [failed(from_exit(0, 143), "Come."), Report(stopping="Come.")]
+    assert [judge(reports, [], now) for now in (0, 800, 901)] == [None, None, Verdict("Come.")]
+
+
+@pytest.mark.parametrize("nodes", ["0", "3:2", "2:", "two", "1:2:3", ""])
+def test_a_bad_range_of_machines_is_refused(nodes):
+    with pytest.raises(Error, match="as in 2:4"):
+        read_limits(nodes, None)
+
+
+def test_join_takes_a_host_or_a_file(tmp_path):
+    assert read_endpoint("gpu-box") == Endpoint("gpu-box", 29400)
+    assert read_endpoint("[fd00::1]:7") == Endpoint("fd00::1", 7)
+    assert read_endpoint(f"file://{tmp_path}/meet") == tmp_path / "meet"
+    for text in ("box:0", "box:port", "box:70000", "", str(tmp_path), f"{tmp_path}/absent/meet"):
+        with pytest.raises(Error, match="--join"):
+            read_endpoint(text)
+
+
+def test_a_closed_port_is_named_with_what_to_try():
+    with LoopbackStore() as store:
+        endpoint = Endpoint("127.0.0.1", store.port)
+        assert reach(endpoint, "") == ("127.0.0.1", "127.0.0.1")
+        store._listener.shutdown(2)  # The port stays ours.
+        with pytest.raises(Error, match=f"can't reach {endpoint}: Connection refused. Open it."):
+            reach(endpoint, "Open it.", seconds=0)
+
+
+def test_machines_that_share_a_file_meet_in_a_network_that_all_are_in():
+    docker = "172.17.0.1/255.255.0.0"
+    first = [docker, "192.168.1.5/255.255.255.0", "10.8.0.1/255.255.255.0"]
+    assert shared_address([first, [docker, "10.8.0.2/255.255.255.0"]]) == "10.8.0.1"
+    assert shared_address([first, [docker, "10.9.0.2/32"]]) == "192.168.1.5"
+    assert shared_address([first, first]) == shared_address([first]) == "127.0.0.1"
+
+
+@given(st.lists(st.builds(Capacity, st.integers(1, 8), st.integers(0, 3)), min_size=1, max_size=5), st.integers(1, 20))
+def test_ranks_take_the_gpus_first_and_each_only_once(nodes, ranks):
+    assert [len(devices) for devices in place(nodes, None)] == [node.gpus or 1 for node in nodes]
+    placed = place(nodes, ranks)
+    gpus = {(index, device) for index, devices in enumerate(placed) for device in devices if device != "cpu"}
+    assert (sum(map(len, placed)), len(gpus)) == (ranks, min(ranks, sum(node.gpus for node in nodes)))
+    assert all(devices.count("cpu") <= 1 for devices in placed) or all(placed)
+
+
+def test_code_runs_in_place_where_a_node_has_it_and_from_a_lasting_copy_elsewhere(tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    for name in ("main.py", "src/pkg/net.py", "conf.toml", "data/rows.csv", ".git/x.py", "env/pyvenv.cfg", "env/x.py"):
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(name)
+    monkeypatch.chdir(project)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    parcel = pack(["main.py", "note"], {"note": b"attached"})
+    assert sorted(parcel.code) == ["conf.toml", "main.py", "src/pkg/net.py"]
+    assert unpack(parcel, tmp_path) == ([str(project / "main.py"), str(tmp_path / "note")], project, project)
+
+    project.rename(tmp_path / "elsewhere")
+    (script, note), folder, code = unpack(parcel, tmp_path)
+    assert (folder.parent, code, script) == (tmp_path / "home/.oddfleet", folder, str(code / "main.py"))
+    assert ((code / "src/pkg/net.py").read_text(), (tmp_path / note).read_text()) == ("src/pkg/net.py", "attached")
