@@ -15,6 +15,7 @@ from oddfleet.cli.emulate import emulate
 from oddfleet.cli.export import export
 from oddfleet.cli.help import Command, Commands
 from oddfleet.cli.invocation import Invocation
+from oddfleet.cli.plan import plan
 from oddfleet.cli.probe import probe
 from oddfleet.cli.run import run
 from oddfleet.cli.schedule import schedule
@@ -30,7 +31,7 @@ _PASSES_ON_ARGUMENTS = {"allow_interspersed_args": False}
 def _build_app() -> typer.Typer:
     app = typer.Typer(cls=Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
-    for function in (train, run, export, probe, schedule, bench, emulate):
+    for function in (train, run, export, probe, plan, schedule, bench, emulate):
         app.command(cls=Command, context_settings=_PASSES_ON_ARGUMENTS if function in (run, emulate) else None)(
             function
         )

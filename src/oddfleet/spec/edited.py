@@ -90,7 +90,8 @@ def build(cls: type[T], fields: Mapping[str, Any], source: str, hints: Mapping[s
         fix = (hints or {}).get(key) if key.lower() not in known else None
         raise Error(f"{source}: unknown key `{name_of(place)}`. {fix or suggestion(key, known)}")
     kind = _type_at(cls, place)
-    wanted = _WANTED.get(get_origin(kind) or kind, "a table of keys and values")
+    is_table = dataclasses.is_dataclass(kind) or get_origin(kind) is dict
+    wanted = "a table of keys and values" if is_table else _WANTED.get(get_origin(kind) or kind, _WANTED[str])
     if first["type"] == "missing":
         raise Error(f"{source}: `{name_of(place)}` is missing. Add it, as {wanted}.")
     fix = str(first["ctx"]["error"]) if first["type"] == "value_error" else f"Write {wanted}."

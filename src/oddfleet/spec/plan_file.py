@@ -64,7 +64,11 @@ def _with_checked_layout(plan: Plan) -> Plan:
         raise edited.mistake(plan.source, ["layout"], plan.layout, fix)
     plan = dataclasses.replace(plan, layout=name, options=",".join(filter(None, [own, plan.options.strip()])))
     try:
-        parse_layout(layout_text(plan)).replica_size(len(plan.shares))
+        options = parse_layout(layout_text(plan))
+        working = options.working_ranks(len(plan.shares))
+        options.replica_size(len(working))
+        if idle := [rank for rank, share in enumerate(plan.shares) if share and rank not in working]:
+            raise Error(f"That leaves rank {idle[0]} idle, and `shares` gives it work. Change one of the two.")
     except Error as error:
         raise edited.mistake(plan.source, ["options"], plan.options, str(error)) from None
     return plan

@@ -47,3 +47,8 @@ IMAGE_MODELS: Mapping[str, Callable[[int, int, int], nn.Module]] = {
     "vit-base": partial(ViT, layers=12, heads=12, width=768),
 }
 """Each is called with the images' channels, their side in pixels, and the number of classes."""
+
+
+def preset_length(preset: str) -> int:
+    """The tokens in a row of a language model, unless the user says otherwise."""
+    return 32 if preset in MOE_MODELS else 64 if preset in ("gpt", "lstm") else 128

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.models.lstm import LSTM
-from oddfleet.zoo.models.presets import LANGUAGE_MODELS, MOE_MODELS
+from oddfleet.zoo.models.presets import LANGUAGE_MODELS, MOE_MODELS, preset_length
 from oddfleet.zoo.readers.corpus import tokenize
 from oddfleet.zoo.readers.hub_tokenizer import HubTokenizer, load_tokenizer
 from oddfleet.zoo.readers.text import open_text
@@ -43,7 +43,7 @@ class Text:
 
 def preset_task(options: TaskOptions, preset: str) -> Task:
     has_experts = preset in MOE_MODELS
-    length = options.length or (32 if has_experts else 64 if preset in ("gpt", "lstm") else 128)
+    length = options.length or preset_length(preset)
     text = _load_text(options, options.tokens or ("words" if has_experts else "bytes"), span=length + 1, overlap=1)
     given = {name: value for name in ("experts", "capacity") if (value := getattr(options, name)) is not None}
     with building(options):

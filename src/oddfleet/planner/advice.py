@@ -1,0 +1,158 @@
+"""Advice without a fleet: whether a model fits, how fast it trains, and what a purchase or a lossy sync would gain.
+
+Each answer is the planner's own, for the fleet as it is or as it would be.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+
+from oddfleet.planner.choice import Wishes
+from oddfleet.planner.explain import NothingFits
+from oddfleet.spec import stored
+from oddfleet.spec.fleet import Device, Fleet
+from oddfleet.spec.local_syncs import DiLoCo
+from oddfleet.spec.plan import Plan, layout_text, plan_to_json
+from oddfleet.spec.syncs import Exact, PowerSGD
+from oddfleet.spec.text import format_bandwidth, format_bytes, format_seconds, format_table
+from oddfleet.spec.upgrades import with_links_of, with_twin
+
+Choose = Callable[[Fleet, Wishes], Plan]
+"""The planner, for one model. It may raise `NothingFits`."""
+
+_FASTER = 10
+_LEAST_GAIN = 1.015
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    model: str
+    parameters: int
+    state_bytes: int
+    """Of the weights, their gradients and the optimizer's state."""
+    rows: int
+    length: int | None
+    """Tokens in a row, for a language model."""
+    in_16_bits: bool
+    caveats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhatIf:
+    change: str
+    fits: bool
+    predicted_seconds: float | None = None
+    speedup: float | None = None
+    layout: str = ""
+
+
+@dataclass(frozen=True)
+class Advice:
+    question: Question
+    fleet: Fleet
+    plan: Plan | None
+    reason: str
+    """Why there is no plan."""
+    what_ifs: tuple[WhatIf, ...]
+
+    def to_json(self) -> str:
+        plan = self.plan
+        answers = {
+            "fits": plan is not None,
+            "reason": self.reason,
+            "predicted_seconds": plan and plan.predicted_seconds,
+            "bottleneck": plan.bottleneck if plan else "",
+            "what_ifs": [asdict(what_if) for what_if in self.what_ifs],
+            "plan": plan and json.loads(plan_to_json(plan)),
+        }
+        return stored.to_json(asdict(self.question) | answers, "advice", 1)
+
+    def __str__(self) -> str:
+        question, devices = self.question, self.fleet.devices
+        hosts = len({device.host for device in devices})
+        rows = f"{question.rows} rows of {question.length} tokens" if question.length else f"{question.rows} images"
+        origin = "the probe's figures" if self.fleet.measured else "the fleet's description"
+        opening = (
+            f"{question.model}: {question.parameters:,} parameters, {rows} a step, on {len(devices)} "
+            f"device{'s' * (len(devices) > 1)} in {hosts} host{'s' * (hosts > 1)}\n"
+            f"All figures are predictions, from {origin}. Nothing was run."
+        )
+        answers = self._yes(self.plan) if self.plan else [("Fits", f"no. {self.reason}")]
+        what_ifs = [
+            (each.change, format_seconds(each.predicted_seconds), _gain(each.speedup), each.layout)
+            if each.predicted_seconds
+            else (each.change, "no plan", "", "")
+            for each in self.what_ifs
+        ]
+        parts = [
+            "\n".join([opening, *question.caveats]),
+            "\n".join(f"{label + ':':12}{text}" for label, text in answers if text),
+            format_table(("what if", "predicted step", "gain", "layout"), what_ifs) if what_ifs else "",
+            str(replace(self.plan, bottleneck="")) if self.plan else "",
+        ]
+        return "\n\n".join(filter(None, parts))
+
+    def _yes(self, plan: Plan) -> list[tuple[str, str]]:
+        needs = zip(plan.predicted_bytes, self.fleet.devices, strict=True)
+        need, device = max(needs, key=lambda pair: pair[0] / pair[1].memory_bytes)
+        fullest = f"rank {device.rank}, {device.name}: {format_bytes(need)} of {format_bytes(device.memory_bytes)}"
+        seconds = plan.predicted_seconds or math.nan
+        rate = self.question.rows * (self.question.length or 1) / seconds
+        speed = f"{rate:,.{0 if rate >= 10 else 2}f} {'tokens' if self.question.length else 'images'}/s"
+        return [
+            ("Fits", f"yes. The fullest device is {fullest}."),
+            ("Speed", f"{format_seconds(seconds)} a step, {speed}, with {layout_text(plan)}."),
+            ("Bottleneck", plan.bottleneck.removeprefix("The bottleneck is ")),
+        ]
+
+
+def advise(question: Question, fleet: Fleet, wishes: Wishes, choose: Choose) -> Advice:
+    try:
+        plan, reason = choose(fleet, wishes), ""
+    except NothingFits as error:
+        plan, reason = None, f"{error}{_shortfall(question, fleet)}"
+    now = plan.predicted_seconds if plan else None
+
+    def what_if(change: str, changed: Fleet, wished: Wishes) -> WhatIf:
+        try:
+            then = choose(changed, wished)
+        except NothingFits:
+            return WhatIf(change=change, fits=False)
+        seconds = then.predicted_seconds
+        speedup = now / seconds if now and seconds else None
+        return WhatIf(change=change, fits=True, predicted_seconds=seconds, speedup=speedup, layout=layout_text(then))
+
+    what_ifs = tuple(what_if(*change) for change in _changes(question, fleet, wishes, fits=plan is not None))
+    return Advice(question, fleet, plan, reason, what_ifs)
+
+
+def _changes(question: Question, fleet: Fleet, wishes: Wishes, fits: bool) -> Iterator[tuple[str, Fleet, Wishes]]:
+    def speed(device: Device) -> float:
+        return (question.in_16_bits and device.half_flops_per_second) or device.flops_per_second
+
+    if not wishes.layout.ranks:
+        best = max(fleet.devices, key=speed) if fits else _largest(fleet)
+        larger = with_twin(fleet, best.rank)
+        yield f"one more {best.name} in {larger.devices[best.rank + 1].host}", larger, wishes
+    if not (fits and fleet.links):
+        return
+    slowest = min(link.bytes_per_second for link in fleet.links)
+    change = f"the slowest links at {format_bandwidth(_FASTER * slowest)}, not {format_bandwidth(slowest)}"
+    yield change, with_links_of(fleet, _FASTER * slowest), wishes
+    if isinstance(wishes.sync, Exact):
+        yield from ((f"--sync {sync} (lossy)", fleet, replace(wishes, sync=sync)) for sync in (PowerSGD(), DiLoCo()))
+
+
+def _shortfall(question: Question, fleet: Fleet) -> str:
+    largest, total_bytes = _largest(fleet), sum(device.memory_bytes for device in fleet.devices)
+    more = math.ceil((question.state_bytes - total_bytes) / largest.memory_bytes)
+    return f"\nThe model alone, without activations, takes at least {more:,} more {largest.name}." * (more > 0)
+
+
+def _largest(fleet: Fleet) -> Device:
+    return max(fleet.devices, key=lambda device: device.memory_bytes)
+
+
+def _gain(speedup: float | None) -> str:
+    return "it fits" if speedup is None else f"{speedup:.2f} times as fast" if speedup >= _LEAST_GAIN else "none"
