@@ -120,6 +120,35 @@ def test_a_mistake_on_one_host_ends_all_with_its_cause_and_is_not_retried():
             assert "Error on rank 1" in output
 
 
+@pytest.mark.thorough
+def test_a_spare_takes_the_place_of_a_host_that_is_stopped_though_the_first_knows_itself_as_loopback():
+    with emulated_hosts(3, **QUICK) as hosts:
+        (hosts.shared / "hosts").write_text("127.0.0.1 localhost\n127.0.1.1 host0\n")
+        body = "from oddfleet.comm.connect import connect\nwith connect() as group, group.call('test'): pass\n"
+        body += "note(os.uname().nodename)\nwait_for('host2')"
+        line = [*ODDFLEET, "run", "--nodes", 2, "--join", "host0", write_script(hosts.shared, body)]
+        debian = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts.shared / "hosts"]
+        first, second = hosts.start(0, *debian, *line), hosts.start(1, *line)
+        hosts.wait_until((hosts.shared / "host1").exists, first, second)
+        spare = hosts.start(2, *line)
+        hosts.wait_until(lambda: "Waiting" in hosts.output(spare), spare)
+        second.terminate()
+        hosts.finish(second, status=143)
+        hosts.finish(first, spare)
+        assert "host1 has left.\nRestarting on host0 (cpu), host2 (cpu)." in hosts.output(first)
+
+
+@pytest.mark.thorough
+@needs_ray
+def test_a_ray_node_that_lacks_oddfleet_is_named():
+    with emulated_hosts(2) as hosts:
+        (hosts.shared / "oddfleet.py").write_text("raise ModuleNotFoundError(\"No module named 'oddfleet'\")")
+        hosts.finish(hosts.start_ray(0, 0))
+        hosts.finish(hosts.start_ray(1, 1, PYTHONPATH=str(hosts.shared)))
+        hosts.finish(driver := hosts.start(0, *ODDFLEET, "train", "--ray", "auto"), status=2)
+        assert re.search("host1 can't start ranks: .*No module named 'oddfleet'", hosts.output(driver))
+
+
 def tiny_train(data, *flags):
     settings = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
     return [*ODDFLEET, "train", "--data", data, *settings, "--layout", "data", "--out", "run", *flags]
@@ -170,15 +199,16 @@ except oddfleet.Error as error:
 """
 
 
+@pytest.fixture(scope="class")
+def hosts():
+    with emulated_hosts(3) as hosts:
+        start_cluster(hosts, (1, 2, 1))
+        yield hosts
+
+
 @pytest.mark.thorough
 @needs_ray
 class TestOnThreeUnequalRayNodes:
-    @pytest.fixture(scope="class")
-    def hosts(self):
-        with emulated_hosts(3) as hosts:
-            start_cluster(hosts, (1, 2, 1))
-            yield hosts
-
     def test_a_notebooks_function_returns_what_one_process_gets_or_raises(self, hosts):
         shutil.copy(survivor.__file__, hosts.disk(0))
         hosts.finish(notebook := hosts.start(0, sys.executable, "-c", NOTEBOOK))
