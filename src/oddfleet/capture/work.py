@@ -10,7 +10,6 @@ aten = torch.ops.aten
 
 _FLOPS_PER_ELEMENT = 16  # About what a device multiplies in the time that it takes to read or write one number.
 _PRODUCTS = {aten.linear: 0, aten.matmul: 0, aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
-_PRODUCTS[aten._grouped_mm] = 0
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution)
 
 
@@ -27,6 +26,8 @@ def counted_parts(node: Node) -> tuple[float, float, float]:
     packet, flops = getattr(node.op, "overloadpacket", None), 0
     if packet in _PRODUCTS:
         flops = 2 * written * node.args[_PRODUCTS[packet]].shape[-1]
+    elif "grouped_mm" in str(packet):  # torch's, or what transformers has in its place.
+        flops = 2 * written * node.args[0].shape[-1]
     elif packet in _CONVOLUTIONS:
         flops = 2 * written * math.prod(node.args[1].shape[1:])
     elif packet is aten.scaled_dot_product_attention:

@@ -21,6 +21,7 @@ from oddfleet.spec.spmd import SPMD
 
 _SEARCH_SECONDS = 3
 _MOST_RANKS, _MOST_OPERATORS = 8, 2500
+_LEAST_KNOWN = 0.8
 _LEAST_ROOM_TO_GAIN = 1.2  # A search takes seconds, so it needs a plan to beat that is so far from the limit.
 
 
@@ -57,6 +58,8 @@ class SPMDEstimator(Estimator):
         weighed = weigh(calls, Planning(options, self._weights, False).ways(calls, rows), self._weights, options)
         plain = [cost for cost in costs(weighed.problem, weighed.plain) if cost]
         work = sum(load.amount for cost in plain for load in cost.forward + cost.backward)
+        if work < _LEAST_KNOWN * rows * demands.flops * demands.captured_factor:
+            raise Error("Much of the work is in operators that it has no rule to split.")
         figures = self._figures(situation, size, rows, work)
         start = dict.fromkeys(AXES, normalise(figures.flops_per_second))
         found = search(weighed.problem, figures, start, AXES, weighed.plain, _SEARCH_SECONDS)
