@@ -29,7 +29,7 @@ from oddfleet.pieces.scale import GradientScale
 from oddfleet.pieces.start import check_model
 from oddfleet.planner.arrangement import Arrangement
 from oddfleet.planner.identity import Identity
-from oddfleet.planner.pilot import Pilot
+from oddfleet.planner.pilot import Pilot, Rearranged
 from oddfleet.planner.planner import Planner
 from oddfleet.planner.setup import make_means
 from oddfleet.probe.memory import free_host_bytes
@@ -164,11 +164,14 @@ class Trainer:
         with group.call(f"step {progress.steps + 1}"), self._tracer.step(progress.steps + 1), torch.enable_grad():
             rows = read_batch(batch)
             self._recorder.begin(progress.run, progress.steps)
-            if self._planner.profile is None:
-                with self._private("rehearsal"):
-                    self._pilot.prepare(rows, functools.partial(self._rehearse, rows))
-            split = self._split_of(rows, training=True)
-            result = self._step(rows, split, self._holdings.trained())
+            result = None
+            while result is None:
+                if self._planner.profile is None:
+                    with self._private("rehearsal"):
+                        self._pilot.prepare(rows, functools.partial(self._rehearse, rows))
+                split = self._split_of(rows, training=True)
+                with contextlib.suppress(Rearranged):
+                    result = self._step(rows, split, self._holdings.trained())
             self._positions.passed(rows)
             self._traffic.add(result.bytes_sent, result.diagnostics["messages_sent"])
             self._recorder.step(progress.steps, result, split, self._pilot.plan)
@@ -383,7 +386,7 @@ class Trainer:
         meter, factor = Meter(self._group), self._scale.factor(rows.rows)
         try:
             attempt = functools.partial(self._gradients, rows, split, trained, factor, meter)
-            own, tallies = arrangement.retrying(attempt, layout.recover)
+            own, tallies = self._pilot.retrying(attempt)
             carry = layout.carry(tallies)
             weight = sync.gradient_weight(sum(tally.rows for tally in tallies) / rows.rows)
             with meter.phase("optimizer"), self._group.span("optimizer"):

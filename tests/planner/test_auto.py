@@ -12,6 +12,7 @@ import torch
 import oddfleet
 from oddfleet.planner import auto, start
 from oddfleet.probe import instruments, rehearsal
+from oddfleet.probe.paces import Timing
 from oddfleet.spec.parse import parse_layout
 from oddfleet.spec.plan import layout_text
 from tests import toy
@@ -43,8 +44,7 @@ def measured(mbit=10_000, row_seconds=(0.1, 0.1), cache="off"):
         mock.patch.dict(os.environ, ODDFLEET_PLAN_CACHE=cache),
         mock.patch.object(start, "_SMALL_BYTES", 0),
         mock.patch.object(rehearsal, "_time", lambda *args: len(args[3]) * row_seconds[rank()]),
-        mock.patch.object(auto, "time_passes", return_value=(row_seconds[rank()], 1e-4)),
-        mock.patch.object(auto, "time_update", return_value=1e-4),
+        mock.patch.object(auto, "time_rank", return_value=Timing(0.1, 1e-4, 1e-4, row_seconds[rank()] / 0.1)),
         mock.patch.object(instruments, "probe_fleet", return_value=fleet(mbit=mbit)) as probe,
     ):
         yield probe
@@ -110,6 +110,21 @@ def test_what_came_before_the_first_step_survives_the_choice(tmp_path):
             assert layout_text(resumed.plan).startswith(layout)
             toy.assert_close(resumed.state_dict(weights="ema"), average)
             assert resumed.evaluate([batch(1)]).loss < before
+
+
+@distributed(2)
+def test_a_loss_that_can_no_longer_be_captured_gets_another_layout():
+    def logging(net, rows):
+        value = loss(net, rows)
+        if fleet_trainer.steps == 1 and rank() == 1:
+            value.item()
+        return value
+
+    for layout in ("pipeline", "spmd"):
+        with choosing(layout), toy.trainer(model(), logging, layout="auto") as fleet_trainer:
+            with pytest.warns(match=f"{layout} had to give way") if rank() == 0 else contextlib.nullcontext():
+                assert_trains_like_one_process(fleet_trainer)
+            assert "value.item()" in fleet_trainer.plan.notes[0]
 
 
 @distributed(2)

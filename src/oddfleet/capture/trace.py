@@ -27,7 +27,7 @@ from oddfleet.rows.loss import Loss, Objective, as_loss
 from oddfleet.rows.modes import local_forward, with_forwards
 from oddfleet.rows.sharing import shared_by
 from oddfleet.rows.tree import leaves, map_leaves
-from oddfleet.spec.errors import Error
+from oddfleet.spec.errors import Error, NoGraph
 
 _CPU = torch.device("cpu")
 _LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent, contextlib.__file__))
@@ -102,7 +102,7 @@ def _refuse_changes(changed: Sequence[Source]) -> None:
     if changed:
         kind, name = changed[0]
         what = f"the {kind} {name}" if name else "a tensor that is neither the model's nor the batch's"
-        raise Error(
+        raise NoGraph(
             f"The loss can't be captured as a graph: it changes {what}, and of such changes a graph holds only "
             f"BatchNorm's. {_ADVICE}"
         )
@@ -129,7 +129,7 @@ def _refusing() -> Iterator[None]:
             fix = "Keep it a tensor there: use torch.where or a mask, and return metrics without .item()."
         elif any(frame.name in ("grad", "backward") for frame in frames):
             cause, fix = "it takes a gradient itself", ""
-        raise Error(
+        raise NoGraph(
             f'The loss can\'t be captured as a graph: {cause}, at line {own[-1].lineno} of "{own[-1].filename}": '
             f"{own[-1].line}\n{fix} {_ADVICE}".replace("\n ", "\n")
         ) from error

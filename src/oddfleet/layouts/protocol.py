@@ -105,6 +105,8 @@ class Layout(Protocol):
 
     rows_by_replica: bool = False
     """Whether all ranks of a replica work on the same rows. A `Split` then has an entry a replica, not one a rank."""
+    captures: bool = False
+    """Whether it runs a graph of the loss, and so may raise `NoGraph`."""
     data_parallel: bool = True
     """Whether ranks of one replica that hold the same piece are replicas of it. If not, they hold parts of a sum."""
     already_summed: Collection[str] = ()
@@ -175,6 +177,7 @@ class Layout(Protocol):
 
 class LayoutClass(Protocol):
     rows_by_replica: bool
+    captures: bool
     data_parallel: bool
 
     def __call__(self, options: LayoutOptions, context: Context) -> Layout: ...

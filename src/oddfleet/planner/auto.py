@@ -9,10 +9,10 @@ from oddfleet.planner.arrangement import Arrangement, Means
 from oddfleet.planner.choice import Wishes, best_of
 from oddfleet.planner.explain import NothingFits
 from oddfleet.planner.identity import mark_of
-from oddfleet.planner.paces import counted_pace
+from oddfleet.planner.paces import timed_paces
 from oddfleet.planner.survey import Survey, survey_model
 from oddfleet.probe.cache import Cache
-from oddfleet.probe.paces import time_passes, time_update
+from oddfleet.probe.paces import Guess, Timing, time_rank
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.fingerprint import fingerprint, require_same_batch
 from oddfleet.rows.memory import free_caches
@@ -89,15 +89,10 @@ class Chooser:
     def _paces(self, present: Arrangement, batch: Batch, fleet: Fleet, survey: Survey) -> list[Pace]:
         """Measured where a rank can run the model. The others' follow from their devices' figures."""
         means, group, context = self._means, self._group, present.context
-        guess, most_rows = present.planner.paces[group.rank], context.limit.rows(batch)
-        passes = time_passes(group, context.objective, batch, means.holdings, most_rows, guess)
-        update = time_update(means.update.optimizers[0], means.holdings, group.device) if passes else None
-        paces = []
-        for device, (timed, updating) in zip(fleet.devices, group.exchange("the paces", [passes, update]), strict=True):
-            pace = counted_pace(survey.demands, device)
-            pace = pace._replace(row_seconds=timed[0], pass_seconds=timed[1]) if timed else pace
-            paces.append(pace if updating is None else pace._replace(update_seconds=updating))
-        return paces
+        guess = Guess(present.planner.paces[group.rank], context.limit.rows(batch))
+        mine = time_rank(group, context.objective, batch, means.holdings, means.update.optimizers[0], guess)
+        timings = [fields and Timing(*fields) for fields in group.exchange("the paces", mine)]
+        return timed_paces(survey.demands, fleet.devices, timings)
 
     def _rooms(self) -> list[Room]:
         """With what each process needs for itself inside the budget, unless a given one is too small for that."""

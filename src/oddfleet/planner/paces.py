@@ -1,9 +1,14 @@
-"""A device's pace for a model that has not run on it: from the work that was counted, and the device's figures."""
+"""Each device's pace for a model: from timings, or else from the work that was counted and the device's figures."""
 
+import statistics
+from collections.abc import Sequence
+
+from oddfleet.probe.paces import Timing
 from oddfleet.spec.estimate import Demands, Pace
 from oddfleet.spec.fleet import Device
 
 _FLOPS_PER_BYTE = {True: 25, False: 4}  # A GPU's and a CPU's, where the speed of the memory is not known.
+_NOISE = 1.4  # Devices of one kind whose short timings differ by less are taken to be alike.
 _OF_A_PROBE = 0.85  # A model's products reach this part of the rate of a square one.
 _CALL_SECONDS = 2e-5  # Of an operator, with those of its backward.
 _UPDATE_PASSES = 5  # Over all that a parameter stores.
@@ -27,3 +32,27 @@ def counted_pace(demands: Demands, device: Device) -> Pace:
         flop_seconds=1 / device.flops_per_second,
         byte_seconds=0 if is_gpu(device) else _FLOPS_PER_BYTE_SENT / device.flops_per_second,
     )
+
+
+def timed_paces(demands: Demands, devices: Sequence[Device], timings: Sequence[Timing | None]) -> list[Pace]:
+    """A few seconds of timing are noisy, so devices of one kind pool theirs. How busy each one is stays its own."""
+
+    def share_seconds(timing: Timing) -> float:
+        return timing.pass_seconds + timing.row_seconds * demands.rows / len(devices)
+
+    paces = []
+    for device, own in zip(devices, timings, strict=True):
+        pace = counted_pace(demands, device)
+        if own:
+            kin = [
+                timing for other, timing in zip(devices, timings, strict=True) if timing and other.name == device.name
+            ]
+            kin = [timing for timing in kin if 1 / _NOISE < share_seconds(timing) / share_seconds(own) < _NOISE]
+            updates = [timing.update_seconds for timing in kin if timing.update_seconds is not None]
+            pace = pace._replace(
+                row_seconds=own.stretch * statistics.fmean(timing.row_seconds for timing in kin),
+                pass_seconds=own.stretch * statistics.fmean(timing.pass_seconds for timing in kin),
+                update_seconds=own.stretch * statistics.fmean(updates) if updates else pace.update_seconds,
+            )
+        paces.append(pace)
+    return paces

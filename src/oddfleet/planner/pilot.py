@@ -3,22 +3,32 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from oddfleet.layouts.choose import layout_class
 from oddfleet.planner.arrangement import Arrangement, Means
 from oddfleet.planner.identity import Identity
 from oddfleet.planner.start import first_layout, instead, is_worth_weighing
 from oddfleet.planner.watch import Watch
 from oddfleet.rows.batch import Batch
+from oddfleet.spec.errors import NoGraph, Retry
 from oddfleet.spec.options import Auto, Data, LayoutOptions
-from oddfleet.spec.plan import Plan
+from oddfleet.spec.parse import parse_layout
+from oddfleet.spec.plan import Alternative, Plan, layout_text
 from oddfleet.spec.sharded import Sharded
 from oddfleet.spec.tally import Tally
 
 if TYPE_CHECKING:
     from oddfleet.planner.auto import Chooser
 
+T = TypeVar("T")
+
+_NO_GRAPH = "no graph: "
 _SLIGHT = "The model is so small, and the links so fast, that no other layout was weighed."
+
+
+class Rearranged(Exception):
+    """The step has changed nothing, and must begin again under the new arrangement."""
 
 
 class Pilot:
@@ -34,6 +44,7 @@ class Pilot:
         self._forecast = given if given and given.predicted_bytes else None
         self._notes: tuple[str, ...] = ()
         self._watch: Watch | None = None
+        self._fallback: Alternative | None = None
 
     def plan(self) -> Plan:
         plan = self.arrangement.planner.plan()
@@ -55,7 +66,7 @@ class Pilot:
 
                 self._chooser = Chooser(self._means)
                 self.settle_on(self._chooser.choose(self.arrangement, batch))
-                self._forecast = self._chooser.plan
+                self._forecast, self._fallback = self._chooser.plan, self._best_without_a_graph(self._chooser.plan)
             self._notes, self.is_open = (_SLIGHT,) * (self._chooser is None), False
         if self.arrangement.planner.profile is None:
             rehearse()
@@ -64,6 +75,27 @@ class Pilot:
         if self._forecast and self._forecast.predicted_seconds:
             group = self._means.group
             self._watch = Watch(self._forecast.predicted_seconds, [group.name(rank) for rank in range(group.size)])
+
+    def retrying(self, attempt: Callable[[], T]) -> T:
+        """Repeat a step's passes as its layout asks. Raises `Rearranged` if they need another layout."""
+        layout, fallback, reasons = self.arrangement.layout, self._fallback, set[str]()
+
+        def careful_attempt() -> T:
+            if fallback and (causes := sorted(reason for reason in reasons if reason.startswith(_NO_GRAPH))):
+                self._fall_back(fallback, causes[0].removeprefix(_NO_GRAPH))
+                raise Rearranged
+            try:
+                return attempt()
+            except NoGraph as error:
+                if fallback:
+                    raise Retry(_NO_GRAPH + str(error).splitlines()[0]) from None
+                raise
+
+        def recover(found: set[str]) -> None:
+            reasons.update(found)
+            layout.recover(found)
+
+        return self.arrangement.retrying(careful_attempt, recover)
 
     def place_somehow(self) -> None:
         """For a model that must run before its first step, and that waits for a plan as it fits no single rank."""
@@ -84,6 +116,23 @@ class Pilot:
 
     def close(self) -> None:
         self.arrangement.close()
+
+    def _best_without_a_graph(self, plan: Plan | None) -> Alternative | None:
+        """Only one replica on all ranks is sure to have every row everywhere, and no sync with state."""
+        if not plan or not self.arrangement.layout.captures or self.arrangement.replica is not self._means.group:
+            return None
+        others = (other for other in plan.alternatives if other.predicted_seconds)
+        return next((other for other in others if not layout_class(other.layout).captures), None)
+
+    def _fall_back(self, other: Alternative, cause: str) -> None:
+        note = f"The layout {self.arrangement.options.name} had to give way to {layout_text(other)}. {cause}"
+        self._arrange(parse_layout(layout_text(other)))
+        if self._means.group.rank == 0:
+            warnings.warn(note, stacklevel=2)
+            if self._chooser:
+                self._chooser.forget()
+        self._chooser = self._forecast = self._fallback = self._watch = None
+        self._notes = (note,)
 
     def _arrange(self, options: LayoutOptions) -> None:
         if options != self.arrangement.options:

@@ -1,7 +1,9 @@
 """Timing the user's own loss and optimizer on each rank, well enough to compare layouts by."""
 
-import statistics
+import functools
+from typing import NamedTuple
 
+import numpy
 import torch
 from torch.optim import Optimizer
 
@@ -19,28 +21,47 @@ _PASS_SECONDS = 0.8  # Of the longer pass of a round.
 _MOST_UPDATED = 1 << 24  # Elements.
 
 
-def time_passes(
-    group: Group, objective: Objective, batch: Batch, holdings: Holdings, most_rows: int, row_seconds: float | None
-) -> tuple[float, float] | None:
-    """The seconds of a row, and of a pass beside its rows. `row_seconds` is a first guess, if the loss runs here."""
-    many = max(2, min(most_rows, batch.rows // group.size, int(_PASS_SECONDS / (row_seconds or 1))))
+class Guess(NamedTuple):
+    """From the rehearsal."""
+
+    row_seconds: float | None
+    most_rows: int
+
+
+class Timing(NamedTuple):
+    """By a clock that counts only this process."""
+
+    row_seconds: float
+    pass_seconds: float
+    """Beside its rows."""
+    update_seconds: float | None
+    stretch: float
+    """How much longer all that takes by the wall, since other programs have the core too."""
+
+
+def time_rank(
+    group: Group, objective: Objective, batch: Batch, holdings: Holdings, optimizer: Optimizer, guess: Guess
+) -> Timing | None:
+    """All ranks call it. None where the loss didn't run in the rehearsal."""
+    many = max(2, min(guess.most_rows, batch.rows // group.size, int(_PASS_SECONDS / (guess.row_seconds or 1))))
     counts, rounds = [max(2, many // 6), many] if many >= 6 else [many], []
     for _ in range(_ROUNDS):
         group.exchange("a timed pass")  # Ranks that share cores must be timed at the same moment.
-        if row_seconds and many <= min(most_rows, len(batch.held)):
-            passes = (lambda rows=batch.held[:n]: run_undone(objective, batch, rows, holdings) for n in counts)
+        if guess.row_seconds and many <= min(guess.most_rows, len(batch.held)):
+            passes = (functools.partial(run_undone, objective, batch, batch.held[:n], holdings) for n in counts)
             rounds.append([both_clocks(run, objective.device) for run in passes])
     if not rounds:
         return None
-    # The clock that only counts this process tells how passes compare, and the wall how fast the device is.
-    short, long = (min(each[which][1] for each in rounds) + 1e-7 for which in (0, -1))
+    walls, owns = numpy.array(rounds).transpose(2, 0, 1) + 1e-7  # Each is [round, count].
+    # The fastest rounds give the proportions, and the usual one the pace.
+    short, long, usual = owns[:, 0].min(), owns[:, -1].min(), numpy.median(owns[:, -1])
     per_row = (long - short) / (many - counts[0]) if len(counts) > 1 else long / many
-    per_row = min(max(per_row, 0.1 * long / many), long / many)
-    scale = statistics.median(each[-1][0] for each in rounds) / long
-    return per_row * scale, (long - many * per_row) * scale
+    per_row = min(max(per_row, 0.1 * long / many), long / many) * usual / long
+    update = _time_update(optimizer, holdings, objective.device)
+    return Timing(float(per_row), float(usual - many * per_row), update, float(walls.sum() / owns.sum()))
 
 
-def time_update(optimizer: Optimizer, holdings: Holdings, device: torch.device) -> float | None:
+def _time_update(optimizer: Optimizer, holdings: Holdings, device: torch.device) -> float | None:
     """For all trained parameters, from a twin of the optimizer on one tensor. None if it has no twin."""
     trained = [holdings.parameters[name] for name in holdings.trained_names()]
     if not trained:
@@ -53,7 +74,7 @@ def time_update(optimizer: Optimizer, holdings: Holdings, device: torch.device) 
         twin = twin_of(optimizer, [parameter])
         twin.step()
         repeats = max(1, min(20, _MOST_UPDATED // parameter.numel()))
-        seconds, _ = both_clocks(lambda: [(norms_of([gradient]), twin.step()) for _ in range(repeats)], device)
+        _, seconds = both_clocks(lambda: [(norms_of([gradient]), twin.step()) for _ in range(repeats)], device)
     except Exception:
         return None
     return seconds / repeats * total / parameter.numel()

@@ -15,3 +15,7 @@ class Retry(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+class NoGraph(Error):
+    """The loss does something that a layout which captures it can't follow."""

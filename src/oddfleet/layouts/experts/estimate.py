@@ -12,13 +12,12 @@ from oddfleet.spec.estimate import Estimate, Situation, no_room
 from oddfleet.spec.experts import Experts
 from oddfleet.spec.shares import normalise
 
-_UNEVEN_LOAD = 1.25  # Routers have favourites, so the busiest rank of a layer serves more than its part.
 _UNHIDDEN = 0.7  # Of the tokens' time on the link. A rank serves its own tokens meanwhile.
 _MOST_OF_THE_WORK = 0.9
 
 
 class ExpertsEstimator(Estimator):
-    doubt = 0.08
+    doubt = 0.04
 
     def __init__(self, subject: Subject) -> None:
         try:
@@ -45,7 +44,7 @@ class ExpertsEstimator(Estimator):
 
         met = sum(k * sum(layer.work) / len(layer.work) for k, layer in zip(self._choices, self._layers, strict=True))
         theirs = min(_MOST_OF_THE_WORK, 6 * met * self._tokens / (demands.flops or 1))  # The experts' part of the work.
-        served = _UNEVEN_LOAD * theirs * demands.rows / options.replicas
+        served = theirs * demands.rows / options.replicas
         serving = [seat * served * pace.row_seconds for seat, pace in zip(seats * options.replicas, paces, strict=True)]
         experts_part = self._gradient_bytes / (demands.gradient_bytes or 1)
         dense, across = situation.syncing(situation.size, 1 - experts_part), situation.syncing(options.replicas)

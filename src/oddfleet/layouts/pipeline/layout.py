@@ -37,7 +37,7 @@ from oddfleet.rows.join import Part
 from oddfleet.rows.loss import add_outcome
 from oddfleet.rows.memory import free_caches, is_out_of_memory
 from oddfleet.rows.modes import eval_mode
-from oddfleet.spec.errors import Error, Retry
+from oddfleet.spec.errors import Error, NoGraph, Retry
 from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.profile import Profile, Rehearsal
 from oddfleet.spec.schedule.orders import Action, Schedule
@@ -49,7 +49,7 @@ _LEAST_ROOM = 2**-8  # After running out of memory this often, a stage holds a s
 
 
 class PipelineLayout(Layout):
-    rows_by_replica = True
+    rows_by_replica = captures = True
     data_parallel = False
 
     def __init__(self, options: Pipeline, context: Context) -> None:
@@ -207,7 +207,7 @@ class PipelineLayout(Layout):
         mine = [[microbatch.program.signature for microbatch in microbatches], self._loans.stamps()]
         signatures, stamps = zip(*self._replica.exchange("the programs", mine), strict=True)
         if astray := [rank for rank, theirs in enumerate(signatures) if theirs != signatures[0]]:
-            raise Error(
+            raise NoGraph(
                 f"The loss does something else on rank {self._replica.name(astray[0])} than on rank "
                 f"{self._replica.name(0)}, so the stages don't fit together. Give all ranks the same Python values "
                 "and modes, and freeze the same parameters on all, or use the layout data."

@@ -10,7 +10,7 @@ from oddfleet.layouts.spmd.reading import read_graph
 from oddfleet.layouts.spmd.search.alternate import search
 from oddfleet.layouts.spmd.search.placement import AXES
 from oddfleet.layouts.spmd.search.prices import Figures, Prices, merged
-from oddfleet.layouts.spmd.search.problem import costs
+from oddfleet.layouts.spmd.search.problem import Load, Option, Problem, costs
 from oddfleet.layouts.spmd.weigh import Weight, weigh
 from oddfleet.layouts.units import repeated_blocks
 from oddfleet.spec.errors import Error
@@ -61,15 +61,18 @@ class SPMDEstimator(Estimator):
         if work < _LEAST_KNOWN * rows * demands.flops * demands.captured_factor:
             raise Error("Much of the work is in operators that it has no rule to split.")
         figures = self._figures(situation, size, rows, work)
+        updating = sum(load.amount for cost in plain for load in cost.update) / figures.flops_per_second[0]
+        problem = _with_updates_times(weighed.problem, situation.paces[0].update_seconds / (updating or 1))
         start = dict.fromkeys(AXES, normalise(figures.flops_per_second))
-        found = search(weighed.problem, figures, start, AXES, weighed.plain, _SEARCH_SECONDS)
+        found = search(problem, figures, start, AXES, weighed.plain, _SEARCH_SECONDS)
         if any(found.missing_bytes):
             rank = found.missing_bytes.index(max(found.missing_bytes))
             raise no_room(found.memory_bytes[rank], figures.memory_bytes[rank])
 
-        spent, prices = [cost for cost in costs(weighed.problem, found.picks) if cost], Prices(figures, found.ratios)
+        spent, prices = [cost for cost in costs(problem, found.picks) if cost], Prices(figures, found.ratios)
         again = [cost._replace(update=(), summed_bytes=0) for cost in spent]
         loads = prices.by_rank(merged(load for cost in spent for load in cost.forward + cost.backward))
+        updates = prices.by_rank(merged(load for cost in spent for load in cost.update))
         capturing = max(map(situation.capture_seconds, range(situation.size)))
         seconds = found.seconds + (passes - 1) * prices.step_seconds(again) + passes * capturing
         syncing = situation.syncing(replicas, max(found.memory_bytes) / sum(found.memory_bytes))
@@ -77,7 +80,7 @@ class SPMDEstimator(Estimator):
             options,
             normalise(loads.tolist() * replicas),
             seconds + max(syncing.own_seconds) + syncing.exposed_seconds(seconds),
-            (passes * loads / numpy.array(figures.flops_per_second)).tolist() * replicas,
+            ((passes * loads + updates) / numpy.array(figures.flops_per_second)).tolist() * replicas,
             found.memory_bytes * replicas,
             "the program's collectives",
             in_parts=passes > 1,
@@ -97,3 +100,13 @@ class SPMDEstimator(Estimator):
         collectives["all_reduce"] = Collective("all_reduce", 4 * network.lap_seconds, 0.5 / seconds_per_byte)
         rooms = tuple(min(situation.room_bytes[place::size]) for place in range(size))
         return Figures(speeds, rooms, collectives, hidden_seconds=work * (1 - demands.forward_part) / sum(speeds))
+
+
+def _with_updates_times(problem: Problem, factor: float) -> Problem:
+    def scaled(option: Option) -> Option:
+        update = tuple(Load(factor * load.amount, load.units) for load in option.cost.update)
+        return option._replace(cost=option.cost._replace(update=update))
+
+    return problem._replace(
+        choices=[each._replace(options=tuple(map(scaled, each.options))) for each in problem.choices]
+    )

@@ -36,7 +36,7 @@ from oddfleet.spec.tally import Tally
 
 
 class SPMDLayout(Layout):
-    rows_by_replica = True
+    rows_by_replica = captures = True
     data_parallel = False
 
     def __init__(self, options: SPMD, context: Context) -> None:

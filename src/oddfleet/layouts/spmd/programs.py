@@ -27,7 +27,7 @@ from oddfleet.layouts.spmd.weigh import Weight
 from oddfleet.layouts.units import repeated_blocks
 from oddfleet.pieces.move import Places
 from oddfleet.pieces.piece import whole_box
-from oddfleet.spec.errors import Error
+from oddfleet.spec.errors import NoGraph
 from oddfleet.spec.shares import Split, normalise
 from oddfleet.spec.spmd import SPMD
 
@@ -91,7 +91,7 @@ class Programs:
         def finish() -> None:
             theirs = [tuple(message.head["value"]) for message in self._replica.collect(posted)]
             if odd := [rank for rank, digests in enumerate(theirs) if digests != theirs[0]]:
-                raise Error(
+                raise NoGraph(
                     f"Rank {self._replica.name(odd[0])} captured another graph than rank {self._replica.name(0)}, and "
                     "spmd runs one program on both. Pass the same batch on every rank. If the model or the loss "
                     "takes other branches by rank or by device, use the layout data or sharded."
