@@ -1,14 +1,21 @@
 """What the server of ranks imports once, so that no rank has to."""
 
+import contextlib
 import gc
 import importlib
 
+from pydantic import TypeAdapter
+
+from oddfleet.spec.manifest import Manifest
 from oddfleet.spec.parse import LAYOUTS
 
 for name in (
+    "encodings.idna",
     "torch._dynamo",
+    "torch.testing._comparison",
     "scipy.optimize",
     "oddfleet.trainer",
+    "oddfleet.zoo.job.run",
     "tests.ranks",
     "tests.hf_models",
     "tests.mixtures",
@@ -17,4 +24,7 @@ for name in (
     importlib.import_module(name)
 for options in LAYOUTS[1:]:
     importlib.import_module(f"oddfleet.layouts.{options.name}.layout")
+with contextlib.suppress(ImportError):
+    importlib.import_module("torch.profiler._cupti_monitor")  # The first step of an optimizer would.
+TypeAdapter(Manifest)  # The first one imports most of pydantic.
 gc.freeze()  # Or every rank's first collection would walk through all that, and copy its pages.
