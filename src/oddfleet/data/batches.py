@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import checksum
+from oddfleet.data.compare import require_same_rows
 from oddfleet.data.loading import Portion, Source, from_indexed, from_iterable
 from oddfleet.rows.batch import Batch, LoadedRows, Position
 from oddfleet.spec.errors import Error
@@ -60,6 +61,8 @@ class Batches:
         require_same(
             group, "their batches", facts, "Give every rank the same dataset and arguments, and seed any random split."
         )
+        if self._indexed:
+            require_same_rows(group, source)
         self._most_workers = max(group.exchange("the number of workers", workers))
         self._group, self._source, self._epochs, self._workers = group, source, epochs, workers
         self._positions, self._split = positions, split

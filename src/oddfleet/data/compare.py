@@ -54,7 +54,7 @@ def _in_memory(dataset: Any) -> bool:
 def _mark(source: Source, row: int) -> list[Any] | None:
     """A checksum of what must be equal, then a projection of each other tensor and its norm. None if it can't load."""
     try:
-        data = dataclasses.replace(source, shuffle=False, rank=0)[Request(Position("", 0, row), (1,))].data
+        data = dataclasses.replace(source, shuffle=False)[Request(Position("", 0, row), (1,), 0)].data
     except Exception:  # If the row is broken, the batch that needs it says so.
         return None
     exact, projections = 0, []
