@@ -176,6 +176,10 @@ def branching(model, batch):
     return output.mean() if output.sum() > 0 else output.max()
 
 
+def packing(model, batch):
+    return nn.utils.rnn.pack_padded_sequence(model(batch[0])[..., None], [2] * 6 + [1] * 6, True).data.mean()
+
+
 def clamping(model, batch):
     model[0].weight.data.clamp_(-1, 1)
     return toy.loss(model, batch)
@@ -188,6 +192,7 @@ def clamping(model, batch):
         (lambda m, b: (y := m(b[0]))[y > 0].mean(), "decides a shape"),
         (lambda m, b: oddfleet.Loss(y := toy.loss(m, b), metrics={"it": y.item()}), r"without .item\(\)"),
         (JOBS["batch norm under a gradient penalty"].loss, "takes a gradient itself.*torch.autograd.grad"),
+        (packing, r"(?s)pack_padded_sequence.*data and sharded"),
         (clamping, "changes the parameter 0.weight"),
     ],
 )

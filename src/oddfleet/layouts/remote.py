@@ -23,8 +23,6 @@ from oddfleet.pieces.values import decode, encode
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.containers import join_parts
 from oddfleet.rows.join import Part
-from oddfleet.rows.memory import is_out_of_memory
-from oddfleet.spec.errors import Retry
 from oddfleet.spec.shares import cut
 
 _TOPIC = "the use of a weight"
@@ -58,13 +56,8 @@ def predict_remotely(
             )
             with torch.compiler.set_stance("force_eager"), _Driver(context, _ROOM * (budgets[driver] - held_bytes)):
                 for some in cut(rows, -(-len(rows) // context.limit.rows(batch, "prediction"))) if rows else ():
-                    try:
+                    with context.limit.trying(batch, len(some), "prediction", reason="memory for a prediction"):
                         parts.append((len(some), call(objective.model, batch.take(some, objective.device))))
-                    except (RuntimeError, MemoryError) as error:
-                        if not is_out_of_memory(error):
-                            raise
-                        context.limit.ran_out(batch, len(some), error, "prediction")
-                        raise Retry("memory for a prediction") from None
             replica.exchange(_TOPIC, None)
         else:
             while request := replica.exchange(_TOPIC, None)[driver]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from oddfleet.comm.collectives import all_gather
 from oddfleet.nn.expert_list import ExpertList
+from oddfleet.rows.modes import uncompiled
 from oddfleet.rows.sharing import sharing
 from oddfleet.spec.errors import Error
 from oddfleet.spec.options import check_positive
@@ -63,7 +64,7 @@ class MoE(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`x` is [..., width]. Tokens where `mask` [...] is false, such as padding, give zeros and count nowhere."""
         if torch.compiler.is_dynamo_compiling():  # Its sizes follow the data, and it may talk to other ranks.
-            return torch.compiler.disable(self._forward)(x, mask)  # type: ignore[no-any-return]
+            return uncompiled(self._forward)(x, mask)
         return self._forward(x, mask)
 
     def extra_repr(self) -> str:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from oddfleet.nn.moe import sum_dtype
 from oddfleet.nn.routing import over_ranks
+from oddfleet.rows.modes import uncompiled
 from oddfleet.rows.sharing import sharing
 
 _NAME = "load_balancing_loss_func"
@@ -37,7 +38,7 @@ class GlobalBalanceLoss:
                 if torch.compiler.is_compiling():
                     file[_NAME] = functools.partial(_captured_loss, file[_NAME])
                 else:
-                    file[_NAME] = torch.compiler.disable(_global_loss)  # Or Dynamo would trace into the sockets.
+                    file[_NAME] = uncompiled(_global_loss)  # Or Dynamo would trace into the sockets.
             yield
 
 

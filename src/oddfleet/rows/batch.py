@@ -1,6 +1,6 @@
 """A global batch, checked once, from which a rank takes its rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -44,6 +44,8 @@ class Batch:
     loaded: tuple[LoadedRows, ...]
     row_sizes: dict[str, int]
     """The elements in one row of each tensor."""
+    marks: list[Any] = field(default_factory=list, init=False)
+    """Its fingerprint, once that has been taken."""
 
     def take(self, rows: range, device: torch.device, *, copy: bool = True) -> Any:
         """The user's batch, cut to some of its rows. Without `copy` they are views, and stay where they are."""

@@ -25,6 +25,12 @@ def fingerprint(group: Group, batch: Batch) -> list[Any]:
     """A checksum of what must be equal, then a projection of each float tensor and its scale."""
     if group.size == 1:
         return [0]
+    if not batch.marks:
+        batch.marks.extend(_marks(batch))
+    return batch.marks
+
+
+def _marks(batch: Batch) -> list[Any]:
     exact, projections = 0, []
     # Sorted, since the order of a dict that was built from a set differs between processes.
     for path, leaf in sorted(leaves(batch.tree, "", is_loaded), key=lambda item: item[0]):

@@ -7,6 +7,8 @@ import torch
 
 from oddfleet.rows.loss import Objective
 
+CHECKED_ROWS = 5  # Two unequal parts, each with the two rows that BatchNorm needs.
+
 
 def tolerance_of(objective: Objective) -> float:
     dtypes = {objective.autocast_dtype, *(parameter.dtype for parameter in objective.model.parameters())}

@@ -1,12 +1,15 @@
 """How many rows a device takes in one pass: the user's limit, the estimate, and what running out has taught."""
 
+import contextlib
+import functools
 import gc
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 
 from oddfleet.rows.batch import Batch
-from oddfleet.spec.errors import Error
+from oddfleet.spec.errors import Error, Retry
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -14,6 +17,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+
+
+@contextlib.contextmanager
+def retry_if_full(learn: Callable[[BaseException], None], reason: str = "memory") -> Iterator[None]:
+    """Running out of memory in this becomes a `Retry`, unless `learn`, which hears of it first, gives up."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        learn(error)
+        raise Retry(reason) from None
 
 
 def free_caches(device: torch.device) -> None:
@@ -43,6 +58,12 @@ class RowLimit:
             batch
         )
         return max(1, int(min(fitting, self._microbatch_size or math.inf, batch.rows) + 1e-9))
+
+    def trying(
+        self, batch: Batch, rows: int, kind: str, reason: str = "memory"
+    ) -> contextlib.AbstractContextManager[None]:
+        """Around a pass of so many rows. If they don't fit, all ranks retry, and this one with fewer."""
+        return retry_if_full(functools.partial(self.ran_out, batch, rows, kind=kind), reason)
 
     def ran_out(self, batch: Batch, rows: int, error: BaseException, kind: str = "training") -> None:
         """Halve the pass. A single row gets a second try, since freeing caches may be enough."""

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +18,10 @@ from torch.overrides import TorchFunctionMode
 
 from oddfleet.comm.collectives import DifferentiableSum, all_gather, summed
 from oddfleet.comm.group import Group
-from oddfleet.rows.modes import local_forward, with_forwards
+from oddfleet.rows.modes import local_forward, uncompiled, with_forwards
 from oddfleet.spec.errors import Error
+
+_uncompiled = functools.cache(uncompiled)  # Or torch.compile would trace its way into the sockets.
 
 
 def uses_batch(layer: _BatchNorm) -> bool:
@@ -30,15 +32,9 @@ def global_statistics(group: Group, layers: Mapping[str, _BatchNorm], stand_in: 
     """Within this, the layers normalise over the group's ranks. A stand-in's rows don't enter the statistics."""
     forwards: dict[nn.Module, Callable[..., Any]] = {layer: local_forward(layer) for layer in layers.values()}
     for name, layer in layers.items() if group.size > 1 else ():
-        mode = _Intercept(Site(group, f"the BatchNorm {name}", stand_in))
+        mode = InPlaceOfBatchNorm(functools.partial(global_batch_norm, Site(group, f"the BatchNorm {name}", stand_in)))
         forwards[layer] = functools.partial(_uncompiled(_under), mode, forwards[layer])
     return with_forwards(forwards)
-
-
-@functools.cache
-def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Or torch.compile would trace its way into the sockets. Not a decorator, which would import Dynamo early."""
-    return torch.compiler.disable(function)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -53,17 +49,30 @@ def _under(mode: TorchFunctionMode, forward: Callable[..., Any], *args: Any, **k
         return forward(*args, **kwargs)
 
 
-class _Intercept(TorchFunctionMode):
-    """Replaces the call of F.batch_norm alone, so that subclasses keep whatever else they do."""
+class InPlaceOfBatchNorm(TorchFunctionMode):
+    """Replaces F.batch_norm where it takes statistics, so that subclasses keep whatever else they do."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, function: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._site = site
+        self._function = function
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm and kwargs["training"]:
-            return global_batch_norm(self._site, *args, **kwargs)
+            return self._function(*args, **kwargs)
         return func(*args, **(kwargs or {}))
+
+
+def unchecked_batch_norm(x: Tensor, mean: Tensor | None, variance: Tensor | None, **settings: Any) -> Tensor:
+    """F.batch_norm in training, which itself refuses a single value a channel."""
+    weight, bias, momentum, eps = (settings[name] for name in ("weight", "bias", "momentum", "eps"))
+    return torch.batch_norm(x, weight, bias, mean, variance, True, momentum, eps, torch.backends.cudnn.enabled)
+
+
+def refuse_single_value(topic: str) -> NoReturn:
+    raise Error(
+        f"In one pass {topic} got a single value a channel, and it needs two. Use larger batches or microbatches, and "
+        "drop a last batch of one row."
+    )
 
 
 def global_batch_norm(
@@ -105,10 +114,7 @@ def _statistics(site: Site, x: Tensor) -> tuple[float, Tensor, Tensor]:
     parts = torch.stack(all_gather(site.group, site.topic, own))
     counts, means, variances = parts.split([1, x.shape[1], x.shape[1]], dim=1)
     if (count := float(counts.sum())) < 2:
-        raise Error(
-            f"In one pass {site.topic} got a single value a channel, and it needs two. Use larger batches or "
-            "microbatches, and drop a last batch of one row."
-        )
+        refuse_single_value(site.topic)
     mean = (counts * means).sum(0) / count
     return count, mean, (counts * (variances + (means - mean) ** 2)).sum(0) / count
 

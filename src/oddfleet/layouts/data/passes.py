@@ -17,7 +17,7 @@ from oddfleet.comm.group import Group
 from oddfleet.layouts.data.batch_norm import global_statistics, uses_batch
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.coupling import gather_rows, gathering
-from oddfleet.rows.memory import RowLimit, free_caches, is_out_of_memory
+from oddfleet.rows.memory import RowLimit, free_caches
 from oddfleet.rows.sharing import Sharing, shared_by
 from oddfleet.spec.errors import Error, Retry
 from oddfleet.spec.shares import Split, cut, rows_of
@@ -37,6 +37,35 @@ class Pass(NamedTuple):
         return 0 if self.stand_in else len(self.rows)
 
 
+def passes_of(batch: Batch, rows: range, count: int) -> list[Pass]:
+    parts = cut(rows, count) if count else []
+    return [Pass(some or batch.held[:1], not some, index == count - 1) for index, some in enumerate(parts)]
+
+
+def require_one_pass(count: int) -> None:
+    if count > 1:
+        raise Error(
+            f"all_rows needs the batch in one pass, and this one takes {count}. Raise microbatch_size or leave it "
+            "out; if memory is the limit, use fewer rows, or shares that spare the full device."
+        )
+
+
+class StatisticsWarning:
+    """Says once, on the main rank, that microbatches don't share their statistics."""
+
+    def __init__(self, group: Group) -> None:
+        self._is_due = group.rank == 0
+
+    def __call__(self, topic: str, count: int) -> None:
+        if count > 1 and self._is_due:
+            self._is_due = False
+            warnings.warn(
+                f"The batch runs as {count} microbatches, and {topic} takes its statistics from each alone. For "
+                "those of the whole batch, use fewer rows, or more devices.",
+                stacklevel=3,
+            )
+
+
 class Passes:
     def __init__(self, group: Group, model: nn.Module, limit: RowLimit, lockstep: bool) -> None:
         self.coupled: set[str] = set()
@@ -45,7 +74,7 @@ class Passes:
         self.sharing: set[str] = set()
         """And those in which `sharing` has."""
         self._norms = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
-        self._warned = False
+        self._warn = StatisticsWarning(group)
 
     def run(
         self, kind: str, batch: Batch, split: Split, group: Group, work: Callable[[Pass], T], at_least_one: bool
@@ -68,20 +97,14 @@ class Passes:
             return Sharing(group, stand_in)
 
         results = []
-        for index, rows in enumerate(cut(mine, count) if count else []):
-            this = Pass(rows or batch.held[:1], stand_in=not rows, last=index == count - 1)
-            try:
-                with (
-                    global_statistics(group, norms, this.stand_in),
-                    gathering(self._gatherer(kind, group, this, count)),
-                    shared_by(functools.partial(share, this.stand_in)),
-                ):
-                    results.append(work(this))
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._limit.ran_out(batch, len(this.rows), error, kind)
-                raise Retry("memory") from None
+        for this in passes_of(batch, mine, count):
+            with (
+                self._limit.trying(batch, len(this.rows), kind),
+                global_statistics(group, norms, this.stand_in),
+                gathering(self._gatherer(kind, group, this, count)),
+                shared_by(functools.partial(share, this.stand_in)),
+            ):
+                results.append(work(this))
         return results
 
     def recover(self, reasons: set[str]) -> None:
@@ -89,24 +112,11 @@ class Passes:
         self.coupled |= reasons & {"training", "evaluation", "prediction"}
         free_caches(self._group.device)
 
-    def _warn(self, topic: str, count: int) -> None:
-        if count > 1 and not self._warned and self._group.rank == 0:
-            self._warned = True
-            warnings.warn(
-                f"The batch runs as {count} microbatches, and {topic} takes its statistics from each alone. For "
-                "those of the whole batch, use fewer rows, or more devices.",
-                stacklevel=3,
-            )
-
     def _gatherer(self, kind: str, group: Group, this: Pass, count: int) -> Callable[[Tensor], Tensor]:
         def gather(x: Tensor) -> Tensor:
             if kind not in self.coupled:
                 raise Retry(kind)
-            if count > 1:
-                raise Error(
-                    f"all_rows needs the batch in one pass, and this one takes {count}. Raise microbatch_size or "
-                    "leave it out; if memory is the limit, use fewer rows, or shares that spare the full device."
-                )
+            require_one_pass(count)
             return x if group.size == 1 else gather_rows(group, x[:0] if this.stand_in else x)
 
         return gather

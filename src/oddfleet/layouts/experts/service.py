@@ -21,6 +21,7 @@ from oddfleet.layouts.experts.layers import Layer
 from oddfleet.layouts.experts.seating import Seating
 from oddfleet.nn.mix import mix, runs_of
 from oddfleet.pieces.holdings import Holdings
+from oddfleet.rows.modes import uncompiled
 from oddfleet.spec.placement import Loans
 
 _CHUNK_SECONDS, _MOST_CHUNKS = 0.03, 4
@@ -59,7 +60,7 @@ class Service:
     def forwards(self, training: bool, stand_in: bool) -> dict[nn.Module, Callable[..., Any]]:
         """What takes the place of the layers' own in one pass. A stand-in's tokens must give no expert a gradient."""
         self._loose_ends = []
-        forward = functools.partial(torch.compiler.disable(self._forward), training, training and stand_in)
+        forward = functools.partial(uncompiled(self._forward), training, training and stand_in)
         return {layer.module: functools.partial(forward, index) for index, layer in enumerate(self.layers)}
 
     def understudies(self) -> dict[nn.Module, Callable[..., Any]]:
@@ -76,8 +77,7 @@ class Service:
             runs = runs_of(choices, len(layer.experts)) if held else {}
             return mix(tokens.new_zeros(len(tokens), layer.out_width(tokens)), tokens, weights, runs, call)
 
-        uncompiled = torch.compiler.disable(forward)
-        return {layer.module: functools.partial(uncompiled, index) for index, layer in enumerate(self.layers)}
+        return {layer.module: functools.partial(uncompiled(forward), index) for index, layer in enumerate(self.layers)}
 
     def finish(self, training: bool) -> list[Tensor]:
         """Serve until every rank's forward pass is over. Backward must reach the empty tensors that this returns."""

@@ -2,13 +2,17 @@
 
 import warnings
 from collections.abc import Hashable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.trace import capture
 from oddfleet.comm.group import Group
+from oddfleet.layouts.data.batch_norm import InPlaceOfBatchNorm, refuse_single_value, unchecked_batch_norm
 from oddfleet.layouts.pipeline.chunk import Recomputing
 from oddfleet.layouts.pipeline.planning import takes_statistics
 from oddfleet.layouts.pipeline.program import Microbatch, Program
@@ -16,12 +20,13 @@ from oddfleet.layouts.pipeline.staging import Staging
 from oddfleet.layouts.protocol import Context
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.fingerprint import fingerprint, require_same_batch
+from oddfleet.rows.gap import CHECKED_ROWS
+from oddfleet.rows.sharing import sharing
 from oddfleet.spec.errors import Error
 from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.shares import cut
 
 _KEPT_PROGRAMS = 64
-_CHECKED_ROWS = 5
 
 
 class Microbatches:
@@ -31,6 +36,9 @@ class Microbatches:
         self._warned = False
         norms = {name: m for name, m in context.objective.model.named_modules() if isinstance(m, _BatchNorm)}
         self._cumulative = {name: m for name, m in norms.items() if m.momentum is None and m.track_running_stats}
+        self._met_single_value = False
+        if norms:
+            context.objective.contexts.append(lambda: InPlaceOfBatchNorm(self._batch_norm))
 
     def adopt(self, staging: Staging) -> None:
         self._staging, self._programs = staging, {}
@@ -51,6 +59,7 @@ class Microbatches:
             if microbatches and len(microbatches[-1].rows) == len(some) and not microbatches[-1].graph.of_these_rows:
                 microbatches.append(microbatches[-1]._replace(rows=some))
                 continue
+            self._met_single_value = False
             graph = capture(context.objective, batch, some, seeds[0])
             self._check(graph, count > 1 or peers.size > self._replica.size)
             microbatches.append(Microbatch(some, graph, self._program(graph)))
@@ -58,7 +67,7 @@ class Microbatches:
 
     def for_the_split_check(self, batch: Batch) -> list[Microbatch]:
         """A few rows, and then two unequal parts of them. None if their losses need not agree."""
-        rows = batch.held[:_CHECKED_ROWS]
+        rows = batch.held[:CHECKED_ROWS]
         try:
             graphs = {
                 some: capture(self._context.objective, batch, some, 0) for some in (rows, rows[:2], rows[2:]) if some
@@ -71,7 +80,20 @@ class Microbatches:
             return []
         return [Microbatch(some, graph, self._program(graph)) for some, graph in graphs.items()]
 
+    def _batch_norm(self, x: Tensor, mean: Tensor | None, variance: Tensor | None, **settings: Any) -> Tensor:
+        """A microbatch with one value a channel has no statistics of its own, so it takes the running ones."""
+        if x.numel() != x.shape[1]:
+            return F.batch_norm(x, mean, variance, **settings)
+        self._met_single_value = True
+        sharing("BatchNorm")  # The graph then says that it takes statistics, as those of more rows do.
+        if mean is None or variance is None:
+            return unchecked_batch_norm(x, None, None, **settings)
+        # Copies, since other microbatches change them before this one's backward.
+        return F.batch_norm(x, mean.clone(), variance.clone(), **settings | {"training": False})
+
     def _check(self, graph: Graph, in_parts: bool) -> None:
+        if self._met_single_value and not in_parts:
+            refuse_single_value("a BatchNorm")
         if graph.couples_rows and in_parts:
             raise Error(
                 "all_rows needs the batch in one pass, and this pipeline has several microbatches or replicas. Use "

@@ -3,29 +3,24 @@
 import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.trace import capture
 from oddfleet.comm.group import Group
-from oddfleet.layouts.data.batch_norm import uses_batch
-from oddfleet.layouts.data.passes import Pass
+from oddfleet.layouts.data.batch_norm import InPlaceOfBatchNorm, unchecked_batch_norm, uses_batch
+from oddfleet.layouts.data.passes import Pass, StatisticsWarning, passes_of, require_one_pass
 from oddfleet.layouts.protocol import Context
 from oddfleet.layouts.spmd.program import Program
 from oddfleet.layouts.spmd.programs import Programs
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.generators import derive_seed
 from oddfleet.rows.loss import Outcome, checked
-from oddfleet.rows.memory import is_out_of_memory
-from oddfleet.spec.errors import Error, Retry
-from oddfleet.spec.shares import Split, cut, rows_of
+from oddfleet.spec.errors import Error
+from oddfleet.spec.shares import Split, rows_of
 
 _MOST_COUNTS = 1024
 
@@ -34,16 +29,6 @@ class Ready(NamedTuple):
     this: Pass
     program: Program
     forward: Callable[[], Outcome]
-
-
-class _AnyRows(TorchFunctionMode):
-    """F.batch_norm refuses a single row, though other replicas bring more."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.batch_norm or not kwargs["training"] or len(args[0]) > 1:
-            return func(*args, **(kwargs or {}))
-        (x, mean, variance), rates = args, (kwargs["momentum"], kwargs["eps"])
-        return torch.batch_norm(x, kwargs["weight"], kwargs["bias"], mean, variance, True, *rates, True)
 
 
 class Passes:
@@ -56,7 +41,7 @@ class Passes:
         self._taker = context.group.rank // context.replica.size
         self._norms = [module for module in context.objective.model.modules() if isinstance(module, _BatchNorm)]
         self._counts: dict[Hashable, int] = {}
-        self._evaluated, self._warned = 0, False
+        self._evaluated, self._warn = 0, StatisticsWarning(context.group)
 
     def rows(self, split: Split) -> range:
         return rows_of(split, self._taker)
@@ -67,8 +52,8 @@ class Passes:
 
     def capture(self, batch: Batch, rows: range) -> Graph:
         seed = derive_seed(self.seed, self._evaluated, self._taker, rows.start)
-        few = len(rows) < 2 and self.norms_span(self._context.group)
-        with _AnyRows() if few else contextlib.nullcontext():
+        few = len(rows) < 2 and self.norms_span(self._context.group)  # Other replicas bring more.
+        with InPlaceOfBatchNorm(unchecked_batch_norm) if few else contextlib.nullcontext():
             return capture(self._context.objective, batch, rows or batch.held[:1], seed)
 
     def run(
@@ -89,20 +74,14 @@ class Passes:
             self.count, self.seed, self._evaluated = count, derive_seed(self.seed), 0
         else:
             self._evaluated += 1
-        for index, rows in enumerate(cut(self.rows(split), count) if count else []):
-            this = Pass(rows or batch.held[:1], stand_in=not rows, last=index == count - 1)
+        for this in passes_of(batch, self.rows(split), count):
             around.peers, around.stand_in = peers if norms_span else self._replica, this.stand_in
-            try:
-                graph = self.capture(batch, rows)
+            with self._context.limit.trying(batch, len(this.rows), kind):
+                graph = self.capture(batch, this.rows)
                 self._check_apart(graph, count, peers)
                 program = self._programs.get(graph, len(this.rows), share_out(len(this.rows)), norms_span)
                 around.meet = self._programs.check_alike(program.graph)
                 work(Ready(this, program, functools.partial(self._forward, graph, program, batch, this.rows)))
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._context.limit.ran_out(batch, len(this.rows), error, kind)
-                raise Retry("memory") from None
             around.meet()
 
     def forget(self) -> None:
@@ -136,16 +115,7 @@ class Passes:
                 f"The loss {'calls all_rows' if graph.couples_rows else 'takes statistics of the whole batch'}, and "
                 "under spmd a replica sees only its own rows. Use replicas=1, or the layout data or sharded."
             )
-        if count > 1 and graph.couples_rows:
-            raise Error(
-                f"all_rows needs the batch in one pass, and this one takes {count}. Raise microbatch_size or leave "
-                "it out; if memory is the limit, use fewer rows."
-            )
-        statistics = graph.shares_statistics or any(map(uses_batch, self._norms))
-        if count > 1 and statistics and not self._warned and self._context.group.rank == 0:
-            self._warned = True
-            warnings.warn(
-                f"The batch runs as {count} microbatches, and BatchNorm or a balance loss takes its statistics from "
-                "each alone. For those of the whole batch, use fewer rows, or more devices.",
-                stacklevel=3,
-            )
+        if graph.couples_rows:
+            require_one_pass(count)
+        if graph.shares_statistics or any(map(uses_batch, self._norms)):
+            self._warn("BatchNorm or a balance loss", count)

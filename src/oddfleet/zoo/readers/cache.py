@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.stored import cache_folder
 
 VERSION = 1
 """Raise it whenever an entry's format changes, or a reader makes something else of the same file."""
@@ -41,12 +42,6 @@ class Mapped:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mapped, (self.path, self.dtype, self.row_shape)
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("ODDFLEET_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oddfleet"
 
 
 def digest(value: object) -> str:
