@@ -16,7 +16,7 @@ from oddfleet.launch.store import LoopbackStore
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
-_SECONDS = 200
+_SECONDS = 280  # Just short of a test's own limit, so that the rank that hangs is named.
 
 
 def rank():
@@ -49,6 +49,7 @@ def outcomes(count, function, *args, silent=(), devices=None):
             for index, (_, writer) in enumerate(pipes):
                 device = devices[index] if devices else "cpu"
                 env = store.variables() | {"RANK": str(index), "WORLD_SIZE": str(count), "ODDFLEET_DEVICE": device}
+                env["ODDFLEET_CACHE"] = os.environ["ODDFLEET_CACHE"]  # The server has that of an earlier test.
                 processes.append(_CONTEXT.Process(target=_main, args=(env, writer, function, args)))
                 processes[-1].start()
                 writer.close()

@@ -1,11 +1,21 @@
-"""The examples and the README's code run as they stand."""
+"""The examples and the README's code run as they stand, with no warning."""
 
+import contextlib
+import io
+import os
 import re
-import subprocess
+import runpy
 import sys
+import warnings
 from pathlib import Path
 
+import pytest
+
+from oddfleet.launch.local import run_local
+from tests.ranks import on_ranks
+
 ROOT = Path(__file__).parent.parent
+OTHERS = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"quickstart", "pipeline"})
 SETUP = """
 import torch
 torch.manual_seed(0)
@@ -16,20 +26,26 @@ def loss(model, batch):
 """
 
 
-def run(script, folder, ranks=2):
-    command = [sys.executable, "-m", "oddfleet", "run", "--devices", ",".join(["cpu"] * ranks), str(script)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
+def printed_by(name, folder):
+    os.chdir(folder)
+    sys.argv = [str(ROOT / "examples" / f"{name}.py")]
+    warnings.filterwarnings("error", category=UserWarning)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    return output.getvalue()
+
+
+def run(name, folder, ranks=2):
+    return "".join(on_ranks(ranks, printed_by, name, folder))
 
 
 def test_the_quickstart_learns(tmp_path):
-    assert float(re.search(r"accuracy ([\d.]+)%", run(ROOT / "examples/quickstart.py", tmp_path))[1]) > 90
+    assert float(re.search(r"accuracy ([\d.]+)%", run("quickstart", tmp_path))[1]) > 90
     assert (tmp_path / "runs/rings/model/model.safetensors").exists()
 
 
 def test_the_pipeline_learns_in_the_order_of_zb_h1(tmp_path):
-    output = run(ROOT / "examples/pipeline.py", tmp_path, ranks=4)
+    output = run("pipeline", tmp_path, ranks=4)
     assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 90
     assert re.findall(r"ran (\w+)", output) == [
         "FFFFBWFBWFBWFBWFBWBWBWBW",
@@ -39,19 +55,17 @@ def test_the_pipeline_learns_in_the_order_of_zb_h1(tmp_path):
     ]
 
 
-def test_the_other_examples_run(tmp_path):
-    """In one set of ranks, since starting them takes most of the time."""
-    paths = sorted(str(path) for path in ROOT.glob("examples/*.py") if path.stem not in ("quickstart", "pipeline"))
-    script = (
-        f"import runpy\nfor path in {paths}:\n    runpy.run_path(path, run_name='__main__')\n    print('ran', path)"
-    )
-    (tmp_path / "all.py").write_text(script)
-    output = run(tmp_path / "all.py", tmp_path)
-    assert all(path in output for path in paths)
+@pytest.mark.parametrize("name", OTHERS)
+def test_an_example_runs_and_shows_its_figures(name, tmp_path):
+    assert re.search(r"\d\.\d{3}", run(name, tmp_path))
 
 
-def test_the_readmes_loop_gives_every_rank_the_same_losses(tmp_path):
+def test_the_readmes_loop_gives_every_rank_the_same_losses(tmp_path, capfd):
+    """In new interpreters, as a user starts it."""
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     (tmp_path / "loop.py").write_text(SETUP + code)
-    losses = re.findall(r"\d\.\d{4}", run(tmp_path / "loop.py", tmp_path))
+    outcome = run_local([str(tmp_path / "loop.py")], ["cpu", "cpu"])
+    output, errors = capfd.readouterr()
+    assert (outcome.failure, errors) == (None, "")
+    losses = re.findall(r"\d\.\d{4}", output)
     assert (len(losses), len(set(losses))) == (6, 3)

@@ -29,9 +29,10 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
-def trainer(net=None, loss=loss, optimizer=sgd, **options):
+def trainer(net=None, loss=loss, optimizer=sgd, layout="data", **options):
+    """Without `shares` they are measured, and on a busy machine a rank may get no rows."""
     net = model() if net is None else net
-    return oddfleet.Trainer(net, optimizer(net), loss, **options)
+    return oddfleet.Trainer(net, optimizer(net), loss, layout=layout, **options)
 
 
 def plain(net, batches, loss=loss, optimizer=sgd):

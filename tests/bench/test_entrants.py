@@ -20,7 +20,7 @@ from oddfleet.zoo.models.resnet import ResNet
 from tests.bench import hub
 from tests.ranks import distributed, rank
 
-SETUP = Setup(rows=4, length=8, optimizer="nesterov", dtype="float64")
+SETUP = Setup(rows=4, length=8, optimizer="nesterov", dtype="float64", shares=(1, 1))
 CPU = torch.device("cpu")
 
 
@@ -102,7 +102,7 @@ def test_on_two_ranks(tmp_path):
         check_bytes(name)
     check_bytes("fsdp2:keep=forward", excess=1.5)  # Gloo's reduce-scatter is an all-reduce.
 
-    for name in ("oddfleet", "oddfleet=pipeline", "ddp", "fsdp2", "zbv"):
+    for name in ("oddfleet=data", "oddfleet=pipeline", "ddp", "fsdp2", "zbv"):
         check_phases(name, dtype="float32", precision="fp16")
     check_phases("1f1b", dtype="bfloat16")
 

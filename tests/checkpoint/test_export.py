@@ -56,18 +56,22 @@ def test_peft_reads_exported_adapters(tmp_path):
         toy.assert_close(peft.PeftModel.from_pretrained(base(), folder).state_dict(), net.state_dict(), 0)
 
 
-@pytest.mark.parametrize("weights", [None, "ema"])
 @distributed(2)
-def test_plain_pytorch_reads_tied_weights_and_buffers_also_of_a_compiled_model(tmp_path, weights):
+def test_plain_pytorch_reads_tied_weights_and_buffers_also_of_a_compiled_model(tmp_path):
     def make():
         return nn.Sequential(models.Language(), nn.BatchNorm1d(3))
 
-    trainer = toy.trainer(torch.compile(make(), backend="eager"), lambda m, b: m(b).sin().mean(), ema=0.5)
-    folders = exported(trainer, lambda step: torch.arange(12).view(4, 3) % (7 + step), tmp_path, weights)
-    expected = trainer.state_dict(weights=weights)
-    for folder in folders:
-        (loaded := make()).load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
-        toy.assert_close(loaded.state_dict(), expected, 0)
+    def batch(step):
+        return torch.arange(12).view(4, 3) % (7 + step)
+
+    net = torch.compile(make(), backend="eager")
+    trainer = toy.trainer(net, lambda m, b: m(b).sin().mean(), ema=0.5, shares=(1, 1))
+    for weights in (None, "ema"):
+        folders = exported(trainer, batch, tmp_path / str(weights), weights)
+        expected = trainer.state_dict(weights=weights)
+        for folder in folders:
+            (loaded := make()).load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+            toy.assert_close(loaded.state_dict(), expected, 0)
 
 
 def test_an_average_that_was_never_kept_is_refused(tmp_path):

@@ -46,7 +46,8 @@ def train(setup, shares, folder=None, stop=None):
     torch.manual_seed(0)
     net = make_model()
     optimizer = make_optimizer(net)
-    trainer = oddfleet.Trainer(net, optimizer, toy.loss, shares=shares, scheduler=_schedule(optimizer), ema=0.8)
+    options = {"layout": "data", "shares": shares, "scheduler": _schedule(optimizer), "ema": 0.8}
+    trainer = oddfleet.Trainer(net, optimizer, toy.loss, **options)
     if folder and not stop:
         torch.manual_seed(99)
         trainer.load(folder / f"disk{rank()}")
@@ -133,7 +134,7 @@ def test_only_adapters_are_sent_and_updated_and_frozen_weights_are_written_once(
     def make():
         net = hf.lora(hf.gpt2())
         optimizer = torch.optim.AdamW(net.parameters())
-        return net, optimizer, oddfleet.Trainer(net, optimizer)
+        return net, optimizer, oddfleet.Trainer(net, optimizer, layout="data")
 
     net, optimizer, trainer = make()
     adapters = [p for p in net.parameters() if p.requires_grad]

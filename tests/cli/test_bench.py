@@ -15,7 +15,8 @@ def test_two_ranks_time_every_contender_and_outlive_those_that_fail(oddfleet):
         FAULT + "hoard": ("does not fit", "the budget is 400 MB"),
         FAULT + "raise": ("failed", "Rank 1: ValueError: a bug"),
     }
-    flags = ["--devices", "cpu,cpu", "--warmup", "1", "--memory", "2GB,400MB", "--profile", "traces", "--json"]
+    flags = ["--devices", "cpu,cpu", "--warmup", "1", "--memory", "2GB,400MB", "--shares", "1,1"]
+    flags += ["--profile", "traces", "--json"]
     path = ":".join([str(Path(__file__).parents[2]), *sys.path])
     status, out, err = oddfleet("bench", *failures, *names, *TINY, *flags, PYTHONPATH=path)
     assert status == 0, err
@@ -33,8 +34,7 @@ def test_two_ranks_time_every_contender_and_outlive_those_that_fail(oddfleet):
     for name in names:
         events = json.loads(Path(contenders[name]["trace"]).read_text())["traceEvents"]
         working = {event["pid"] for event in events if event["name"] == "forward"}
-        assert working == {event["pid"] for event in events if event["name"] == "aten::addmm"} != set()
-        assert working == {0, 1} or name == names[0]  # Measured shares may leave a busy core without rows.
+        assert working == {event["pid"] for event in events if event["name"] == "aten::addmm"} == {0, 1}
         phases = ["start", "build", "wrap", "forward", "backward", "optimizer", "peak"]
         assert phases in [list(rank["memory"]) for rank in contenders[name]["ranks"]]
         for rank in contenders[name]["ranks"]:
@@ -51,6 +51,8 @@ def test_two_ranks_time_every_contender_and_outlive_those_that_fail(oddfleet):
         ("oddfleet=dta", "Unknown layout 'dta'"),
         ("oddfleet=data+exakt", "Unknown sync 'exakt'"),
         ("--memory lots", "memory must be a number of bytes"),
+        ("--shares 3:1", "--shares takes a number for each rank"),
+        ("--shares 3,1", "2 entries for 1 rank"),
         ("--json --csv", "Give one of them"),
         ("--profile /dev/null/traces", "Cannot write traces"),
     ],

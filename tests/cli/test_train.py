@@ -11,7 +11,7 @@ import pytest
 from oddfleet.launch.store import LoopbackStore
 from oddfleet.zoo.job.checkpoints import saved_steps
 from tests.zoo.job.running import lines, losses
-from tests.zoo.tasks.conftest import cache, text_file  # noqa: F401
+from tests.zoo.tasks.conftest import text_file  # noqa: F401
 
 # ruff: noqa: F811  Imported fixtures are named again as arguments.
 
@@ -148,6 +148,7 @@ def test_a_mistake_is_found_before_any_rank_starts(oddfleet, tmp_path, arguments
 
 def test_two_ranks_save_at_ctrl_c_and_one_goes_on_as_if_it_had_been_alone(oddfleet, start, small, tmp_path):
     flags = [*small, "--schedule", "constant", "--optimizer", "sgd", "--lr", 0.01, "--save-every", 0, "--warmup", 0]
+    flags += ["--layout", "data"]
     launcher = start(
         "--ranks", 2, "--shares", "3,1", "--workers", 1, "--steps", 10**6, "--out", "a", *flags, cwd=tmp_path
     )

@@ -83,12 +83,13 @@ def test_a_call_on_the_main_rank_alone_is_an_error(tmp_path):
 
 
 def join_on_main_alone():
+    toy.trainer().close()  # So that the short timeout isn't also that of reaching the store.
     if rank() == 0:
-        toy.trainer(timeout=1)
+        toy.trainer(timeout=0.2)
 
 
 def test_a_rank_that_never_joins_is_named():
-    assert_refused(outcomes(2, join_on_main_alone)[:1], "Rank 1 did not join within 1 s")
+    assert_refused(outcomes(2, join_on_main_alone)[:1], "Rank 1 did not join within 0.2 s")
 
 
 @pytest.mark.parametrize(

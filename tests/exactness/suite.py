@@ -5,6 +5,7 @@ import functools
 import math
 import re
 import warnings
+from importlib import import_module
 
 import pytest
 import torch
@@ -32,14 +33,18 @@ class Fleet:
     """And one for those to leave out."""
 
 
-def exactness_test(fleets, *, refused=None, jobs=JOBS):
-    """A test of each case on each fleet. `refused` maps expressions for cases to the words of their errors."""
+def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.table"):
+    """A test of each case on each fleet. `refused` maps expressions for cases to the words of their errors.
+
+    Jobs hold lambdas, so those among the `JOBS` of the module `home` travel by name. Others must be picklable.
+    """
 
     @functools.cache
     def results(fleet):
-        chosen = {case: None if jobs[case[0]] is JOBS.get(case[0]) else jobs[case[0]] for case in cases(fleet, jobs)}
+        named = import_module(home).JOBS
+        chosen = {case: None if jobs[case[0]] is named.get(case[0]) else jobs[case[0]] for case in cases(fleet, jobs)}
         try:
-            return on_ranks(len(devices(fleet)), all_cases, fleet, chosen, devices=devices(fleet))
+            return on_ranks(len(devices(fleet)), all_cases, fleet, chosen, home, devices=devices(fleet))
         except BaseException as error:  # Or each of the fleet's cases would start it again.
             return error
 
@@ -159,6 +164,6 @@ def on_cpu(tree):
     return map_leaves(lambda _, leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
-def all_cases(fleet, chosen):
-    """The table's jobs hold lambdas, so they travel by name. Other jobs must be picklable."""
-    return {case: attempt(with_oddfleet, fleet, job or JOBS[case[0]], case[1]) for case, job in chosen.items()}
+def all_cases(fleet, chosen, home):
+    named = import_module(home).JOBS
+    return {case: attempt(with_oddfleet, fleet, job or named[case[0]], case[1]) for case, job in chosen.items()}

@@ -16,16 +16,16 @@ from oddfleet.launch.emulate import run_emulated, seat_ranks
 from tests.launch.scripts import family, is_alive, wait_until, write_script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="emulate needs Linux")
+READY = 'note(f"ready{rank}", Path(os.environ["ODDFLEET_MAILBOX"]).name)\n'
 
 
 @pytest.fixture
-def namespaces():
-    """Lists the namespaces that this test has made."""
+def namespaces(tmp_path):
+    """Lists the namespaces of the launch that ran `READY`. Other tests may be making theirs."""
     probe = ["unshare", "--net", "--mount", "true"]
     if os.geteuid() or not shutil.which("ip") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("shaped links need root and iproute2")
-    before = set(Path("/run/netns").glob("oddfleet-*"))
-    return lambda: set(Path("/run/netns").glob("oddfleet-*")) - before
+    return lambda: list(Path("/run/netns").glob(json.loads((tmp_path / "ready0").read_text()) + "*"))
 
 
 @settings(derandomize=True)
@@ -70,9 +70,10 @@ def test_any_command_runs_and_its_status_comes_back():
 def test_shaped_links_carry_a_collective_and_count_its_bytes(start, namespaces, tmp_path):
     script = write_script(
         tmp_path,
-        """
+        f"""
         import torch, torch.distributed as dist
 
+        {READY}
         dist.init_process_group("gloo")
         dist.broadcast(torch.zeros(250_000), src=1)
         dist.barrier()
@@ -87,7 +88,7 @@ def test_shaped_links_carry_a_collective_and_count_its_bytes(start, namespaces, 
 
 
 def test_a_killed_launcher_leaves_no_namespace_and_no_busy_loop(start, namespaces, tmp_path):
-    script = write_script(tmp_path, "note(f'ready{rank}')\ntime.sleep(600)")
+    script = write_script(tmp_path, READY + "time.sleep(600)")
     launcher = start("emulate", "--speeds", "1,0.9", "--mbit", "10", "--", "python", script)
     wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
     pids = family(launcher.pid)

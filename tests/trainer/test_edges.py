@@ -21,6 +21,7 @@ from oddfleet.probe import instruments
 from oddfleet.probe.memory import Memory
 from tests import toy
 from tests.checkpoint.test_resume import Counting
+from tests.clock import wind
 from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank
 
 CALLS = {
@@ -60,12 +61,18 @@ def test_what_cant_be_joined_is_refused():
 
 
 @distributed(2)
-def test_much_text_for_a_busy_rank_is_not_taken_for_its_death():
+def test_much_text_is_held_back_from_a_busy_rank_which_tcp_would_take_for_dead(tmp_path):
     def decode(_, rows):
-        time.sleep(2 * rank())
+        if rank():
+            time.sleep(0.3)
+            (tmp_path / "listening").touch()
         return ["x" * 4_000_000] * len(rows)
 
-    lines._SILENT_HOST["TCP_USER_TIMEOUT"] = 300
+    def checked(self, message, ranks=None, post=lines.Lines.post):
+        assert (tmp_path / "listening").exists() or len(repr(message)) < 50_000
+        return post(self, message, ranks)
+
+    lines.Lines.post = checked
     assert len(toy.trainer(shares=(1, 1)).predict(torch.ones(2, 1), decode)) == 2
 
 
@@ -93,7 +100,7 @@ def test_a_dead_ranks_child_does_not_keep_it_alive(tmp_path):
 def test_the_rehearsal_calls_the_loss_equally_often_on_unequal_ranks_and_spares_sync_batch_norm():
     def loss(model, batch):
         dist.all_reduce(torch.ones(1))
-        time.sleep(0.2 * rank() * (len(batch[0]) == 2 and torch.is_grad_enabled()))
+        wind(100 * rank() * (len(batch[0]) == 2 and torch.is_grad_enabled()))
         return toy.loss(model, batch)
 
     dist.init_process_group("gloo")

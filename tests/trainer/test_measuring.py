@@ -1,7 +1,6 @@
 """Devices are played by a clock that the loss winds on, so nothing here depends on real time."""
 
 import copy
-import time
 
 import pytest
 import torch
@@ -10,18 +9,17 @@ from torch import nn
 from oddfleet.probe import instruments
 from oddfleet.probe.memory import Memory
 from tests import toy
+from tests.clock import wind
 from tests.ranks import distributed, rank
 
 
 class Device:
     def __init__(self, seconds_per_row):
-        self.seconds_per_row, self.rows, self._wound = seconds_per_row, [], 0.0
-        real = time.monotonic
-        time.monotonic = time.perf_counter = lambda: real() + self._wound
+        self.seconds_per_row, self.rows = seconds_per_row, []
 
     def __call__(self, model, batch):
         self.rows.append(len(batch[0]))
-        self._wound += self.seconds_per_row * len(batch[0])
+        wind(self.seconds_per_row * len(batch[0]))
         return toy.loss(model, batch)
 
 

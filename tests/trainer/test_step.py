@@ -101,7 +101,7 @@ def test_a_skipped_step_changes_nothing():
     net = toy.model(nn.BatchNorm1d(8))
     optimizer = torch.optim.AdamW(net.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    trainer = oddfleet.Trainer(net, optimizer, lambda m, b: toy.loss(m, b) * b[2].mean(), scheduler=scheduler)
+    trainer = toy.trainer(net, lambda m, b: toy.loss(m, b) * b[2].mean(), lambda _: optimizer, scheduler=scheduler)
     trainer.step((*toy.batch(), torch.ones(12)))
     before = toy.snapshot(net)
     result = trainer.step((*toy.batch(), torch.tensor([1] * 11 + [math.inf])))

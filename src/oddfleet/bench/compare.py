@@ -19,6 +19,7 @@ from oddfleet.comm.collectives import require_same
 from oddfleet.comm.connect import connect
 from oddfleet.launch.failure import Failure
 from oddfleet.spec.errors import Error
+from oddfleet.spec.shares import check_shares
 from oddfleet.zoo.tasks.load import default_experts, find_preset
 
 _TIMEOUT_SECONDS = 600  # The ranks meet several times a second, so this is for their start.
@@ -39,6 +40,8 @@ def compare(
         facts = {name: str(value) for name, value in asdict(setup).items() if name != "model"}  # Paths may differ.
         facts |= {"the list of contenders": " ".join(contenders), "--profile": "given" if traces else "not given"}
         require_same(group, "their flags", facts, "Give every rank the same command.")
+        if setup.shares:
+            check_shares(setup.shares, group.size)
         model = find_preset(setup.model) or setup.model
         setup = replace(setup, model=model, experts=setup.experts or default_experts(model, group.size))
         workload = make_workload(setup)

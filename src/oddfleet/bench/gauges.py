@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import resource
 import socket
 import struct
 import sys
@@ -14,6 +13,8 @@ from typing import NamedTuple
 
 import psutil
 import torch
+
+from oddfleet.report.ledger import peak_bytes
 
 _SAMPLE_SECONDS = 0.002
 _SAMPLING_SHARE = 0.1  # Of the time, since a reading walks the heap.
@@ -89,7 +90,7 @@ class MemoryGauge:
             thread.join()
 
     def readings(self) -> dict[str, Reading]:
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        resident = peak_bytes(torch.device("cpu"))
         peak = self._peak._replace(host=resident)
         if self._device.type == "cuda":
             peak = Reading(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), resident)

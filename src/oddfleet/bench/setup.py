@@ -1,5 +1,6 @@
 """What a benchmark is asked to do. It is plain data, since every contender's process gets a copy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,6 +26,8 @@ class Setup:
     meta: bool = False
     """Whether contenders that split the model build it on the meta device even if it would fit."""
     memory: str | None = None
+    shares: Sequence[float] | None = None
+    """Of oddfleet's contenders."""
     warmup: int = 4
     rounds: int = 3
     steps: int = 2

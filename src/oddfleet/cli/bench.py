@@ -12,7 +12,7 @@ from oddfleet.bench.contenders import find_contender
 from oddfleet.bench.nursery import Nursery
 from oddfleet.bench.setup import DtypeName, OptimizerName, Precision, Setup
 from oddfleet.bench.tables import format_comparison
-from oddfleet.cli.invocation import Json
+from oddfleet.cli.invocation import Json, by_rank
 from oddfleet.cli.ranks import Backend, Devices, Ranks, become_rank
 from oddfleet.launch.failure import Failure
 from oddfleet.spec.errors import Error
@@ -56,6 +56,9 @@ def bench(
     memory: Annotated[
         str | None, typer.Option(metavar="LIST", help="Each rank's budget, such as 24GB,8GB. Default: measured.")
     ] = None,
+    shares: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Fixed shares for oddfleet, such as 3,1. Default: measured.")
+    ] = None,
     meta: Annotated[
         bool, typer.Option("--meta", help="Build split models on the meta device, even if they would fit whole.")
     ] = False,
@@ -91,6 +94,7 @@ def bench(
         dtype=dtype,
         meta=meta,
         memory=memory,
+        shares=None if shares is None else by_rank("--shares", shares, "3,1"),
         warmup=warmup,
         rounds=rounds,
         steps=steps,

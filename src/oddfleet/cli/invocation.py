@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from oddfleet.launch.supervise import Outcome
+from oddfleet.spec.errors import Error
 
 Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON, and nothing else on standard output.")]
 
@@ -17,6 +18,13 @@ class Invocation:
 
     arguments: list[str]
     debug: bool = False
+
+
+def by_rank(flag: str, text: str, example: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise Error(f"{flag} takes a number for each rank, as in {example}, not {text!r}.") from None
 
 
 def exit_with(context: typer.Context, outcome: Outcome) -> NoReturn:

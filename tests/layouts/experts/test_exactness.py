@@ -11,16 +11,7 @@ from tests import hf_models as hf
 from tests import mixtures
 from tests.exactness import table
 from tests.exactness.suite import Fleet, exactness_test
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Job(table.Job):
-    def __reduce__(self):
-        return _job, (next(name for name, job in JOBS.items() if job is self),)
-
-
-def _job(name):
-    return JOBS[name]
+from tests.exactness.table import Job
 
 
 def _with_a_mixture(build):
@@ -68,7 +59,7 @@ def _normed(width, hidden):
 
 _SGD = {"optimizers": ("sgd",)}
 JOBS = {
-    f"table: {name}": Job(**vars(job) | {"model": partial(_with_a_mixture, job.model)})
+    f"table: {name}": dataclasses.replace(job, model=partial(_with_a_mixture, job.model))
     for name, job in table.JOBS.items()
     if job.loss is not None and name != "complex weights"
 } | {
@@ -120,6 +111,7 @@ test_experts_apart_get_what_one_process_gets = exactness_test(
         "mixtral/adafactor": ["Adafactor", "data"],
     },
     jobs=JOBS,
+    home=__name__,
 )
 
 test_a_router_sees_the_global_batch_under_other_layouts = exactness_test(
@@ -130,4 +122,5 @@ test_a_router_sees_the_global_batch_under_other_layouts = exactness_test(
         "replicas of one rank": Fleet("experts:replicas=2", 2, (3, 1), only="^mixtral/adafactor"),
     },
     jobs=JOBS,
+    home=__name__,
 )

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import time
 
 import pytest
 import safetensors.torch
@@ -13,6 +12,7 @@ import oddfleet
 from oddfleet.layouts.pipeline import deferred
 from tests import hf_models as hf
 from tests import toy
+from tests.clock import wind
 from tests.layouts.pipeline import models
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, rank
 
@@ -153,6 +153,30 @@ def test_batch_norm_in_microbatches_warns_and_reaches_all_ranks():
 
 
 @distributed(4)
+def test_batch_norm_takes_its_running_statistics_where_a_replica_gets_a_single_row():
+    for tracks in (True, False):
+        model, (x, y) = toy.model(torch.nn.BatchNorm1d(8, track_running_stats=tracks)), toy.batch(rows=4)
+        reference = copy.deepcopy(model)
+
+        def loss(model, _, tracks=tracks, x=x, y=y):
+            alone = copy.deepcopy(dict(model.named_buffers()))
+            first = torch.func.functional_call(model.eval(), alone, x[:1]) if tracks else model[2:](model[1].bias[None])
+            return torch.nn.functional.mse_loss(torch.cat([first, model.train()(x[1:])]), y)
+
+        with toy.trainer(model, layout="pipeline:replicas=2", shares=(1, 1, 3, 3)) as trainer:
+            (batch,) = trainer.batches(toy.dataset(4), 4, shuffle=False)
+            with pytest.warns(UserWarning, match="BatchNorm") if rank() == 0 else torch.enable_grad():
+                toy.assert_close([trainer.step(batch).loss], toy.plain(reference, [None], loss))
+        toy.assert_close([*model.parameters()], [*reference.parameters()])
+        assert all(buffer.isfinite().all() for buffer in model.buffers())
+
+
+def test_batch_norm_on_a_whole_batch_of_one_row_is_refused():
+    with pytest.raises(oddfleet.Error, match="a single value a channel"):
+        toy.trainer(toy.model(torch.nn.BatchNorm1d(8)), layout="pipeline").step(toy.batch(rows=1))
+
+
+@distributed(4)
 def test_replicas_are_joined_by_any_sync_and_resume(tmp_path):
     for sync in ("powersgd:rank=1", "powergossip", "diloco:every=2"):
 
@@ -235,12 +259,12 @@ def test_state_that_cannot_be_saved_may_stay_where_it_is():
 
 
 class Slow(torch.autograd.Function):
-    seconds = 0
+    seconds_per_row = 0
 
     @staticmethod
     def forward(ctx, x):
         if not torch.compiler.is_compiling():
-            time.sleep(Slow.seconds)
+            wind(Slow.seconds_per_row * len(x))
         return x.clone()
 
     @staticmethod
@@ -256,13 +280,14 @@ def test_the_cuts_follow_a_rank_that_slows_down():
             layer.register_forward_hook(lambda *arguments: Slow.apply(arguments[2]))
         return model
 
-    expected = toy.plain(build(), map(toy.batch, range(3)), optimizer=adam)
-    Slow.seconds = 0.004
+    expected = toy.plain(build(), map(toy.batch, range(16)), optimizer=adam)
+    Slow.seconds_per_row = 10
     with toy.trainer(build(), optimizer=adam, layout="pipeline:microbatches=4,order=0/1") as trainer:
         got, before = losses(trainer, [0]), trainer.plan.shares
-        Slow.seconds = [0.004, 0.08][rank()]
-        toy.assert_close(got + losses(trainer, [1, 2]), expected)
-        assert trainer.plan.shares[1] < before[1]
+        assert before == pytest.approx((0.5, 0.5), abs=0.15)
+        Slow.seconds_per_row = [10, 200][rank()]
+        toy.assert_close(got + losses(trainer, range(1, 16)), expected)
+        assert trainer.plan.shares[1] < 0.3
 
 
 def run_out_once():

@@ -16,6 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import oddfleet
 from oddfleet.layouts.sharded import itinerary
+from oddfleet.probe import memory
 from tests import hf_models as hf
 from tests import mixtures, toy
 from tests.layouts.sharded import models
@@ -50,7 +51,7 @@ def test_a_rank_sends_no_more_than_it_must():
         assert model_sizes_sent(f"sharded:keep={keep}", net) == pytest.approx(expected, abs=0.02)
 
 
-def gathered_blocks(keep, frozen, **options):
+def gathered_blocks(keep, frozen):
     """How many blocks' whole weights, or copies of them, are alive at the end of forward and of backward."""
     net, weights, counts = models.stack(8, 5).float(), [], []
     net.blocks.requires_grad_(not frozen)
@@ -70,7 +71,7 @@ def gathered_blocks(keep, frozen, **options):
 
     for block in net.blocks:
         block.layer.register_forward_hook(note)
-    with toy.trainer(net, loss, layout=f"sharded:keep={keep}", **options) as trainer:
+    with toy.trainer(net, loss, layout=f"sharded:keep={keep}", shares=(1, 1)) as trainer:
         trainer.step(toy.batch())
     return counts[-2:]
 
@@ -118,6 +119,7 @@ def test_storage_follows_the_budgets_or_the_option_and_frozen_weights_are_split_
             return size_bytes(optimizer.param_groups[0]["params"]) / size_bytes(net.parameters())
 
     expected = pytest.approx([0.75, 0.25][rank()], abs=0.01)
+    memory.host_memory = lambda: memory.Memory(10**10, 10**10)  # Or the ranks may see it at different moments.
     assert stored(layout="sharded", memory="30GB,10GB") == expected
     assert stored(layout="sharded", memory=[30e9, 10e9][rank()]) == expected
     assert stored(layout=oddfleet.Sharded(storage=(3, 1)), shares=(1, 3)) == expected
@@ -131,14 +133,14 @@ def test_tight_budgets_get_less_keep_and_microbatches():
     warnings.simplefilter("ignore")
     batches = [toy.batch(step, rows=64) for step in range(2)]
     expected = toy.plain(models.stack(64, 16), batches, optimizer=adamw)
-    for memory, keep in [("3MB", "all"), ("1.6MB", "none")]:
+    for budget, keep in [("3MB", "all"), ("1.6MB", "none")]:
         rows = []
 
         def loss(model, batch, rows=rows):
             rows.append(len(batch[0]))
             return toy.loss(model, batch)
 
-        with toy.trainer(models.stack(64, 16), loss, adamw, layout="sharded", memory=memory, shares=(1, 1)) as trainer:
+        with toy.trainer(models.stack(64, 16), loss, adamw, layout="sharded", memory=budget, shares=(1, 1)) as trainer:
             toy.assert_close([trainer.step(batch).loss for batch in batches], expected)
             assert f"keep={keep}" in str(trainer.plan)
             assert rows[-1] < 32
@@ -208,7 +210,8 @@ def test_bad_input_is_refused_on_every_rank():
 
     def refused(words, loss=toy.loss, optimizer=adamw, net=None, batch=toy.batch, **options):
         def run():
-            with toy.trainer(net or models.stack(64, 8), loss, optimizer, **{"layout": "sharded"} | options) as trainer:
+            given = {"layout": "sharded", "shares": (1, 1)} | options
+            with toy.trainer(net or models.stack(64, 8), loss, optimizer, **given) as trainer:
                 for step in range(3):
                     trainer.step(batch(step))
 

@@ -1,7 +1,5 @@
 """The table of jobs under programs of all kinds. Slow devices on free links make even tiny models worth splitting."""
 
-import dataclasses
-
 import torch.nn.functional as F
 from torch import nn
 
@@ -10,16 +8,7 @@ from tests import hf_models as hf
 from tests import mixtures
 from tests.exactness import table
 from tests.exactness.suite import Fleet, exactness_test
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Job(table.Job):
-    def __reduce__(self):
-        return _job, (next(name for name, job in JOBS.items() if job is self),)
-
-
-def _job(name):
-    return JOBS[name]
+from tests.exactness.table import Job
 
 
 def _vgg():
@@ -47,7 +36,7 @@ def _mixtral():
     return model
 
 
-JOBS = {name: Job(**vars(job)) for name, job in table.JOBS.items()} | {
+JOBS = table.JOBS | {
     "vgg": Job(_vgg, _classified, hf.images, optimizers=("sgd",)),
     "experts": Job(mixtures.Mixture, _balanced, mixtures.batch, optimizers=("adamw",)),
     "mixtral": Job(_mixtral, None, hf.text, optimizers=("sgd",), tolerance=2e-5),
@@ -84,4 +73,5 @@ test_a_fleet_gets_what_one_process_gets = exactness_test(
         "buffers that change": ["changes the buffer", "data and sharded"],
     },
     jobs=JOBS,
+    home=__name__,
 )

@@ -97,7 +97,7 @@ def random_subject(draw):
 def check_all():
     """Returns the moves that occurred."""
     seen = set()
-    with connect(20, None) as group, group.call("a test"):
+    with connect() as group, group.call("a test"):
         for seed in range(GRAPHS):
             subject = random_subject(draw := random.Random(seed))
             weights = {

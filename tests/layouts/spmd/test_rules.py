@@ -50,7 +50,7 @@ def check_all():
         with group.call(name):
             return check_case(group, name)
 
-    with connect(20, None) as group:
+    with connect() as group:
         return {name: attempt(one, name) for name in CASES}
 
 

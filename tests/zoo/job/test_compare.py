@@ -25,12 +25,12 @@ def test_runs_get_the_same_measured_shares_and_one_that_diverges_ends_no_other(t
 
     run.load_task, loop.MOST_SKIPS = spoilt_on_one_rank, 2
     out = tmp_path / "all"
-    result = job(out, text_file, steps=3, sync=["exact", "half"])
+    result = job(out, text_file, steps=3, layout="data", sync=["exact", "half"])
     assert tuple(tomllib.loads((out / "config.toml").read_text())["shares"]) == result.shares
     assert len({tuple(line["rows"]) for each in result.runs for line in lines(each.folder / "metrics.jsonl")}) == 1
     assert result.runs[1].bytes_sent == pytest.approx(result.runs[0].bytes_sent / 2, rel=0.1)
 
-    result = job(tmp_path / "spoilt", text_file, steps=3, shares="1,1", sync=["gossip", "exact"])
+    result = job(tmp_path / "spoilt", text_file, steps=3, layout="data", shares="1,1", sync=["gossip", "exact"])
     assert [each.status for each in result.runs] == ["diverged", "finished"]
     assert str(result).splitlines()[1].split() == ["gossip", "diverged"]
 

@@ -14,6 +14,7 @@ from tests.zoo.tasks.test_pretrained import SMALL, gpt2, transformers  # noqa: F
 # ruff: noqa: F811  Imported fixtures are named again as arguments.
 
 FLAGS = {"steps": 2, "batch_size": 6, "optimizer": "sgd", "lr": 0.01, "schedule": "constant"}
+ON_TWO = FLAGS | {"shares": "2,1"}
 
 
 def noting_devices():
@@ -38,9 +39,9 @@ def assert_alike(summary, expected):
 def test_a_preset_is_built_without_values_and_trains_as_under_data(tmp_path, text_file):
     devices = noting_devices()
     for model, layouts in {"gpt": ["sharded", "pipeline"], "moe": ["experts"]}.items():
-        expected = job(tmp_path / model, text_file, model=model, **FLAGS)
+        expected = job(tmp_path / model, text_file, model=model, layout="data", **ON_TWO)
         for layout in layouts:
-            summary = job(tmp_path / layout, text_file, model=model, layout=layout, memory="4GB,3GB", **FLAGS)
+            summary = job(tmp_path / layout, text_file, model=model, layout=layout, memory="4GB,3GB", **ON_TWO)
             assert_alike(summary, expected)
             assert devices[-1] == "meta"
             if rank() == 0:
@@ -50,8 +51,8 @@ def test_a_preset_is_built_without_values_and_trains_as_under_data(tmp_path, tex
 @distributed(2)
 def test_a_pretrained_model_is_filled_from_its_files_and_resumes_under_another_layout(tmp_path, text_file, gpt2):
     devices = noting_devices()
-    flags = FLAGS | {"model": str(gpt2), "lora": 2, "gradient_checkpointing": True}
-    job(tmp_path / "data", text_file, **flags)
+    flags = ON_TWO | {"model": str(gpt2), "lora": 2, "gradient_checkpointing": True}
+    job(tmp_path / "data", text_file, layout="data", **flags)
     first = job(tmp_path / "split", text_file, layout="pipeline", **flags)
     assert losses(tmp_path / "split")[0][1] == pytest.approx(losses(tmp_path / "data")[0][1], rel=1e-5)
     assert job(tmp_path / "split", resume=True, layout="sharded").eval == pytest.approx(first.eval, rel=1e-5)
@@ -73,7 +74,7 @@ def test_a_pretrained_classifier_on_the_meta_device_gets_a_new_head(tmp_path, im
 @pytest.mark.filterwarnings("ignore:The sync")
 @distributed(2)
 def test_filters_keep_unit_norm_and_syncs_are_compared(tmp_path, text_file, image_folder):
-    summary = job(tmp_path / "filters", image_folder, model="vit", layout="sharded", unit_filters=True, **FLAGS)
+    summary = job(tmp_path / "filters", image_folder, model="vit", layout="sharded", unit_filters=True, **ON_TWO)
     assert_unit(load_file(summary.weights / "model.safetensors").values())
     result = job(tmp_path / "syncs", text_file, layout="sharded:replicas=2", sync=["exact", "gossip"], **FLAGS)
     assert [each.status for each in result.runs] == ["finished"] * 2

@@ -54,7 +54,7 @@ def stop_and_resume(folder, text_file, model, sync):
 
     run.load_task, stop._VOTE_SECONDS = spoilt, (0, 0)
     flags = {"model": model, "sync": sync, "shares": "3,1", "epochs": 1, "save_every": 4, "eval_every": 4}
-    flags |= {"batch_size": 32}
+    flags |= {"batch_size": 32, "layout": "data"}
     watch_steps(step, note)
     whole = job(folder / "whole", text_file, **flags)
     watch_steps(step, note_and_signal)
@@ -82,7 +82,7 @@ def test_ranks_decide_alike_report_all_rows_and_resume_exactly(tmp_path, text_fi
 
 @distributed(2)
 def test_a_vote_waits_for_no_rank_that_is_a_step_behind(tmp_path):
-    with connect(20) as group, group.call("train"), Signals() as signals:
+    with connect() as group, group.call("train"), Signals() as signals:
         votes = Stop(group, signals)
         if rank() == 1:
             wait_until((tmp_path / "voted").exists)

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.stored import cache_folder
 from oddfleet.zoo.readers import cache as cache_module
 from oddfleet.zoo.readers import tokenizers
-from oddfleet.zoo.readers.cache import cache_folder, cached, fingerprint
+from oddfleet.zoo.readers.cache import cached, fingerprint
 from oddfleet.zoo.readers.corpus import tokenize
 from oddfleet.zoo.readers.text import open_text
 from oddfleet.zoo.readers.tokenizers import Bytes, Words, learn_words

@@ -5,13 +5,6 @@ import pytest
 from PIL import Image
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("ODDFLEET_CACHE", str(folder))
-    return folder
-
-
 @pytest.fixture
 def text_file(tmp_path):
     path = tmp_path / "text.txt"

@@ -6,10 +6,10 @@ from typing import Any
 
 from oddfleet.bench.contenders import Ours, splits_model
 from oddfleet.bench.entrants.arena import Arena, Cost
+from oddfleet.bench.figures import PHASES
 from oddfleet.bench.workload import Batch, loss
 from oddfleet.trainer import Trainer
 
-_PHASES = ("forward", "backward", "optimizer", "wait")
 _PHASE_OF_SPAN = {"forward": "forward", "F": "forward", "optimizer": "optimizer"} | dict.fromkeys(
     ("backward", "B", "W"), "backward"
 )
@@ -26,6 +26,7 @@ class OurEntrant:
                 loss,
                 layout=contender.layout,
                 sync=contender.sync,
+                shares=setup.shares,
                 precision=None if setup.precision == "none" else setup.precision,
                 memory=arena.budgets,
                 timeout=2 * setup.timeout_seconds,  # The benchmark's own comes first.
@@ -35,7 +36,7 @@ class OurEntrant:
 
     def step(self, batch: Batch) -> Cost:
         result = self.trainer.step(batch)
-        phases = {phase: result.diagnostics.get(f"{phase}_seconds", 0.0) for phase in _PHASES}
+        phases = {phase: result.diagnostics.get(f"{phase}_seconds", 0.0) for phase in PHASES}
         return Cost(phases, result.bytes_sent, result.skipped)
 
     def trace(self, batches: Sequence[Batch], file: Path) -> None:
