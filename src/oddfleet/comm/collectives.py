@@ -22,8 +22,7 @@ _INLINE_BYTES = 40_000  # Up to here a tensor rides with its header, which any s
 
 def start_sum(group: Group, tensor: Tensor) -> Work:
     """Begin to sum a contiguous tensor over all ranks, in place. `group.wait` finishes it."""
-    group.count_sum(tensor)
-    return group.lane(BACKGROUND).all_reduce(tensor)
+    return group.start_sum(BACKGROUND, tensor)
 
 
 def summed(group: Group, topic: str, tensor: Tensor) -> Tensor:
@@ -32,10 +31,8 @@ def summed(group: Group, topic: str, tensor: Tensor) -> Tensor:
     if tensor.nbytes <= _INLINE_BYTES or group.size == 1:
         return torch.stack(all_gather(group, topic, tensor)).sum(0)
     group.exchange(topic)
-    lane = group.lane(BLOCKING)
-    total = tensor.detach().to(lane.device, copy=True, memory_format=torch.contiguous_format)
-    group.count_sum(total)
-    group.wait(lane.all_reduce(total))
+    total = tensor.detach().to(group.lane(BLOCKING).device, copy=True, memory_format=torch.contiguous_format)
+    group.wait(group.start_sum(BLOCKING, total))
     return total.to(tensor.device)
 
 

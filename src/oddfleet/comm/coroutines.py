@@ -18,8 +18,13 @@ from oddfleet.spec.errors import Error
 
 T = TypeVar("T")
 
-LANE = "coroutines"
-"""A group must have opened this lane."""
+_LANE = "coroutines"
+
+
+def open_lane(group: Group) -> None:
+    """All ranks call this before their first job."""
+    group.open_lanes({_LANE: range(group.size)})
+    group.sum_by_sites(_LANE)
 
 
 class Pause:
@@ -84,8 +89,7 @@ async def sum_tensors(group: Group, tensors: Sequence[Tensor]) -> list[Tensor]:
         parts = flat.split([tensor.numel() for tensor in alike.values()])
         sums |= {index: part.view(tensor.shape) for (index, tensor), part in zip(alike.items(), parts, strict=True)}
         if group.size > 1:
-            group.count_sum(flat)
-            works.append(group.lane(LANE).all_reduce(flat))
+            works.append(group.start_sum(_LANE, flat))
     for work in works:
         await Pause(work)
     return [sums[index] for index in range(len(tensors))]
@@ -95,7 +99,7 @@ async def gather_tensors(group: Group, tensors: Sequence[Tensor]) -> list[list[T
     """Every rank's tensors, in one message. They have the same shapes and dtypes on all."""
     if group.size == 1 or not tensors:
         return [list(tensors)] * group.size
-    lane = group.lane(LANE)
+    lane = group.lane(_LANE)
     mine = join_bytes(tensors, lane.device)
     parts = [torch.empty_like(mine) for _ in range(group.size)]
     group.count(mine.nbytes * (group.size - 1))

@@ -12,7 +12,9 @@ from torch.distributed import Work
 from oddfleet.comm.lane import Lane
 from oddfleet.comm.lines import Lines, Message
 from oddfleet.comm.mesh import Mesh, Posted, Route
+from oddfleet.comm.relay import Polled, Relay
 from oddfleet.spec.errors import Error, Retry
+from oddfleet.spec.sites import Sites, sites_by_label
 
 __all__ = ["BACKGROUND", "BLOCKING", "Group", "Posted"]
 
@@ -34,6 +36,11 @@ class Group:
         self.device, self.backend = device, backend
         self.timeline = mesh.timeline
         self.span = mesh.timeline.span
+        self.sites: Sites = (tuple(range(self.size)),)
+        self.far = False
+        """Whether the links between its sites have a long delay."""
+        self._relays: dict[str, Relay] = {}
+        self._relayed_since = mesh.failures
         mesh.routes |= self._routes(dict.fromkeys((BLOCKING, BACKGROUND), range(self.size)))
 
     @property
@@ -74,6 +81,9 @@ class Group:
         if len(chosen) in (1, self.size):
             return self if len(chosen) == self.size else self.alone()
         group = Group(self._mesh, self.device, self.backend, chosen)
+        site_of = {self._ranks[rank]: site for site in self.sites for rank in site}
+        group.sites = sites_by_label([site_of[rank] for rank in chosen])
+        group.far = self.far and len(group.sites) > 1
         group.open_lanes({})
         return group
 
@@ -87,6 +97,32 @@ class Group:
     def open_lanes(self, ranks: Mapping[str, Sequence[int]], *, on_host: bool = False) -> None:
         """More lanes, each among some ranks. All ranks ask for the same ones."""
         self._mesh.open_lanes(self._ranks, self._routes(ranks, on_host))
+
+    def sum_by_sites(self, lane: str) -> None:
+        """From now on, sums on this lane cross the slow links once, if there are any. All ranks ask at once."""
+        if lane not in self._relays and (self.far or 1 < len(self.sites) < self.size):
+            relay = Relay(lane, self.sites, self.rank)
+            if lanes := relay.lanes():
+                self.open_lanes(lanes)
+            self._relays[lane] = relay
+
+    def start_sum(self, lane: str, tensor: torch.Tensor) -> Work:
+        """Begin to sum a contiguous tensor over all ranks, in place. `wait` finishes it."""
+        if (relay := self._relays.get(lane)) is None:
+            self.count_sum(tensor)
+            return self.lane(lane).all_reduce(tensor)
+        self.advance()
+        self.count(relay.bytes_sent(tensor.nbytes))
+        relay.start(tensor, self.lane, result := Polled(self.advance))
+        return result
+
+    def advance(self) -> None:
+        """Pass sums on from site to site, as far as is possible without waiting."""
+        for relay in self._relays.values():
+            if self._relayed_since != self.failures:
+                relay.fail(RuntimeError("its lanes were closed after a failure"))
+            relay.advance()
+        self._relayed_since = self.failures
 
     def working_seconds(self) -> float:
         """A clock that stands still while this rank waits for others."""
@@ -131,6 +167,10 @@ class Group:
             messages = self.collect(self.post(topic, value, body))
         return messages
 
+    def exchange_with(self, peer: int, topic: str, body: bytes = b"") -> None:
+        """Swap a message with one rank, which must be listening already if it is large."""
+        self._mesh.collect(self._mesh.post(tuple(sorted((self._mesh.rank, self._ranks[peer]))), topic, None, body))
+
     def skip(self, topic: str) -> None:
         """This rank leaves out that exchange in this call, so one that waits in it would wait in vain."""
         self._mesh.skipped.add((self._audience, topic))
@@ -141,16 +181,24 @@ class Group:
 
     def collect(self, posted: Posted) -> list[Message]:
         """Empty if a failure came in between."""
-        return self._mesh.collect(posted)
+        with self.meanwhile(self.advance) if self._is_relaying() else contextlib.nullcontext():
+            return self._mesh.collect(posted)
 
     @contextlib.contextmanager
     def meanwhile(self, advance: Callable[[], None]) -> Iterator[None]:
         """Keep calling `advance` while an exchange waits, since other ranks may be waiting for what it starts."""
-        self._mesh.meanwhile = advance
+        earlier = self._mesh.meanwhile
+
+        def both() -> None:
+            if earlier:
+                earlier()
+            advance()
+
+        self._mesh.meanwhile = both
         try:
             yield
         finally:
-            self._mesh.meanwhile = None
+            self._mesh.meanwhile = earlier
 
     def glance(self) -> None:
         """Raise if another rank has failed, has been gone for a while, or waits in another call."""
@@ -158,7 +206,7 @@ class Group:
 
     def wait(self, work: Work) -> None:
         """Finish a collective of a lane, or raise with the rank that is at fault."""
-        self._mesh.wait(work)
+        self._mesh.wait(Polled(self._advance_all, work) if self._is_relaying() else work)
 
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks why this one will not go on."""
@@ -172,6 +220,14 @@ class Group:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _is_relaying(self) -> bool:
+        return any(relay.is_busy for relay in self._relays.values())
+
+    def _advance_all(self) -> None:
+        self.advance()
+        if self._mesh.meanwhile:
+            self._mesh.meanwhile()
 
     def _routes(self, lanes: Mapping[str, Sequence[int]], on_host: bool = False) -> dict[str, Route]:
         return {

@@ -8,6 +8,7 @@ from torch import nn
 
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
+from oddfleet.comm.sites import find_sites
 from oddfleet.pieces.average import Average
 from oddfleet.pieces.fill.filler import Filler
 from oddfleet.pieces.holdings import Holdings
@@ -44,6 +45,8 @@ def make_means(
     facts = settings.common() | {"precision": str(precision)}
     require_same(group, "their arguments", facts, "Give the trainer the same ones on every rank.")
     settings.layout.replica_size(len(settings.layout.working_ranks(group.size)))
+    trained_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    find_sites(group, trained_bytes, repeatable=settings.shares is not None)
     objective = Objective(model, loss or DefaultLoss(), group.device, autocast_dtype(precision))
     update = Update(group, optimizer, scheduler, settings.clip_norm, settings.clip_value)
     average = Average(settings.ema) if settings.ema else None

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddfleet.comm.coroutines import LANE
+from oddfleet.comm.coroutines import open_lane
 from oddfleet.comm.group import Group
 from oddfleet.reducers.choose import make_reducer
 from oddfleet.reducers.matrices import as_matrix, compressible
@@ -39,7 +39,7 @@ class Feedback:
         self._step: Reduction | None = None
         self._staged: dict[str, Tensor] = {}
         self._norms: dict[str, Tensor] = {}
-        group.open_lanes({LANE: range(group.size)})
+        open_lane(group)
 
     def takes(self, tensor: Tensor) -> bool:
         return compressible(tensor) and self.reducer.compresses(len(tensor), tensor[0].numel())

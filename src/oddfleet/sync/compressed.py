@@ -25,6 +25,7 @@ from oddfleet.sync.momentum import Momentum
 from oddfleet.sync.protocol import Sync
 
 _BUCKET_ENDS = (0.5, 0.85, 1)  # The last is small, as nothing is left to hide it behind.
+_FAR_BUCKET_ENDS = (0.5, 1)  # Buckets take turns, and each pays a long delay in every round.
 _OVERLAP_BYTES = 4_000_000  # For a smaller model, more messages cost more than they hide.
 
 
@@ -54,8 +55,9 @@ class CompressedSync(Sync):
             if self._updates >= self._exact_steps and self._feedback.takes(piece.tensor)
         ]
         overlaps = self._feedback.reducer.overlaps and sum(piece.tensor.nbytes for piece in taken) > _OVERLAP_BYTES
+        ends = (_FAR_BUCKET_ENDS if self.peers.far else _BUCKET_ENDS) if overlaps else (1,)
         # Random draws follow the order in a bucket, and a resumed run may have seen gradients arrive in another.
-        buckets = [sorted(part, key=lambda p: p.name) for part in in_parts(taken, _BUCKET_ENDS if overlaps else [1])]
+        buckets = [sorted(part, key=lambda p: p.name) for part in in_parts(taken, ends)]
         self._exact.begin(pieces, factor, seed, elsewhere=frozenset(taken))
         self._pieces, self._factor = pieces, factor
         self._attempt = Attempt(self.peers, self._feedback, self._momentum, buckets, factor, seed)

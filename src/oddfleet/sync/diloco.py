@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddfleet.comm.coroutines import LANE, Job, sum_tensors
+from oddfleet.comm.coroutines import Job, open_lane, sum_tensors
 from oddfleet.comm.group import Group
 from oddfleet.pieces.piece import Piece, in_parts
 from oddfleet.reducers.choose import make_reducer
@@ -38,7 +38,7 @@ class DiLoCoSync(LocalSync):
     def __init__(self, options: DiLoCo, group: Group) -> None:
         self._options, (self._fragments, self._delay) = options, options.timetable()
         super().__init__(group, options.every, self._delay)
-        group.open_lanes({LANE: range(group.size)})
+        open_lane(group)
         self._feedback = options.reducer and Feedback(options.reducer, make_reducer(options.reducer), group)
         self._anchors: dict[str, Tensor] = {}
         self._momentum: dict[str, Tensor] = {}

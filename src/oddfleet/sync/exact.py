@@ -13,7 +13,7 @@ from torch import Tensor
 
 from oddfleet.comm.buckets import Bucket, best_bucket_bytes, make_buckets
 from oddfleet.comm.collectives import all_gather, require_same, start_sum, summed
-from oddfleet.comm.group import Group
+from oddfleet.comm.group import BACKGROUND, Group
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.fleet import Collective
 from oddfleet.spec.profile import Profile
@@ -39,6 +39,7 @@ class ExactSync(Sync):
         self._filled: set[int] = set()
         self._awaited: list[set[int]] = []
         self._transfers: list[Any] = []
+        group.sum_by_sites(BACKGROUND)
 
     def prepare(self, profile: Profile, link: Collective | None) -> None:
         self._profile, self._link = profile, link
@@ -53,6 +54,7 @@ class ExactSync(Sync):
         self._awaited = [set(bucket.views) for bucket in self._buckets]
 
     def add(self, piece: Piece, last_pass: bool) -> None:
+        self.peers.advance()
         index, gradient = self._indices[piece], piece.tensor.grad
         number = self._bucket_of.get(index, -1)
         if gradient is None or gradient.is_sparse or number < len(self._transfers):

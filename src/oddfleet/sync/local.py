@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from oddfleet.comm.collectives import require_same
-from oddfleet.comm.group import Group
+from oddfleet.comm.group import BLOCKING, Group
 from oddfleet.comm.mesh import Posted
 from oddfleet.comm.raw import from_bytes, host_bytes
 from oddfleet.pieces.piece import Piece
@@ -50,6 +50,7 @@ class LocalSync(Sync):
         self.state: Sequence[Piece] = ()
         """All parameters and buffers."""
         self._exchanging = self._apart = False
+        group.sum_by_sites(BLOCKING)  # For the average model.
 
     @abstractmethod
     def exchange_weights(self, count: float) -> None:

@@ -1,0 +1,135 @@
+"""Sums that cross the slow links once: inside each site, then between one rank of each, then back inside.
+
+Each leg has a lane, on which sums start in the order in which they were asked for. No thread passes a sum from one
+leg to the next: whoever asks after any of them does, and so does a group while it waits.
+"""
+
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+
+import torch
+from torch import Tensor
+from torch.distributed import Work
+
+from oddfleet.comm.lane import Lane
+from oddfleet.comm.raw import as_bytes
+from oddfleet.spec.sites import Sites
+
+_POLL_SECONDS = 0.001
+_DIRECT_BYTES = 250_000  # Up to here, sending a tensor to every site takes less time than a ring's many hops.
+
+
+class Polled(Work):
+    """Work that gets on only if `advance` is called, which waiting for it does."""
+
+    def __init__(self, advance: Callable[[], None], work: Work | None = None) -> None:
+        super().__init__()
+        self.work = work
+        """Once this is done, all is."""
+        self.error: RuntimeError | None = None
+        self._advance = advance
+
+    def is_completed(self) -> bool:
+        self._advance()
+        return self.error is not None or (self.work is not None and self.work.is_completed())
+
+    def wait(self, timeout: timedelta = timedelta.max) -> bool:
+        start = time.monotonic()
+        while not self.is_completed():
+            if time.monotonic() - start > timeout.total_seconds():
+                return False
+            time.sleep(_POLL_SECONDS)
+        if self.error is not None:
+            raise self.error
+        return self.work is not None and self.work.wait()
+
+
+class _Sum:
+    def __init__(self, legs: Iterator[Work], result: Polled) -> None:
+        self.legs, self.result = legs, result
+        self.started, self.work = 1, next(legs)
+
+
+class Relay:
+    """The sums of one lane of a group."""
+
+    def __init__(self, name: str, sites: Sites, rank: int) -> None:
+        self._sites = sites
+        self._number = next(number for number, site in enumerate(sites) if rank in site)
+        self._site, self._leads = sites[self._number], sites[self._number][0] == rank
+        self._name, self._open = name, deque[_Sum]()
+        self._has_one_leg = all(len(site) == 1 for site in sites)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open)
+
+    def lanes(self) -> Mapping[str, Sequence[int]]:
+        """Those that all ranks must open first. Sums with one leg start at once, and so can share the group's lane."""
+        if self._has_one_leg:
+            return {}
+        inside = {self._inside(leg, site): site for site in self._sites if len(site) > 1 for leg in ("in", "back in")}
+        return inside | {self._between(): [site[0] for site in self._sites]}
+
+    def bytes_sent(self, size_bytes: int) -> int:
+        """By this rank, in a sum of that size."""
+        ranks, sites = len(self._site), len(self._sites)
+        inside = 2 * size_bytes * (ranks - 1) // ranks
+        between = size_bytes * (sites - 1) if self._is_direct(size_bytes) else 2 * size_bytes * (sites - 1) // sites
+        return inside + (between + size_bytes * (ranks - 1) if self._leads else 0)
+
+    def start(self, tensor: Tensor, lane: Callable[[str], Lane], result: Polled) -> None:
+        self._open.append(_Sum(self._legs(tensor.view(-1), lane), result))
+
+    def advance(self) -> None:
+        """Go on as far as is possible without waiting."""
+        most_legs = None
+        for each in list(self._open):
+            while each.started != most_legs and each.work.is_completed():
+                try:
+                    each.work.wait()
+                except RuntimeError as error:
+                    self.fail(error)
+                    return
+                if (work := next(each.legs, None)) is None:
+                    self._open.popleft().result.work = each.work
+                    break
+                each.started, each.work = each.started + 1, work
+            if each.result.work is None:
+                most_legs = each.started
+
+    def fail(self, error: RuntimeError) -> None:
+        """End all sums. Whoever waits for one gets the error."""
+        while self._open:
+            self._open.pop().result.error = error
+
+    def _legs(self, flat: Tensor, lane: Callable[[str], Lane]) -> Iterator[Work]:
+        if len(self._site) > 1:
+            yield lane(self._inside("in", self._site)).all_reduce(flat)
+        if self._leads and self._is_direct(flat.nbytes):
+            yield from self._swap(flat, lane(self._between()))
+        elif self._leads:
+            yield lane(self._between()).all_reduce(flat)
+        if len(self._site) > 1:
+            yield lane(self._inside("back in", self._site)).broadcast(as_bytes(flat), 0)
+
+    def _swap(self, flat: Tensor, lane: Lane) -> Iterator[Work]:
+        """One hop, where an all-reduce takes two or more. All sites add in the same order, and get the same bits."""
+        mine, others = flat.to(lane.device), len(self._sites) - 1
+        theirs = mine.new_empty(others, len(mine))
+        sizes = [mine.nbytes * (number != self._number) for number in range(len(self._sites))]
+        yield lane.all_to_all(as_bytes(theirs), as_bytes(mine.expand(others, -1)), sizes, sizes)
+        terms = [*theirs[: self._number], mine, *theirs[self._number :]]
+        flat.copy_(functools.reduce(torch.Tensor.add_, terms))
+
+    def _is_direct(self, size_bytes: int) -> bool:
+        return size_bytes * (len(self._sites) - 2) <= _DIRECT_BYTES
+
+    def _inside(self, leg: str, site: Sequence[int]) -> str:
+        return f"{self._name} {leg} the site of {site[0]}"
+
+    def _between(self) -> str:
+        return self._name if self._has_one_leg else f"{self._name} between sites"
