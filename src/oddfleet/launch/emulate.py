@@ -16,15 +16,16 @@ from pathlib import Path
 from oddfleet.launch.bootstrap import python_command
 from oddfleet.launch.devices import rank_variables
 from oddfleet.launch.local import usable_cores
-from oddfleet.launch.network import MAX_HOSTS, build_network
+from oddfleet.launch.network import MAX_HOSTS, build_sites
 from oddfleet.launch.store import LoopbackStore
 from oddfleet.launch.supervise import Outcome, Rank, supervise
 from oddfleet.launch.warden import start_warden
+from oddfleet.launch.wiring import Wiring, read_wiring
 from oddfleet.spec.errors import Error
+from oddfleet.spec.sites import SITE_VARIABLE
 
 _WEIGHT_PER_NICE = 1.25  # Linux gives a process this much more of a contended core for each step of nice less.
 _MAX_NICE = 19
-_MIN_MBIT, _MAX_MBIT = 0.01, 1e6
 _BUSY_LOOP = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10000))"
 
 
@@ -47,6 +48,8 @@ class Emulation:
     outcome: Outcome
     wire_bytes: list[int] | None
     """What each rank sent, if the links were shaped."""
+    site_bytes: list[int] | None
+    """What each site sent to the others."""
 
 
 def seat_ranks(speeds: Sequence[float]) -> list[Seat]:
@@ -60,25 +63,28 @@ def seat_ranks(speeds: Sequence[float]) -> list[Seat]:
 
 
 def run_emulated(
-    command: Sequence[str], seats: Sequence[Seat], mbit: float | None = None, *, stdout: int | None = None
+    command: Sequence[str], seats: Sequence[Seat], links: Wiring | float | None = None, *, stdout: int | None = None
 ) -> Emulation:
-    """Runs `command` once for each seat. With `mbit`, which needs root, each is a host that sends that fast at most."""
-    if mbit is not None and not _MIN_MBIT <= mbit <= _MAX_MBIT:
-        raise Error(f"--mbit must be between {_MIN_MBIT} and {_MAX_MBIT:.0f}, not {mbit:g}. Omit it for free links.")
+    """Runs `command` once for each seat. With `links`, or just their Mbit/s, each is a host, and that needs root."""
+    wiring = links if isinstance(links, Wiring) else read_wiring(len(seats), mbit=links)
     command = _resolve(command)
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(LoopbackStore()) if mbit is None else None
+        store = None if wiring else stack.enter_context(LoopbackStore())
         warden = stack.enter_context(start_warden())
-        network = None if mbit is None else build_network(len(seats), mbit, warden)
+        network = build_sites(wiring, warden) if wiring else None
         env = {"OMP_NUM_THREADS": "1", **rank_variables("cpu", "gloo"), **(network.variables() if network else {})}
+        sites = wiring.site_of_each_rank() if wiring and max(wiring.sites) > 1 else None
         ranks = []
         for rank, seat in enumerate(seats):
             line = network.on_host(rank, command) if network else command
-            ranks.append(Rank(_pinned(line, seat.core, seat.nice), env, stdout))
+            site = {SITE_VARIABLE: str(sites[rank])} if sites else {}
+            ranks.append(Rank(_pinned(line, seat.core, seat.nice), env | site, stdout))
             if seat.loop_nice is not None:
                 warden.start(_pinned([sys.executable, "-I", "-S", "-c", _BUSY_LOOP], seat.core, seat.loop_nice))
         outcome = supervise(ranks, warden, store)
-        return Emulation(outcome, network.wire_bytes() if network else None)
+        return Emulation(
+            outcome, network.wire_bytes() if network else None, network.site_bytes() if network and sites else None
+        )
 
 
 def _seat(core: int, speed: float, room: int) -> Seat:
