@@ -134,6 +134,6 @@ def _main_ranks_manifest(group: Group, save: Save) -> Manifest:
     manifest = save.manifest
     if len(save.keepers.ranks) == 1:
         return manifest
-    recipe = manifest.recipe and dataclasses.asdict(manifest.recipe)
-    values, recipe = group.exchange("the manifest", None if group.rank else [manifest.values, recipe])[0]
+    mine = None if group.rank else [manifest.values, manifest.recipe and vars(manifest.recipe)]
+    values, recipe = group.exchange("the manifest", mine)[0]
     return dataclasses.replace(manifest, values=values, recipe=Recipe(**recipe) if recipe else None)

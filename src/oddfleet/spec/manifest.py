@@ -1,6 +1,5 @@
 """A checkpoint's manifest: the one file that says what the checkpoint is. See docs/checkpoints.md."""
 
-import dataclasses
 import hashlib
 import json
 import re
@@ -54,7 +53,10 @@ class Manifest:
 
 
 def manifest_to_json(manifest: Manifest) -> str:
-    return stored.to_json(dataclasses.replace(manifest, checksum=_checksum(manifest)), _KIND, _VERSION)
+    """A key a line. Indenting all of it would be done in Python, and keep the interpreter from a thread that trains."""
+    fields = {"format": f"oddfleet-{_KIND}", "version": _VERSION, **vars(manifest), "checksum": _checksum(manifest)}
+    lines = (f' "{key}": {json.dumps(value, default=vars)}' for key, value in fields.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def manifest_from_json(text: str | bytes, source: str) -> Manifest:
@@ -70,5 +72,5 @@ def manifest_from_json(text: str | bytes, source: str) -> Manifest:
 
 
 def _checksum(manifest: Manifest) -> str:
-    fields = dataclasses.asdict(dataclasses.replace(manifest, checksum=""))
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+    text = json.dumps(vars(manifest) | {"checksum": ""}, sort_keys=True, default=vars)
+    return hashlib.sha256(text.encode()).hexdigest()
