@@ -52,20 +52,21 @@ def test_only_torchs_minor_version_counts(releases):
     assert bool(mismatch(versions, "abcd"[: len(versions)])) == (len({minor for minor, _ in releases}) > 1)
 
 
-def test_a_closed_port_or_a_taken_one_is_named(monkeypatch):
+@distributed(1)
+def test_a_closed_port_or_a_taken_one_is_named():
     def start(rank, port):
-        for name, value in {"WORLD_SIZE": 2, "RANK": rank, "MASTER_ADDR": "localhost", "MASTER_PORT": port}.items():
-            monkeypatch.setenv(name, str(value))
+        os.environ.update(WORLD_SIZE="2", RANK=str(rank), MASTER_ADDR="localhost", MASTER_PORT=str(port))
         return [attempt(connect)]
 
-    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 0.1)
-    monkeypatch.setattr(store, "_PATIENCE_OF_TIMEOUT", 0)
+    del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
+    store._PATIENCE_SECONDS, store._PATIENCE_OF_TIMEOUT = 0.1, 0
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
         port = bound.getsockname()[1]
         assert_refused(start(1, port), f"main rank at localhost:{port}", "port is closed", "means the machine itself")
         bound.listen()
         assert_refused(start(0, port), f"can't listen on port {port}", "Choose another MASTER_PORT")
+        assert_refused(start(1, port), f"What listens at localhost:{port} doesn't answer")
     assert_refused(start(2, port), "RANK is '2'")
     assert_refused(start(1, "http"), "MASTER_PORT is 'http'")
 
@@ -124,11 +125,11 @@ def test_ranks_use_the_interface_that_routes_to_the_main_rank_and_no_other(hosts
 
 
 def connect_across(hosts):
-    enter(hosts[rank()], "10.8.0.1")
-    if rank() == 1:
+    enter(hosts[[0, 2, 1][rank()]], "10.8.0.1")
+    if rank() == 2:
         lines._OPENING_SECONDS = 0.1  # It waits for a call that can't come.
     results = [attempt(connect)]
-    if rank() == 2:
+    if rank() == 1:
         store._PATIENCE_SECONDS, store._PATIENCE_OF_TIMEOUT = 0.1, 0
         os.environ["MASTER_ADDR"] = "10.8.0.9"
         results.append(attempt(connect))
@@ -137,10 +138,10 @@ def connect_across(hosts):
 
 def test_a_peer_that_cannot_be_reached_is_named_on_every_rank(hosts):
     ip(hosts[2], "route add prohibit 10.8.0.2")
-    *others, (last, absent) = on_ranks(3, connect_across, hosts)
-    words = "Rank 2 (host2) at 10.8.0.3 can't reach rank 1 (host1) at 10.8.0.2, port", "firewalls"
-    assert_refused([*others[0], *others[1], last], *words)
-    assert_refused([absent], "Rank 2 (host2) has not reached the main rank at 10.8.0.9:29500", "VPN")
+    (first,), (second, absent), (third,) = on_ranks(3, connect_across, hosts)
+    words = "Rank 1 (host1) at 10.8.0.3 can't reach rank 2 (host2) at 10.8.0.2, port", "firewalls"
+    assert_refused([first, second, third], *words)
+    assert_refused([absent], "Rank 1 (host1) has not reached the main rank at 10.8.0.9:29500", "VPN")
 
 
 def meet_by_the_users_own_group(hosts):

@@ -15,7 +15,7 @@ from oddfleet.comm.address import LOOPBACK, Way, address_among, interface_of, is
 from oddfleet.comm.device import choose_device
 from oddfleet.comm.group import Group
 from oddfleet.comm.lane import Lane
-from oddfleet.comm.lines import OPEN_PORTS, Door, Lines, NoLine, open_lines
+from oddfleet.comm.lines import OPEN_PORTS, Door, Lines, NoLine, calling_order, open_lines
 from oddfleet.comm.meeting import Meeting
 from oddfleet.comm.mesh import Member, Mesh, Route
 from oddfleet.comm.store import find_venue
@@ -102,7 +102,8 @@ def _open_lines(meeting: Meeting, address: str) -> tuple[Lines, list[Door]]:
         failure = error.args
     except OSError as error:
         raise Error(f"Rank {meeting.name(meeting.rank)} can't listen at {address}: {error}.") from None
-    if failures := [each for each in meeting.share("lines", failure) if each]:
+    reports = meeting.share("lines", failure)
+    if failures := [reports[rank] for rank in calling_order(doors) if reports[rank]]:
         if lines:
             lines.close()
         # A caller knows why it failed, and a listener only that nobody came.

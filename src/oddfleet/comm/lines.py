@@ -5,6 +5,7 @@ where a socket takes microseconds. So scalars, headers and bad news travel here.
 waits for something turns `pump`.
 """
 
+import ipaddress
 import json
 import os
 import secrets
@@ -153,6 +154,11 @@ class NoLine(Exception):
     """Its arguments: the rank that calls, the rank that listens, and the caller's reason if this is the caller."""
 
 
+def calling_order(doors: Sequence[Door]) -> list[int]:
+    """Each rank calls those before it. Gloo calls in this direction too, and would hang where a firewall stops it."""
+    return sorted(range(len(doors)), key=lambda rank: ipaddress.ip_address(doors[rank].address).packed)
+
+
 def open_lines(rank: int, address: str, meet: Callable[[Door], Sequence[Door]]) -> Lines:
     """Connect all ranks to each other. `meet` publishes this rank's door and returns every rank's."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -160,16 +166,18 @@ def open_lines(rank: int, address: str, meet: Callable[[Door], Sequence[Door]]) 
     with socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN) as listener:
         token = secrets.token_bytes(16)
         doors = meet(Door(address, listener.getsockname()[1], token.hex()))
-        deadline = time.monotonic() + _OPENING_SECONDS
+        order, deadline = calling_order(doors), time.monotonic() + _OPENING_SECONDS
+        called = order[: order.index(rank)]
 
         def seconds_left() -> float:
             return max(deadline - time.monotonic(), 0.1)
 
         try:
-            for peer, door in enumerate(doors[:rank]):
+            for peer in called:
+                door = doors[peer]
                 sockets[peer] = socket.create_connection((door.address, door.port), seconds_left())
                 sockets[peer].sendall(_GREETING.pack(bytes.fromhex(door.token), rank))
-            while missing := [peer for peer in range(rank + 1, len(doors)) if peer not in sockets]:
+            while missing := [peer for peer in order if peer != rank and peer not in sockets]:
                 peer = missing[0]
                 listener.settimeout(seconds_left())
                 caller, _ = listener.accept()
@@ -181,7 +189,7 @@ def open_lines(rank: int, address: str, meet: Callable[[Door], Sequence[Door]]) 
             for opened in sockets.values():
                 opened.close()
             reason = error.strerror or "it doesn't answer"
-            raise (NoLine(rank, peer, reason) if peer < rank else NoLine(peer, rank, "")) from None
+            raise (NoLine(rank, peer, reason) if peer in called else NoLine(peer, rank, "")) from None
     return Lines(sockets)
 
 

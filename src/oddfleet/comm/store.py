@@ -1,9 +1,13 @@
 """Reaching the key-value store at which ranks meet: the default process group's, or the one in torchrun's variables."""
 
+import functools
 import os
 import socket
+import threading
 import time
 import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -56,34 +60,50 @@ def _number(name: str, limit: int) -> int:
 
 
 def _open(host: str, port: int, rank: int, size: int, timeout_seconds: float) -> Venue:
-    hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    if not hosts:
-        host = _knock(host, port, rank, timeout_seconds)
-    try:
-        store = dist.TCPStore(
-            "localhost" if hosts else host,
-            port,
-            size,
-            is_master=hosts,
-            timeout=timedelta(seconds=timeout_seconds),
-            wait_for_workers=not hosts,  # They are awaited later, by name.
-            multi_tenant=True,
-            use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
-        )
-    except dist.DistError as error:
-        cause = str(error).partition("\n")[0]
-        if hosts:
+    of_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    timeout, libuv = timedelta(seconds=timeout_seconds), os.environ.get("USE_LIBUV", "1") == "1"
+    if rank == 0 and not of_launcher:
+        try:  # The others are awaited later, by name.
+            store = dist.TCPStore(
+                "localhost", port, size, True, timeout, wait_for_workers=False, multi_tenant=True, use_libuv=libuv
+            )
+        except dist.DistError as error:
             raise Error(
-                f"Rank 0 ({socket.gethostname()}) can't listen on port {port}: {cause}. Choose another MASTER_PORT."
+                f"Rank 0 ({socket.gethostname()}) can't listen on port {port}. Choose another MASTER_PORT. {error}"
             ) from None
-        raise PeerError(f"The ranks did not meet at {host}:{port}: {cause}. Check that rank 0 is there.") from None
-    return Venue(store, rank, host)
+        return Venue(store, rank, host)
+
+    address = _knock(host, port, rank, timeout_seconds)
+    client = functools.partial(dist.TCPStore, address, port, size, timeout=timeout)
+    try:
+        return Venue(client() if of_launcher else _within(patience_seconds(timeout_seconds), client), rank, address)
+    except dist.DistError as error:
+        raise PeerError(f"The ranks did not meet at {host}:{port}: {error} Check that rank 0 is there.") from None
+    except TimeoutError:
+        raise PeerError(
+            f"What listens at {host}:{port} doesn't answer rank {rank} ({socket.gethostname()}) as the main rank "
+            "would. Check the address, or give all ranks another MASTER_PORT."
+        ) from None
+
+
+def _within(seconds: float, client: Callable[[], dist.Store]) -> dist.Store:
+    """Whatever its timeout, torch waits for ever on another program that has the port."""
+    future = Future[dist.Store]()
+
+    def run() -> None:
+        try:
+            future.set_result(client())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future.result(seconds)
 
 
 def _knock(host: str, port: int, rank: int, timeout_seconds: float) -> str:
     """The address at which the store's port is open. Torch would try for the whole timeout, and not say why."""
     start, patience = time.monotonic(), patience_seconds(timeout_seconds)
-    # A launcher that has said this has started rank 0, and watches it. So a closed port means only that it is late.
+    # Only a launcher sets this. It has started rank 0 and watches it, so a closed port means that rank 0 is late.
     launched = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False"
     while True:
         failure: OSError = OSError()
