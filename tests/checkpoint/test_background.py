@@ -1,6 +1,8 @@
 """A save in the background holds the moment at which it began, and no failure of it passes unseen."""
 
+import contextlib
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -15,20 +17,26 @@ import torch
 import oddfleet
 from oddfleet.checkpoint import checkpoints
 from oddfleet.checkpoint.folder import Draft
+from oddfleet.spec.errors import PeerError
 from tests import toy
 from tests.checkpoint.machines import OPTIMIZERS, before, fill_disk, half_frozen, holders, move_to
-from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank
+from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank, succeeded
 
-CASES = [("data", "adam"), ("sharded", "adam"), ("sharded", "sgd"), ("pipeline", "sgd")]
+CASES = [  # The layout that saves and its shares, the optimizer, and the layout that resumes.
+    ("data", (2, 0, 1), "adam", "sharded"),
+    ("sharded", (2, 1, 1), "adam", "auto"),
+    ("data:ranks=1/2", None, "sgd", "pipeline"),
+    ("pipeline", (2, 1, 1), "sgd", "data"),
+]
 
 
 def save_while_training(root):
     """Nothing is written until two more steps have changed every tensor."""
     gate, staged = threading.Event(), []
     before("write", gate.wait)
-    for layout, optimizer in CASES:
-        move_to(root / layout / optimizer)
-        shares, carry = (2, 0, 1) if layout == "data" else (2, 1, 1), torch.zeros(3)
+    for case, (layout, shares, optimizer, _) in enumerate(CASES):
+        move_to(root / str(case))
+        carry = torch.zeros(3)
         with toy.trainer(half_frozen(), optimizer=OPTIMIZERS[optimizer], layout=layout, shares=shares) as trainer:
             gate.set()
             for step in range(4):
@@ -45,11 +53,12 @@ def save_while_training(root):
     return staged
 
 
-def resume_under_the_next_layout(root):
+def resume(root):
     results = []
-    for (saved, optimizer), (layout, _) in zip(CASES, CASES[2:] + CASES[:2], strict=True):
-        move_to(root / saved / optimizer, "cb")
+    for case, (_, _, optimizer, layout) in enumerate(CASES):
+        move_to(root / str(case), "cb")
         with toy.trainer(half_frozen(), optimizer=OPTIMIZERS[optimizer], layout=layout, shares=(1, 2)) as trainer:
+            trainer.save("last", trainer.load("last"), background=True)
             assert trainer.load("last").tolist() == [2, 2, 2]
             results.append(([trainer.step(toy.batch(step)).loss for step in (2, 3)], trainer.state_dict()))
     return results
@@ -59,10 +68,10 @@ def test_it_holds_its_moment_and_outlives_the_main_machine_under_any_layout(tmp_
     staged = on_ranks(3, save_while_training, tmp_path)
     trained = sum(parameter.numel() for parameter in half_frozen().parameters() if parameter.requires_grad)
     assert all(elements[1] < trained for elements in staged)
-    for layout, optimizer in CASES:
-        assert holders(tmp_path / layout / optimizer, "last") == "ab"
-        shutil.rmtree(tmp_path / layout / optimizer / "a")
-    for (_, optimizer), result in zip(CASES, on_ranks(2, resume_under_the_next_layout, tmp_path)[0], strict=True):
+    for case in tmp_path.iterdir():
+        assert holders(case, "last") == "ab"
+        shutil.rmtree(case / "a")
+    for (_, _, optimizer, _), result in zip(CASES, on_ranks(2, resume, tmp_path)[0], strict=True):
         losses = toy.plain(net := half_frozen(), map(toy.batch, range(4)), optimizer=OPTIMIZERS[optimizer])
         toy.assert_close(result, (losses[2:], net.state_dict()))
 
@@ -151,6 +160,40 @@ def test_a_machine_killed_in_mid_save_is_named_and_either_disk_still_loads(tmp_p
         with toy.trainer(net := half_frozen()) as trainer:
             toy.assert_close(trainer.load(tmp_path / machine / "last"), net.state_dict(), 0)
             assert trainer.steps == (0 if index == victim else steps)
+
+
+def train_until_killed(root, layout, victim, seconds):
+    """The steps that it resumed from, the last that it knew to be saved, and the weights that it resumed with."""
+    move_to(root)
+    trainer = toy.trainer(half_frozen(), layout=layout, shares=(1, 2, 1))
+    if found := trainer.checkpoints("saves"):
+        trainer.save(found[-1], trainer.load(found[-1]))
+    resumed = saved = trainer.steps
+    state = trainer.state_dict()
+    if rank() == victim:
+        threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    with contextlib.suppress(PeerError), trainer:
+        while True:
+            trainer.step(toy.batch(trainer.steps))
+            trainer.save(f"saves/{trainer.steps % 3}", background=True)
+            saved = max(saved, trainer.steps - 1)
+            trainer.prune("saves", 1)
+    return resumed, saved, state
+
+
+@pytest.mark.thorough
+def test_machines_that_vanish_at_random_moments_lose_nothing_that_was_saved(tmp_path):
+    draw, known = random.Random(0), 0
+    for turn in range(9):
+        victim, layout = turn % 3, draw.choice(["data", "sharded"])
+        results = outcomes(3, train_until_killed, tmp_path, layout, victim, draw.uniform(0.2, 1.5))
+        resumed, saved, state = succeeded(results[victim == 0])
+        assert resumed >= known
+        if victim:
+            toy.plain(net := half_frozen(), map(toy.batch, range(resumed)))
+            toy.assert_close(state, net.state_dict())
+        known = saved
+        shutil.rmtree(tmp_path / "abc"[victim])
 
 
 LEAVES_AT_ONCE = """
