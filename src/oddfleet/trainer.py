@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -20,9 +19,10 @@ from oddfleet.checkpoint.state import Progress, Traffic, TrainingState
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.connect import connect
 from oddfleet.comm.raw import checksum
-from oddfleet.data.batches import Batches, Positions, for_evaluation
+from oddfleet.data.batches import Batches, Positions
 from oddfleet.data.collate import collate_rows
-from oddfleet.data.loading import Portion, Source
+from oddfleet.data.loading import Source
+from oddfleet.inference import Inference, WeightsName
 from oddfleet.layouts.protocol import Layout
 from oddfleet.pieces.piece import Piece
 from oddfleet.pieces.scale import GradientScale
@@ -39,11 +39,9 @@ from oddfleet.report.recorder import Recorder
 from oddfleet.report.trace import Tracer
 from oddfleet.rows.batch import Batch, read_batch
 from oddfleet.rows.fingerprint import fingerprint, require_same_batch
-from oddfleet.rows.generators import derive_seed, private_generators
-from oddfleet.rows.join import padding_of
+from oddfleet.rows.generators import derive_seed
 from oddfleet.rows.loss import LossFunction
-from oddfleet.rows.modes import eval_mode
-from oddfleet.spec.errors import Error, PeerError
+from oddfleet.spec.errors import PeerError
 from oddfleet.spec.manifest import Recipe
 from oddfleet.spec.options import Options
 from oddfleet.spec.plan import Plan
@@ -56,7 +54,6 @@ from oddfleet.spec.tally import Tally, mean_loss, mean_metrics, total_count
 from oddfleet.sync.protocol import Sync
 
 Folder = str | os.PathLike[str]
-WeightsName = Literal["ema", "local"] | None
 
 
 class Trainer:
@@ -139,7 +136,7 @@ class Trainer:
                 seed = derive_seed(checksum(torch.get_rng_state()), list(means.holdings.parameters))
                 self._progress = Progress(*group.exchange("the end", [secrets.token_hex(8), seed])[0])
                 self._synced_at: float | None = None
-                self._evaluators = group
+                self._inference = Inference(means, self._pilot, self._weights, self._progress, self._traffic)
                 self._checkpoints = Checkpoints(group)
                 undo.callback(self._checkpoints.close)
             self._undo, self._may_talk = undo.pop_all(), True
@@ -167,9 +164,9 @@ class Trainer:
             result = None
             while result is None:
                 if self._planner.profile is None:
-                    with self._private("rehearsal"):
+                    with self._inference.private("rehearsal"):
                         self._pilot.prepare(rows, functools.partial(self._rehearse, rows))
-                split = self._split_of(rows, training=True)
+                split = self._inference.split_of(rows, training=True)
                 with contextlib.suppress(Rearranged):
                     result = self._step(rows, split, self._holdings.trained())
             self._positions.passed(rows)
@@ -195,73 +192,27 @@ class Trainer:
         """
         with self._group.call("batches"):
             source = Source(dataset, batch_size, shuffle, drop_last, seed, collate or collate_rows)
-            return Batches(self._group, source, epochs, workers, self._positions, self._portion)
+            return Batches(self._group, source, epochs, workers, self._positions, self._inference.portion)
 
     def evaluate(self, batches: Iterable[Any], *, weights: WeightsName = None) -> Evaluation:
         """The loss and metrics over every row exactly once, in eval mode."""
-        group, progress = self._group, self._progress
-
-        def attempt(rows: Batch) -> list[Tally]:
-            peers = self._arrangement.at_work(self._evaluators)
-            tally = self._layout.evaluate(rows, self._split_of(rows, training=False), peers)
-            tally.fingerprint = fingerprint(self._evaluators, rows)
-            return [Tally(**fields) for fields in self._evaluators.exchange("the end of a batch", vars(tally))]
-
-        with group.call("evaluate"), self._inferring(), contextlib.ExitStack() as stack:
-            self._pilot.place_somehow()
-            if self._planner.profile is None and self._arrangement.rows_by_replica:
-                # The layout may plan on its first batch, and pieces must not move while other weights stand in them.
-                first = list(itertools.islice(rest := for_evaluation(batches), 1))
-                batches = batches if isinstance(batches, Batches) else itertools.chain(first, rest)
-                self._settle()
-                for batch in first:
-                    with self._private("rehearsal"):
-                        group.retrying(functools.partial(attempt, read_batch(batch)), self._layout.recover)
-            distances = stack.enter_context(self._using(weights))
-            self._recorder.begin(progress.run, progress.steps)
-            tallies: list[Tally] = []
-            for index, batch in enumerate(for_evaluation(batches)):
-                with self._private("evaluation", index):
-                    rows = read_batch(batch)
-                    latest = self._evaluators.retrying(functools.partial(attempt, rows), self._layout.recover)
-                marks = [tally.fingerprint for tally in latest]
-                require_same_batch(self._evaluators, marks, f"as batch {index + 1} to evaluate")
-                tallies += latest
-            group.exchange("the end of the batches")
-            if not tallies:
-                raise Error("evaluate was given no batches. If they come from a generator, it may be used up.")
-            diagnostics = self._traffic.state_dict() | distances
-            result = Evaluation(loss=mean_loss(tallies), metrics=mean_metrics(tallies), diagnostics=diagnostics)
-            self._recorder.evaluation(progress.steps, result, weights)
+        with self._group.call("evaluate"):
+            self._recorder.begin(self._progress.run, self.steps)
+            result = self._inference.evaluate(batches, weights)
+            self._recorder.evaluation(self.steps, result, weights)
         return result
 
     def predict(self, batch: Any, call: Callable[[Any, Any], Any] | None = None, *, weights: WeightsName = None) -> Any:
         """`call(model, batch)` for all rows in order, in eval mode, on every rank. Default: the model's output."""
-        group, progress = self._group, self._progress
-        with group.call("predict"), contextlib.ExitStack() as stack, self._inferring():
-            self._pilot.place_somehow()
-            stack.enter_context(self._using(weights))
-            rows = read_batch(batch)
-            marks, sizes = zip(*group.exchange("the batch", [fingerprint(group, rows), rows.row_sizes]), strict=True)
-            require_same_batch(group, marks, "to predict")
-            padding = padding_of(self._model) if all(each == sizes[0] for each in sizes) else None
-            split, arrangement = self._split_of(rows, training=False), self._arrangement
-            progress.predictions += 1
-            with self._private("prediction", progress.predictions):
-
-                def attempt() -> Any:
-                    peers = arrangement.at_work(self._evaluators)
-                    result = self._layout.predict(rows, split, peers, call or _output, padding)
-                    return arrangement.sidelines.show("prediction", rows.rows, result)
-
-                return self._evaluators.retrying(attempt, self._layout.recover)
+        with self._group.call("predict"):
+            return self._inference.predict(batch, call, weights)
 
     def state_dict(self, *, weights: WeightsName = None) -> dict[str, Any]:
         """A copy of the whole model under its own keys, on the main rank's CPU. Other ranks get an empty dict.
 
         Under gossip and DiLoCo it is the replicas' average, and with `weights="local"` each rank gets its own.
         """
-        with self._group.call("state_dict"), self._using(weights):
+        with self._group.call("state_dict"), self._inference.using(weights):
             if weights == "local":
                 return self._weights.own_state_dict()
             return self._weights.state_dict(copy=True)
@@ -279,7 +230,7 @@ class Trainer:
         With `background`, training goes on. `save`, `load`, `checkpoints`, `close` and the process's exit wait for it.
         """
         with self._group.call("save"):
-            self._settle()
+            self._inference.settle()
             self._checkpoints.save(self._state, Path(folder), extra, self._recipe, background=background)
 
     def load(self, folder: Folder) -> Any:
@@ -292,18 +243,18 @@ class Trainer:
     def checkpoints(self, folder: Folder, pattern: str = "*") -> list[Path]:
         """The complete checkpoints inside `folder` on any machine, oldest first, of the run that saved last."""
         with self._group.call("checkpoints"):
-            self._settle()
+            self._inference.settle()
             return self._checkpoints.find(Path(folder), pattern)
 
     def prune(self, folder: Folder, keep: int, *, pattern: str = "*", spare: Iterable[Folder] = ()) -> None:
         """Remove this run's checkpoints inside `folder` on every machine, but for the newest `keep` and `spare`."""
         with self._group.call("prune"):
-            self._settle()
+            self._inference.settle()
             self._checkpoints.prune(self._progress.run, Path(folder), keep, pattern, spare)
 
     def export(self, folder: Folder, *, weights: WeightsName = None) -> None:
         """Write weights that load without oddfleet: `save_pretrained`'s files, or else `model.safetensors`."""
-        with self._group.call("export"), self._using(weights):
+        with self._group.call("export"), self._inference.using(weights):
             export_model(self._group, self._weights, Path(folder))
 
     def trace(self, file: Folder, *, steps: int = 3, warmup: int = 1, operators: bool = False) -> None:
@@ -377,7 +328,7 @@ class Trainer:
         )
 
     def _rehearse(self, rows: Batch) -> None:
-        profile, link = self._planner.measure(rows, self._split_of(rows, training=True))
+        profile, link = self._planner.measure(rows, self._inference.split_of(rows, training=True))
         self._sync.prepare(profile, link)
         self._scale.expect(profile.terms_per_row)
 
@@ -435,7 +386,7 @@ class Trainer:
         marks = fingerprint(group, rows)
         sync.begin(trained, factor, progress.seed)
         start = group.working_seconds()
-        with self._private("step", progress.batches):
+        with self._inference.private("step", progress.batches):
             tally = self._layout.backward(rows, split, trained, factor, sync)
         tally.fingerprint, tally.lead_seconds = marks, self._synced_at and start - self._synced_at
         tally.totals, self._synced_at = self._recorder.totals, group.working_seconds()
@@ -445,63 +396,6 @@ class Trainer:
         require_same_batch(sync.peers, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")
         return tally, tallies
 
-    def _settle(self) -> None:
-        """What steps have left under way counts as their traffic."""
-        self._group.exchange("the call")
-        self._holdings.park()
-        self._arrangement.sidelines.catch_up(self._model, self._means.average, self._layout)
-        meter = Meter(self._group)
-        self._sync.settle()
-        self._traffic.add(meter.bytes_sent(), meter.diagnostics()["messages_sent"])
-
-    def _portion(self, rows: int, training: bool) -> Portion:
-        """Until the layout is settled, nobody knows who will need which rows."""
-        return Portion((rows,), 0) if self._pilot.is_open else Portion(self._split(rows, training), self._planner.taker)
-
-    def _split(self, rows: int, training: bool) -> Split:
-        if self._evaluators is self._group:
-            return self._planner.balance.split(rows, training)
-        return self._planner.own_split(rows, self._evaluators)
-
-    def _split_of(self, rows: Batch, *, training: bool) -> Split:
-        is_whole = not rows.loaded or len(rows.loaded[0].split) == 1
-        split = self._split(rows.rows, training) if is_whole else rows.loaded[0].split
-        if self._evaluators is not self._group and split != self._split(rows.rows, training):
-            raise Error("With weights='local' each rank needs all rows. Pass what batches() returns, or whole batches.")
-        return split
-
-    @contextlib.contextmanager
-    def _inferring(self) -> Iterator[None]:
-        with eval_mode([self._model]), torch.no_grad():
-            yield
-
-    def _private(self, *purpose: object) -> contextlib.AbstractContextManager[None]:
-        seed = derive_seed(self._progress.seed, self._group.rank, *purpose)
-        return private_generators(seed, self._group.device)
-
-    @contextlib.contextmanager
-    def _using(self, weights: WeightsName) -> Iterator[dict[str, float]]:
-        """Let the model hold these weights. Gives this replica's distance from them, if they are agreed ones."""
-        average, pieces = self._means.average, self._weights.pieces()
-        if weights not in (None, "ema", "local"):
-            raise Error(f"Unknown weights {weights!r}. The known ones: None (the model's), 'ema', 'local'.")
-        if weights == "ema" and not average:
-            raise Error("weights='ema' needs an average. Give the trainer one, such as ema=0.999.")
-        self._settle()
-        with contextlib.ExitStack() as stack:
-            if weights == "ema" and average:
-                stack.enter_context(average.in_place_of(pieces))
-            if weights == "local":
-                self._evaluators = self._arrangement.peers
-                stack.callback(setattr, self, "_evaluators", self._group)
-            yield {} if weights == "local" else stack.enter_context(self._sync.agreed(pieces))
-
     @functools.cached_property
     def _recipe(self) -> Recipe | None:
         return make_recipe(self._weights) if self.is_main else None
-
-
-def _output(model: nn.Module, batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
