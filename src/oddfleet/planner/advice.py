@@ -13,7 +13,7 @@ from oddfleet.planner.explain import NothingFits
 from oddfleet.spec import stored
 from oddfleet.spec.fleet import Device, Fleet
 from oddfleet.spec.local_syncs import DiLoCo
-from oddfleet.spec.plan import Plan, layout_text, plan_to_json
+from oddfleet.spec.plan import Plan, plan_to_json
 from oddfleet.spec.syncs import Exact, PowerSGD
 from oddfleet.spec.text import format_bandwidth, format_bytes, format_seconds, format_table
 from oddfleet.spec.upgrades import with_links_of, with_twin
@@ -94,15 +94,15 @@ class Advice:
         return "\n\n".join(filter(None, parts))
 
     def _yes(self, plan: Plan) -> list[tuple[str, str]]:
-        needs = zip(plan.predicted_bytes, self.fleet.devices, strict=True)
-        need, device = max(needs, key=lambda pair: pair[0] / pair[1].memory_bytes)
+        device = max(_at_work(self.fleet, plan), key=lambda each: plan.predicted_bytes[each.rank] / each.memory_bytes)
+        need = plan.predicted_bytes[device.rank]
         fullest = f"rank {device.rank}, {device.name}: {format_bytes(need)} of {format_bytes(device.memory_bytes)}"
         seconds = plan.predicted_seconds or math.nan
         rate = self.question.rows * (self.question.length or 1) / seconds
         speed = f"{rate:,.{0 if rate >= 10 else 2}f} {'tokens' if self.question.length else 'images'}/s"
         return [
             ("Fits", f"yes. The fullest device is {fullest}."),
-            ("Speed", f"{format_seconds(seconds)} a step, {speed}, with {layout_text(plan)}."),
+            ("Speed", f"{format_seconds(seconds)} a step, {speed}, with {_brief(plan)}."),
             ("Bottleneck", plan.bottleneck.removeprefix("The bottleneck is ")),
         ]
 
@@ -121,21 +121,23 @@ def advise(question: Question, fleet: Fleet, wishes: Wishes, choose: Choose) -> 
             return WhatIf(change=change, fits=False)
         seconds = then.predicted_seconds
         speedup = now / seconds if now and seconds else None
-        return WhatIf(change=change, fits=True, predicted_seconds=seconds, speedup=speedup, layout=layout_text(then))
+        return WhatIf(change=change, fits=True, predicted_seconds=seconds, speedup=speedup, layout=_brief(then))
 
-    what_ifs = tuple(what_if(*change) for change in _changes(question, fleet, wishes, fits=plan is not None))
+    what_ifs = tuple(what_if(*change) for change in _changes(question, fleet, wishes, plan))
     return Advice(question, fleet, plan, reason, what_ifs)
 
 
-def _changes(question: Question, fleet: Fleet, wishes: Wishes, fits: bool) -> Iterator[tuple[str, Fleet, Wishes]]:
+def _changes(
+    question: Question, fleet: Fleet, wishes: Wishes, plan: Plan | None
+) -> Iterator[tuple[str, Fleet, Wishes]]:
     def speed(device: Device) -> float:
         return (question.in_16_bits and device.half_flops_per_second) or device.flops_per_second
 
     if not wishes.layout.ranks:
-        best = max(fleet.devices, key=speed) if fits else _largest(fleet)
+        best = max(_at_work(fleet, plan), key=speed) if plan else _largest(fleet)
         larger = with_twin(fleet, best.rank)
         yield f"one more {best.name} in {larger.devices[best.rank + 1].host}", larger, wishes
-    if not (fits and fleet.links):
+    if not (plan and fleet.links):
         return
     slowest = min(link.bytes_per_second for link in fleet.links)
     change = f"the slowest links at {format_bandwidth(_FASTER * slowest)}, not {format_bandwidth(slowest)}"
@@ -148,6 +150,15 @@ def _shortfall(question: Question, fleet: Fleet) -> str:
     largest, total_bytes = _largest(fleet), sum(device.memory_bytes for device in fleet.devices)
     more = math.ceil((question.state_bytes - total_bytes) / largest.memory_bytes)
     return f"\nThe model alone, without activations, takes at least {more:,} more {largest.name}." * (more > 0)
+
+
+def _brief(plan: Plan) -> str:
+    working, ranks = sum(map(bool, plan.shares)), len(plan.shares)
+    return plan.layout + f" on {working} of {ranks} devices" * (working < ranks)
+
+
+def _at_work(fleet: Fleet, plan: Plan) -> list[Device]:
+    return [device for device in fleet.devices if plan.shares[device.rank]]
 
 
 def _largest(fleet: Fleet) -> Device:

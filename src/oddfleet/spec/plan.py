@@ -113,7 +113,7 @@ class Plan:
         others = self.alternatives
         timed = [other for other in others if other.predicted_seconds or other.measured_seconds]
         columns = {
-            "runner-up": [layout_text(other) for other in timed],
+            "runner-up": [_shortened(layout_text(other)) for other in timed],
             "ranks at work": [f"{sum(map(bool, o.shares))} of {len(o.shares)}" * bool(o.shares) for o in timed],
             "predicted": [time(other.predicted_seconds) for other in timed],
             "measured": [time(other.measured_seconds) for other in timed],
@@ -139,6 +139,10 @@ def plan_to_json(plan: Plan) -> str:
 
 def stamp_of(plan: Plan) -> str:
     return _digest([layout_text(plan), [round(float(share), 9) for share in plan.shares]])
+
+
+def _shortened(text: str, most: int = 64) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def _digest(value: object) -> str:
