@@ -20,6 +20,7 @@ from oddfleet.cli.probe import probe
 from oddfleet.cli.run import run
 from oddfleet.cli.schedule import schedule
 from oddfleet.cli.train import train
+from oddfleet.cli.verify import verify
 from oddfleet.launch.failure import from_exception, hand_over
 from oddfleet.launch.interrupt import exit_on_ctrl_c
 from oddfleet.spec.errors import Error
@@ -31,10 +32,9 @@ _PASSES_ON_ARGUMENTS = {"allow_interspersed_args": False}
 def _build_app() -> typer.Typer:
     app = typer.Typer(cls=Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
-    for function in (train, run, export, probe, plan, schedule, bench, emulate):
-        app.command(cls=Command, context_settings=_PASSES_ON_ARGUMENTS if function in (run, emulate) else None)(
-            function
-        )
+    for function in (train, run, export, probe, plan, schedule, bench, verify, emulate):
+        settings = _PASSES_ON_ARGUMENTS if function in (run, verify, emulate) else None
+        app.command(cls=Command, context_settings=settings)(function)
     return app
 
 

@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from oddfleet.cli.invocation import exit_with
+from oddfleet.cli.invocation import by_rank, exit_with
 from oddfleet.launch.emulate import run_emulated, seat_ranks
 from oddfleet.launch.wiring import read_sites, read_wiring
-from oddfleet.spec.errors import Error
 
 _STANDARD_ERROR = 2
 
@@ -46,7 +45,7 @@ def emulate(
 ) -> None:
     """Run a command as ranks with unequal CPUs and slow links (Linux)."""
     sizes = None if sites is None else read_sites(sites)
-    seats = seat_ranks([1] * sum(sizes or [2]) if speeds is None else _parse_speeds(speeds))
+    seats = seat_ranks([1] * sum(sizes or [2]) if speeds is None else by_rank("--speeds", speeds, "1,0.33"))
     wiring = read_wiring(len(seats), sizes, mbit, delay, link or ())
     if (cores := len({seat.core for seat in seats})) < len(seats):
         print(
@@ -68,10 +67,3 @@ def emulate(
 
 def _sent(sender: str, counts: list[int]) -> str:
     return ", ".join(f"{sender} {number} sent {decimal(count)}" for number, count in enumerate(counts))
-
-
-def _parse_speeds(text: str) -> list[float]:
-    try:
-        return [float(part) for part in text.split(",")]
-    except ValueError:
-        raise Error(f"--speeds takes a number for each rank, as in 1,0.33, not {text!r}.") from None

@@ -118,7 +118,7 @@ def _delay(taps: Sequence[str], delay_ms: float, hub: str, warden: Warden) -> No
     for tap in taps:  # It takes no address with a colon, but reads one from a file.
         (warden.folder / tap).write_text(f"tap://{tap}\n")
     os.mkfifo(warden.folder / f"{taps[0]}.console")  # It ends when its input does.
-    script = 'cd "$1" && exec "$2" -v "./$3:./$4" -d "$5" <> "$3.console"'
+    script = 'cd "$1" && exec "$2" -v "./$3:./$4" -d "$5" <> "$3.console" 2>&1'
     arguments = [str(warden.folder), _tool("wirefilter"), *taps, f"{delay_ms:g}"]
     command = [_tool("ip"), "netns", "exec", hub, "sh", "-c", script, "sh", *arguments]
     process = warden.start(command, stdout=subprocess.DEVNULL)
