@@ -24,7 +24,8 @@ for name in (
     importlib.import_module(name)
 for options in LAYOUTS[1:]:
     importlib.import_module(f"oddfleet.layouts.{options.name}.layout")
-with contextlib.suppress(ImportError):
-    importlib.import_module("torch.profiler._cupti_monitor")  # The first step of an optimizer would.
+for name in ("torch.profiler._cupti_monitor", "torch._subclasses.schema_check_mode"):  # Some versions load these late.
+    with contextlib.suppress(ImportError):
+        importlib.import_module(name)
 TypeAdapter(Manifest)  # The first one imports most of pydantic.
 gc.freeze()  # Or every rank's first collection would walk through all that, and copy its pages.

@@ -66,11 +66,17 @@ def test_order_and_augmentation_depend_on_the_seed_and_not_on_the_fleet(dataset)
     assert on_ranks(3, rows_seen, dataset, (3, 1, 0), (1, 0, 2)) == [alone] * 3
 
 
-@pytest.mark.parametrize("stop", [3, 5, 7, 10])
+def stopped_anywhere(dataset, folder):
+    workers = {3: 1, 5: 1, 7: 0, 10: 0}  # Those of the first two are ahead by then, within an epoch and beyond it.
+    return {stop: rows_seen(dataset, (1, 2), (count,), 0, stop, folder / str(stop)) for stop, count in workers.items()}
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint had come to the end")
 @pytest.mark.parametrize("dataset", [Augmented(), Stream()])
-def test_resuming_anywhere_repeats_and_loses_no_row_whatever_the_batch_size(tmp_path, dataset, stop):
-    before, _ = on_ranks(2, rows_seen, dataset, (1, 2), (1,), 0, stop, tmp_path)
-    assert before + rows_seen(dataset, folder=tmp_path, size=4) == rows_seen(dataset)
+def test_resuming_anywhere_repeats_and_loses_no_row_whatever_the_batch_size(tmp_path, dataset):
+    whole = rows_seen(dataset)
+    for stop, before in on_ranks(2, stopped_anywhere, dataset, tmp_path)[0].items():
+        assert before + rows_seen(dataset, folder=tmp_path / str(stop), size=4) == whole
 
 
 @distributed(2)

@@ -11,9 +11,10 @@ from tests import toy
 from tests.ranks import attempt, distributed, on_ranks, rank, succeeded
 from tests.sync import runs
 
-TOPOLOGIES = ["ring", "torus", "complete", "0-1/1-2/1-3"]
+REGULAR = ["ring", "torus", "complete"]
 METHODS = [runs.GOSSIP[index] for index in (0, 1, 3, 5, 6)]
-CASES = [(sync, topology) for sync in METHODS for topology in TOPOLOGIES]
+# No method knows a topology. Each gets the star, whose unequal degrees are the hard case, and one of the others.
+CASES = [(sync, topology) for index, sync in enumerate(METHODS) for topology in ("0-1/1-2/1-3", REGULAR[index % 3])]
 
 
 def still(net):

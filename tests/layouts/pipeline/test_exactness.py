@@ -36,7 +36,7 @@ test_a_pipeline_gets_what_one_process_gets = exactness_test(
             "pipeline:schedule=zb-h1,microbatches=7",
             4,
             (1, 1, 1, 1),
-            "deep(.*tied.*/adamw|.*(skips|fewer.*)/sgd)|gpt2/adamw",
+            "deep(.*tied.*/adamw|.*(skips|fewer.*)/sgd)",
         ),
         "zb-h2 on 3": Fleet(
             "pipeline:schedule=zb-h2,activations=recompute,microbatches=7",

@@ -131,7 +131,7 @@ def test_storage_follows_the_budgets_or_the_option_and_frozen_weights_are_split_
 @distributed(2)
 def test_tight_budgets_get_less_keep_and_microbatches():
     warnings.simplefilter("ignore")
-    batches = [toy.batch(step, rows=64) for step in range(2)]
+    batches = [toy.batch(0, rows=64), toy.batch(1, rows=2)]  # The second shows the first's update.
     expected = toy.plain(models.stack(64, 16), batches, optimizer=adamw)
     for budget, keep in [("3MB", "all"), ("1.6MB", "none")]:
         rows = []
@@ -143,7 +143,7 @@ def test_tight_budgets_get_less_keep_and_microbatches():
         with toy.trainer(models.stack(64, 16), loss, adamw, layout="sharded", memory=budget, shares=(1, 1)) as trainer:
             toy.assert_close([trainer.step(batch).loss for batch in batches], expected)
             assert f"keep={keep}" in str(trainer.plan)
-            assert rows[-1] < 32
+            assert rows[-2] < 32
 
 
 @pytest.mark.thorough
@@ -292,22 +292,23 @@ def test_generation_may_end_at_different_lengths():
 
 @distributed(4)
 def test_replicas_take_any_sync(tmp_path):
-    def run(layout, sync, shares, resume=False):
-        make = functools.partial(toy.trainer, layout=layout, sync=sync, shares=shares)
-        with make(models.stack()) as trainer:
-            losses = [trainer.step(batch).loss for batch in BATCHES[:3]]
-            if not resume:
-                return [*losses, trainer.step(BATCHES[3]).loss], trainer.evaluate(BATCHES).loss
-            trainer.save(tmp_path)
-        with make(models.stack()) as trainer:
-            trainer.load(tmp_path)
-            return [*losses, trainer.step(BATCHES[3]).loss], trainer.evaluate(BATCHES).loss
+    def make(sync):
+        return toy.trainer(models.stack(), layout="sharded:replicas=2,storage=2:1", sync=sync, shares=(1, 2, 2, 1))
 
-    untrained = sum(toy.loss(models.stack(), batch).item() for batch in BATCHES) / len(BATCHES)
+    def finish(trainer):
+        return trainer.step(BATCHES[3]).loss, trainer.evaluate([all_rows]).loss
+
+    all_rows = [torch.cat(parts) for parts in zip(*BATCHES, strict=True)]
     for sync in ("powersgd:rank=1", "diloco:every=2"):
-        whole = run("sharded:replicas=2,storage=2:1", sync, (1, 2, 2, 1))
-        assert run("sharded:replicas=2,storage=2:1", sync, (1, 2, 2, 1), resume=True) == whole
-        assert whole[1] < untrained
+        with make(sync) as trainer:
+            for batch in BATCHES[:3]:
+                trainer.step(batch)
+            trainer.save(tmp_path)
+            whole = finish(trainer)
+        with make(sync) as trainer:
+            trainer.load(tmp_path)
+            assert finish(trainer) == whole
+        assert whole[1] < toy.loss(models.stack(), all_rows)
 
 
 @distributed(2)

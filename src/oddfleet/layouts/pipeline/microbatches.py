@@ -88,8 +88,9 @@ class Microbatches:
         sharing("BatchNorm")  # The graph then says that it takes statistics, as those of more rows do.
         if mean is None or variance is None:
             return unchecked_batch_norm(x, None, None, **settings)
+        settings["training"] = False
         # Copies, since other microbatches change them before this one's backward.
-        return F.batch_norm(x, mean.clone(), variance.clone(), **settings | {"training": False})
+        return F.batch_norm(x, mean.clone(), variance.clone(), **settings)
 
     def _check(self, graph: Graph, in_parts: bool) -> None:
         if self._met_single_value and not in_parts:
