@@ -112,7 +112,7 @@ def test_a_graph_that_read_the_rows_says_so():
     assert not captured(toy.model(), LOSSES["new tensors"], toy.batch()).of_these_rows
 
 
-def test_the_key_follows_python_values_and_shapes_and_the_outline_does_not():
+def test_the_key_follows_python_values_and_shapes():
     model, settings = toy.model(), {"weight": 1.0}
 
     def graph(rows=12, step=0):
@@ -122,7 +122,6 @@ def test_the_key_follows_python_values_and_shapes_and_the_outline_does_not():
     assert first.key == graph(step=1).key != shorter.key
     settings["weight"] = 2.0
     assert first.key != graph().key
-    assert first.outline == shorter.outline == graph().outline
 
 
 def test_what_decides_a_branch_is_drawn_once_and_from_the_seed():
@@ -192,7 +191,7 @@ def clamping(model, batch):
         (lambda m, b: (y := m(b[0]))[y > 0].mean(), "decides a shape"),
         (lambda m, b: oddfleet.Loss(y := toy.loss(m, b), metrics={"it": y.item()}), r"without .item\(\)"),
         (JOBS["batch norm under a gradient penalty"].loss, "takes a gradient itself.*torch.autograd.grad"),
-        (packing, r"(?s)pack_padded_sequence.*data and sharded"),
+        (packing, r"(?s)packs sequences.*pack_padded_sequence.*padded rows.*data and sharded"),
         (clamping, "changes the parameter 0.weight"),
     ],
 )

@@ -115,15 +115,6 @@ class Graph:
         sources = tuple((value.index, value.source, value.kind) for value in self.sources)
         return nodes, sources, tuple(value.index for value in self.results)
 
-    @functools.cached_property
-    def outline(self) -> Hashable:
-        """Equal if they also differ in shapes and scalar arguments."""
-        places = {value: place for place, value in enumerate(self.sources)}
-        for node in self.nodes:
-            places |= {value: len(places) + place for place, value in enumerate(node.outputs)}
-        nodes = tuple((node.op, *(places[value] for value in node.inputs)) for node in self.nodes)
-        return nodes, tuple(value.source for value in self.sources), tuple(places[value] for value in self.results)
-
     def bind(
         self, batch: Batch, rows: range, device: torch.device, wanted: Iterable[Value] | None = None
     ) -> dict[int, Tensor]:

@@ -125,7 +125,9 @@ def _refusing() -> Iterator[None]:
             str(error).strip().splitlines()[0].rstrip("."),
             "If the loss runs in plain PyTorch, change that line.",
         )
-        if isinstance(error, Unknown):
+        if any(frame.name == "pack_padded_sequence" for frame in frames):
+            cause, fix = "it packs sequences", "Run the layer on the padded rows, and mask or index its output."
+        elif isinstance(error, Unknown):
             fix = "Keep it a tensor there: use torch.where or a mask, and return metrics without .item()."
         elif any(frame.name in ("grad", "backward") for frame in frames):
             cause, fix = "it takes a gradient itself", ""

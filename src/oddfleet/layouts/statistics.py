@@ -3,19 +3,17 @@
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from oddfleet.comm.collectives import summed
 from oddfleet.comm.group import Group
-from oddfleet.pieces.buffers import Snapshot, buffer_slots, in_float64
+from oddfleet.pieces.buffers import Slot, Snapshot, in_float64
 from oddfleet.spec.tally import Tally
 
 
 class Statistics:
     """Of one attempt at a step."""
 
-    def __init__(self, model: nn.Module) -> None:
-        slots = [slot for slot in buffer_slots(model) if slot.of_batch_norm]
+    def __init__(self, slots: Sequence[Slot]) -> None:
         self._before = Snapshot(slots)
         self._buffers = {slot.name: slot.tensor for slot in slots if slot.tensor is not None}
         self._old = {name: in_float64(buffer).clone() for name, buffer in self._buffers.items()}

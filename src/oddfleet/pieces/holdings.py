@@ -108,6 +108,10 @@ class Holdings:
         """The smallest things that all optimizers update independently of each other."""
         return common_cut(self._optimizers)
 
+    def drop_gradients(self) -> None:
+        for piece in self.pieces:
+            piece.tensor.grad = None
+
     def require_cut(self, cut: Cut, layout: str) -> None:
         for optimizer in self._optimizers if self._replica.size > 1 else ():
             if CUTS.index(found := finest_cut(optimizer)) < CUTS.index(cut):

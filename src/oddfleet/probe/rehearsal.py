@@ -21,6 +21,7 @@ from oddfleet.probe.split_check import check_split
 from oddfleet.rows.backward import backward, graph_nodes
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.coupling import gathering
+from oddfleet.rows.gap import CHECKED_ROWS
 from oddfleet.rows.loss import Objective, Outcome
 from oddfleet.rows.memory import RowLimit, free_caches, is_out_of_memory
 from oddfleet.rows.modes import local_forward, with_forwards
@@ -31,7 +32,6 @@ from oddfleet.spec.profile import Profile, Rehearsal
 T = TypeVar("T")
 
 _FIRST_ROWS = 2  # The fewest that BatchNorm takes.
-_CHECKED_ROWS = 5
 _LONG_ENOUGH_SECONDS = 0.15
 _PEAK_OVER_SAVED = 1.5  # Backward needs room for its temporaries, beside the tensors that forward saved.
 
@@ -55,7 +55,7 @@ def rehearse(
             return profile
         # Where a pass takes one row, two still fit without gradients. Otherwise the loss may take gradients itself.
         with torch.set_grad_enabled(limit.rows(batch) > 1):
-            return check_split(objective, batch, batch.held[: max(2, len(first(_CHECKED_ROWS)))], profile)
+            return check_split(objective, batch, batch.held[: max(2, len(first(CHECKED_ROWS)))], profile)
 
     def time_of(rows: int) -> tuple[int, float]:
         return len(first(rows)), _time(group, objective, batch, first(rows), trained)

@@ -97,8 +97,7 @@ class DataLayout(Layout):
                 changes.collect(this.own_rows / max(rows, 1))
             return this, outcome._replace(mean=outcome.mean.detach(), carry=detached(outcome.carry))
 
-        for piece in self._holdings.pieces:
-            piece.tensor.grad = None
+        self._holdings.drop_gradients()
         with self._reporting(trained, lambda piece: listener.add(piece, last_pass)):
             # A rank with no rows must have seen one carry, to know how the others' fit together.
             unseen = self._profile.carries and self._carry_like is None
@@ -135,8 +134,7 @@ class DataLayout(Layout):
 
     def recover(self, reasons: set[str]) -> None:
         self.roll_back()
-        for piece in self._holdings.pieces:
-            piece.tensor.grad = None
+        self._holdings.drop_gradients()
         self._passes.recover(reasons)
 
     def evaluate(self, batch: Batch, split: Split, peers: Group) -> Tally:

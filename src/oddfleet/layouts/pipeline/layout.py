@@ -35,9 +35,9 @@ from oddfleet.rows.fingerprint import fingerprint, require_same_batch
 from oddfleet.rows.gap import gap, tolerance_of
 from oddfleet.rows.join import Part
 from oddfleet.rows.loss import add_outcome
-from oddfleet.rows.memory import free_caches, is_out_of_memory
+from oddfleet.rows.memory import free_caches, retry_if_full
 from oddfleet.rows.modes import eval_mode
-from oddfleet.spec.errors import Error, NoGraph, Retry
+from oddfleet.spec.errors import Error, NoGraph
 from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.profile import Profile, Rehearsal
 from oddfleet.spec.schedule.orders import Action, Schedule
@@ -61,6 +61,7 @@ class PipelineLayout(Layout):
         self._options, self._context, self._replica = options, context, context.replica
         self._number = context.group.rank // context.replica.size
         slots = {slot.name: slot for slot in buffer_slots(model)}
+        self._norm_slots = [slot for slot in slots.values() if slot.of_batch_norm]
         self._recomputing = Recomputing(options.activations, repeated_blocks(model), slots)
         self._channels = Channels(self._replica)
         self._staging: Staging | None = None
@@ -83,10 +84,9 @@ class PipelineLayout(Layout):
         self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
     ) -> Tally:
         start, rows, staging = self._replica.working_seconds(), rows_of(split, self._number), self._planned()
-        for piece in self._context.holdings.pieces:
-            piece.tensor.grad = None
+        self._context.holdings.drop_gradients()
         part = len(rows) / batch.rows if listener.peers.size > self._replica.size else 1
-        step = self._latest = _Step(Statistics(self._context.objective.model), listener.peers, part)
+        step = self._latest = _Step(Statistics(self._norm_slots), listener.peers, part)
         microbatches = self._microbatches.of(batch, rows, listener.peers, self._room)
         growth = self._context.limit.growth(batch)
         count, size = len(microbatches), len(rows) * growth / staging.chain.rows
@@ -129,8 +129,7 @@ class PipelineLayout(Layout):
 
     def recover(self, reasons: set[str]) -> None:
         self.roll_back()
-        for piece in self._context.holdings.pieces:
-            piece.tensor.grad = None
+        self._context.holdings.drop_gradients()
         self._room /= 2 if "memory" in reasons else 1
         free_caches(self._replica.device)
 
@@ -214,22 +213,20 @@ class PipelineLayout(Layout):
             )
         self._channels.begin(channels)
         run = Run(self._replica, self._channels, self._loans, batch, microbatches, ranks)
-        try:
+        with retry_if_full(self._require_room):
             self._loans.lend(ChainMap(*stamps))
             run(order, joined, factor)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            if self._room < _LEAST_ROOM:
-                raise Error(
-                    f"Not even one microbatch fits beside this stage's weights ({error}). Use activations=recompute, "
-                    "shorter rows, or a lower memory for this rank, which gives it fewer layers."
-                ) from error
-            raise Retry("memory") from None
         tally = Tally(rows=sum(count for count, _ in run.outcomes))
         for _, outcome in run.outcomes:
             add_outcome(tally, outcome)
         return tally, run
+
+    def _require_room(self, error: BaseException) -> None:
+        if self._room < _LEAST_ROOM:
+            raise Error(
+                f"Not even one microbatch fits beside this stage's weights ({error}). Use activations=recompute, "
+                "shorter rows, or a lower memory for this rank, which gives it fewer layers."
+            ) from error
 
 
 @dataclasses.dataclass

@@ -86,8 +86,7 @@ class SPMDLayout(Layout):
             if outcome.carry is not None:
                 self._carries.append((this.own_rows, detached(outcome.carry)))
 
-        for piece in self._context.holdings.pieces:
-            piece.tensor.grad = None
+        self._context.holdings.drop_gradients()
         with contextlib.ExitStack() as hooks:
             for piece in (piece for piece in trained if len(piece.ranks) > 1):
                 hook = piece.tensor.register_post_accumulate_grad_hook(lambda _, p=piece: listener.add(p, last_pass))
@@ -119,8 +118,7 @@ class SPMDLayout(Layout):
     def recover(self, reasons: set[str]) -> None:
         self.roll_back()
         self._passes.forget()
-        for piece in self._context.holdings.pieces:
-            piece.tensor.grad = None
+        self._context.holdings.drop_gradients()
         free_caches(self._group.device)
 
     def evaluate(self, batch: Batch, split: Split, peers: Group) -> Tally:
