@@ -6,8 +6,8 @@ import importlib
 
 from pydantic import TypeAdapter
 
+from oddfleet.layouts.choose import NAMES, estimator_class, layout_class
 from oddfleet.spec.manifest import Manifest
-from oddfleet.spec.parse import LAYOUTS
 
 for name in (
     "encodings.idna",
@@ -15,6 +15,7 @@ for name in (
     "torch.testing._comparison",
     "scipy.optimize",
     "oddfleet.trainer",
+    "oddfleet.planner.auto",
     "oddfleet.zoo.job.run",
     "tests.ranks",
     "tests.hf_models",
@@ -22,8 +23,8 @@ for name in (
     "tests.exactness.suite",
 ):
     importlib.import_module(name)
-for options in LAYOUTS[1:]:
-    importlib.import_module(f"oddfleet.layouts.{options.name}.layout")
+for name in NAMES:
+    layout_class(name), estimator_class(name)
 for name in ("torch.profiler._cupti_monitor", "torch._subclasses.schema_check_mode"):  # Some versions load these late.
     with contextlib.suppress(ImportError):
         importlib.import_module(name)

@@ -138,7 +138,7 @@ def test_batches_that_were_loaded_before_the_choice_serve_any_layout():
                 held.append(len(each.held))
                 losses.append(fleet_trainer.step(each).loss)
         toy.assert_close(losses, expected)
-    assert held[0] == 12 > held[-1]
+    assert (held[0], held[-1]) == (12, max(each.split[rank()], 1))  # The shares are measured by then.
 
 
 @distributed(2)
