@@ -56,6 +56,8 @@ class Estimator(Protocol):
 
     doubt: ClassVar[float]
     """By how much it must be predicted to win, since its estimate is rougher than another's or its start slower."""
+    searches: ClassVar[bool] = False
+    """Whether each estimate takes seconds."""
 
     def __init__(self, subject: Subject) -> None: ...
 

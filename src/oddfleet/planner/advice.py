@@ -113,6 +113,8 @@ def advise(question: Question, fleet: Fleet, wishes: Wishes, choose: Choose) -> 
     except NothingFits as error:
         plan, reason = None, f"{error}{_shortfall(question, fleet)}"
     now = plan.predicted_seconds if plan else None
+    if plan:  # A search for each change would take far longer than all the rest.
+        wishes = replace(wishes, searched=[plan.layout])
 
     def what_if(change: str, changed: Fleet, wished: Wishes) -> WhatIf:
         try:

@@ -6,7 +6,7 @@ but first comes any that keeps the statistics of the whole batch.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from oddfleet.layouts.choose import NAMES
@@ -40,6 +40,8 @@ class Wishes:
     rooms: Sequence[Room] | None = None
     """Default: each device's memory, less what a process needs for itself."""
     needs_main_rank: bool = False
+    searched: Collection[str] | None = None
+    """Of the layouts whose estimates take seconds, those to weigh. Default: all."""
 
 
 def choose_plan(fleet: Fleet, survey: Survey, wishes: Wishes, paces: Sequence[Pace] | None = None) -> Plan:
@@ -82,7 +84,9 @@ class _Weighing:
         except Error as error:
             self.reasons[name] = first_sentence(error)
             return
-        wished = self._wishes.layout
+        wished, searched = self._wishes.layout, self._wishes.searched
+        if estimator.searches and searched is not None and name not in searched:
+            return
         for crew, situation in self._situations():
             best = min(self.found, key=Weighed.order, default=None)
             to_beat = best.seconds if best and not best.changes_statistics else math.inf

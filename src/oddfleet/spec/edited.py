@@ -80,7 +80,7 @@ def build(cls: type[T], fields: Mapping[str, Any], source: str, hints: Mapping[s
     # A dataclass takes a configuration only from a type around it.
     adapter = TypeAdapter(tuple[cls], config=ConfigDict(extra="forbid", allow_inf_nan=False))  # type: ignore[valid-type]
     try:
-        return adapter.validate_python([_with_units(fields, [], source)])[0]  # type: ignore[no-any-return]
+        return adapter.validate_python([_with_units(fields, [], source)])[0]
     except ValidationError as error:
         # A misspelt key also shows as a missing one.
         first = min(error.errors(), key=lambda each: each["type"] != "unexpected_keyword_argument")

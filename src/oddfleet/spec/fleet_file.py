@@ -152,7 +152,7 @@ def _particular_wires(form: FleetForm, seats: Sequence[_Seat], source: str) -> d
         names = dict.fromkeys(name for seat in seats for name in (seat.host.name, seat.device.host))
         raise mistake(source, place, end, f"No host has that name. {edited.suggestion(end, names)}")
 
-    wires = {}
+    wires: dict[tuple[int, int], Wire] = {}
     for index, pair in enumerate(form.links):
         place: Place = ["links", index, "between"]
         ends = [ranks(end, [*place, side]) for side, end in enumerate(pair.between)]

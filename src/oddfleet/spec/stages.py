@@ -79,9 +79,17 @@ class Stages:
 
 
 def choose_stages(
-    chain: Chain, wanted: Stages, any_order: bool, any_cuts: bool, microbatches: Sequence[int]
+    chain: Chain,
+    wanted: Stages,
+    any_order: bool,
+    any_cuts: bool,
+    microbatches: Sequence[int],
+    to_beat: float = math.inf,
 ) -> tuple[Stages, float]:
-    """The fastest, with its seconds. What may not be chosen freely is as in `wanted`."""
+    """The fastest, with its seconds. What may not be chosen freely is as in `wanted`.
+
+    Those that are clearly slower than `to_beat` are compared by a bound, and not simulated.
+    """
     found = []
     for order in _orders(chain, wanted.order) if any_order else [wanted.order]:
         stages = dataclasses.replace(wanted, order=order)
@@ -94,18 +102,18 @@ def choose_stages(
     for _, stages in sorted(found, key=lambda each: each[0])[:_SIMULATED_ORDERS]:
         for count in microbatches:
             candidate = dataclasses.replace(stages, microbatches=count)
-            if (seconds := likely_seconds(chain, candidate)) < _WORTH_MORE * least:
+            if (seconds := likely_seconds(chain, candidate, to_beat)) < _WORTH_MORE * least:
                 best, least = candidate, seconds
     return (best, least) if least < math.inf else (dataclasses.replace(best, microbatches=microbatches[-1]), least)
 
 
-def likely_seconds(chain: Chain, stages: Stages) -> float:
+def likely_seconds(chain: Chain, stages: Stages, to_beat: float = math.inf) -> float:
     """The mean if the first or the last rank is a little slower than measured.
 
     A slow first stage hides any bubble, so a plan made for exact speeds would often take too few microbatches.
     """
     ends = dict.fromkeys((stages.order[0], stages.order[-1]))
-    seconds = [step_seconds(chain, stages, {rank: 1 + _DOUBT}) for rank in ends]
+    seconds = [step_seconds(chain, stages, {rank: 1 + _DOUBT}, to_beat * (1 + _DOUBT)) for rank in ends]
     return sum(seconds) / len(seconds) * (1 + _UNEQUAL * (chain.rows % stages.microbatches > 0))
 
 
@@ -125,7 +133,9 @@ def peak_bytes(chain: Chain, stages: Stages) -> list[float]:
     return peaks
 
 
-def step_seconds(chain: Chain, stages: Stages, slowness: Mapping[int, float] | None = None) -> float:
+def step_seconds(
+    chain: Chain, stages: Stages, slowness: Mapping[int, float] | None = None, rough_above: float = math.inf
+) -> float:
     """Infinite if the activations don't fit."""
     costs = costs_of(chain, stages, stages.microbatches)
     factors = [(slowness or {}).get(rank, 1) for rank in stages.ranks]
@@ -133,8 +143,10 @@ def step_seconds(chain: Chain, stages: Stages, slowness: Mapping[int, float] | N
         tuple(map(operator.mul, seconds, factors)) for seconds in (costs.forward, costs.backward, costs.weight)
     )
     costs = dataclasses.replace(costs, forward=forward, backward=backward, weight=weight)
-    if len(stages.ranks) * stages.microbatches > _MOST_SIMULATED and stages.kind == "auto":
-        return bounded_seconds(stages.microbatches, costs)
+    if stages.kind == "auto":
+        bound = bounded_seconds(stages.microbatches, costs)
+        if len(stages.ranks) * stages.microbatches > _MOST_SIMULATED or bound > rough_above:
+            return bound
     try:
         timeline = simulate(
             make_schedule(stages.kind, len(stages.order), stages.microbatches, costs, stages.warmup), costs

@@ -60,7 +60,7 @@ class PipelineEstimator(Estimator):
         counts = microbatch_counts(fewest, 1 if demands.splitting == "coupled" else rows, size)
         counts = [options.microbatches] if options.microbatches else counts
         wanted = Stages(options.schedule, tuple(range(size)), (), warmup=options.warmup)
-        stages, _ = choose_stages(chain, wanted, True, True, counts)
+        stages, _ = choose_stages(chain, wanted, True, True, counts, situation.seconds_to_beat)
         staging = Staging(self._of_parameter, chain, stages, counts, True, True)
         if staging.seconds is None:
             raise Error("The activations of a microbatch don't fit beside a stage's weights.")

@@ -27,6 +27,7 @@ _LEAST_ROOM_TO_GAIN = 1.2  # A search takes seconds, so it needs a plan to beat 
 
 class SPMDEstimator(Estimator):
     doubt = 0.08
+    searches = True
 
     def __init__(self, subject: Subject) -> None:
         self._subject, sizes = subject, subject.sizes
