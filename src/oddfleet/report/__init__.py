@@ -1,1 +1,1 @@
-"""Recording a run."""
+"""Recording a run, and drawing it."""

@@ -1,18 +1,22 @@
 """What a trainer records of itself, if it has a run folder."""
 
-import contextlib
 import os
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from oddfleet.comm.group import Group
 from oddfleet.report.ledger import Account, Ledger
+from oddfleet.report.page.document import draw_report
+from oddfleet.report.run import METRICS, REPORT
 from oddfleet.report.run_folder import RunFolder
 from oddfleet.spec.fleet import Fleet
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import Evaluation, StepResult
 from oddfleet.spec.shares import Split
+from oddfleet.spec.stored import write_whole
 from oddfleet.spec.tally import Tally
 
 _SUMMARY_STEPS = 100
@@ -32,6 +36,7 @@ class Recorder:
         self._folder = RunFolder(Path(run_dir)) if run_dir is not None and group.rank == 0 else None
         self._wanted = group.exchange("the run folder", run_dir is not None)[0]
         self._open = self._probed = False
+        self._finish: Callable[[], object] | None = None
 
     def begin(self, run_id: str, steps: int) -> None:
         """Before anything that may be recorded, so that a folder of another run stops it before any update."""
@@ -39,6 +44,8 @@ class Recorder:
             return
         if self._folder:
             self._folder.open(run_id, steps)
+            # Also when the trainer is dropped, or the process ends, without `close`.
+            self._finish = self._finish or weakref.finalize(self, _finish, self._folder, os.getpid())
         if not self._probed:
             fleet = self._fleet()
             if self._folder:
@@ -76,9 +83,8 @@ class Recorder:
             self._folder.write_timings()
 
     def close(self) -> None:
-        if self._folder:
-            with contextlib.suppress(OSError):  # It may have been removed, and closing must not hide another error.
-                self._folder.write_timings()
+        if self._finish:
+            self._finish()
 
     def _news(self, latest: Plan, split: Split) -> dict[str, Any]:
         """What only some lines hold."""
@@ -94,3 +100,12 @@ class Recorder:
         if entry := self._ledger.entry():
             news["ranks"] = entry
         return news
+
+
+def _finish(folder: RunFolder, process: int) -> None:
+    """It never raises, since that would fail a run that has trained well, or hide the error of one that hasn't."""
+    try:
+        if os.getpid() == process and (folder.path / METRICS).exists():  # Not in a fork, such as a loader's worker.
+            write_whole(folder.path / REPORT, draw_report([folder.finish()]))
+    except Exception as error:
+        print(f"oddfleet could not write {folder.path / REPORT}: {error}. Try `oddfleet report`.", file=sys.stderr)

@@ -2,11 +2,11 @@
 
 import json
 import math
-import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oddfleet.report.history import History
+from oddfleet.report.run import METRICS, Identity, Run, name_of, read_run, read_settings
 from oddfleet.report.timings import Timings
 from oddfleet.spec import stored
 from oddfleet.spec.errors import Error
@@ -14,24 +14,18 @@ from oddfleet.spec.fleet import Fleet
 from oddfleet.spec.plan import Plan, plan_to_json
 
 
-@dataclass(frozen=True)
-class _Run:
-    """The folder's owner. Its version is also that of `metrics.jsonl`."""
-
-    id: str
-
-
 class RunFolder:
     """The main rank's. Nothing is written until `open`, by when a checkpoint may have said which run this is."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._metrics = path / "metrics.jsonl"
+        self.path = path.absolute()  # The user may change the directory before the run ends.
+        self._name, self._metrics = str(path), self.path / METRICS
         self._last: dict[str, Any] | None = None
         self._last_offset = self._end = 0
         self._has_later_lines = False
         self._plan: Plan | None = None
-        self._timings = Timings()
+        self._fleet: Fleet | None = None
+        self._timings, self._history = Timings(), History()
         try:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -39,17 +33,17 @@ class RunFolder:
 
     def open(self, run_id: str, steps: int) -> None:
         """Take a new folder, or go on in this run's own. Lines that follow `steps` stay until a new step is taken."""
-        owner = self._path / "run.json"
+        owner = self.path / "run.json"
         if not owner.exists() and not self._metrics.exists():
             with owner.open("x") as file:
-                file.write(stored.to_json(_Run(run_id), "run", 1))
-        elif not owner.exists() or stored.from_json(_Run, owner.read_bytes(), "run", 1, str(owner)).id != run_id:
+                file.write(stored.to_json(Identity(run_id), "run", 1))
+        elif not owner.exists() or stored.from_json(Identity, owner.read_bytes(), "run", 1, str(owner)).id != run_id:
             raise Error(
-                f"{self._path} holds another run. Choose a new folder, or load one of that run's checkpoints before "
+                f"{self._name} holds another run. Choose a new folder, or load one of that run's checkpoints before "
                 "the first step, to continue it."
             )
         self._last, self._last_offset, self._end = None, 0, 0
-        self._timings = Timings()
+        self._timings, self._history = Timings(), History()
         self._metrics.touch()
         with self._metrics.open("rb") as file:
             for line in file:
@@ -57,25 +51,29 @@ class RunFolder:
                     break
                 self._last, self._last_offset, self._end = record, self._end, self._end + len(line)
                 self._timings.add(record)
+                self._history.add(record)
         self._has_later_lines = self._metrics.stat().st_size > self._end
 
     def write_fleet(self, fleet: Fleet) -> None:
-        replace_file(self._path / "fleet.json", fleet.to_json())
+        stored.write_whole(self.path / "fleet.json", fleet.to_json())
+        self._fleet = fleet
 
     def write_plan(self, plan: Plan) -> None:
-        if self._plan is None or (plan.shares, plan.details) != (self._plan.shares, self._plan.details):
-            replace_file(self._path / "plan.json", plan_to_json(plan))
+        """Unless only its prediction has moved, which that does in every step."""
+        if self._plan is None or _choices(plan) != _choices(self._plan):
+            stored.write_whole(self.path / "plan.json", plan_to_json(plan))
             self._plan = plan
 
     def write_timings(self) -> None:
         if self._timings.phases and not self._has_later_lines:
-            replace_file(self._path / "timings.json", self._timings.to_json())
+            stored.write_whole(self.path / "timings.json", self._timings.to_json())
 
     def add_line(self, record: dict[str, Any]) -> None:
         if self._has_later_lines and self._last is not None:
             self._write_last()  # With what was added to it meanwhile.
         self._has_later_lines = False
         self._timings.add(record)
+        self._history.add(record)
         self._last, self._last_offset = record, self._end
         self._write_last()
 
@@ -83,8 +81,16 @@ class RunFolder:
         if self._last is None or self._last["step"] != step:
             self._last, self._last_offset = {"step": step}, self._end
         self._last |= fields
+        self._history.add({"step": step, **fields})
         if not self._has_later_lines:
             self._write_last()
+
+    def finish(self) -> Run:
+        """The run from memory, unless the files say more: after a load went back, or if another trainer has gone on."""
+        if self._plan is None or self._has_later_lines or self._metrics.stat().st_size != self._end:
+            return read_run(self.path)
+        self.write_timings()
+        return Run(name_of(self.path), self._history, self._plan, self._fleet, read_settings(self.path))
 
     def _write_last(self) -> None:
         with self._metrics.open("r+b") as file:
@@ -93,14 +99,11 @@ class RunFolder:
             self._end = file.truncate()
 
 
-def replace_file(path: Path, text: str) -> None:
-    """A kill leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+replace_file = stored.write_whole
+
+
+def _choices(plan: Plan) -> tuple[object, ...]:
+    return plan.layout, plan.options, plan.shares, plan.details, plan.notes, plan.alternatives, bool(plan.decisions)
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:

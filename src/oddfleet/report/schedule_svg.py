@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from html import escape
 
 from oddfleet.report.schedule_text import colour_of, legend, letter_of, shortest_pass
+from oddfleet.report.ticks import round_ticks
 from oddfleet.spec.schedule.simulate import Pass, Timeline
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 72, 28, 44, 56
@@ -31,7 +32,7 @@ def draw_svg(timeline: Timeline, title: str) -> str:
         parts.append(f'<rect x="{_LEFT}" y="{top}" width="{plot:.1f}" height="{_BOX}" fill="#eee"/>')
         for each in passes:
             parts += _box(each, letter_of(each, devices), top, scale)
-    for time in _ticks(timeline.seconds, plot / 90):
+    for time in round_ticks(timeline.seconds, plot / 90):
         x = _LEFT + time * scale
         parts.append(f'<path d="M{x:.1f} {axis - 2}v5" stroke="#666"/>')
         parts.append(_text(x, axis + 16, f"{time:g}", 'text-anchor="middle" fill="#666"'))
@@ -53,10 +54,3 @@ def _box(each: Pass, letter: str, top: int, scale: float) -> Iterator[str]:
     labels = [label for label in (f"{letter}{microbatch}", letter) if len(label) * _LETTER + 3 <= width]
     if labels:
         yield _text(left + width / 2, top + 17, labels[0], 'text-anchor="middle" pointer-events="none"')
-
-
-def _ticks(end: float, most: float) -> list[float]:
-    """Round times."""
-    power = 10.0 ** math.floor(math.log10(end / most))
-    step = next(factor * power for factor in (1, 2, 5, 10) if end / (factor * power) <= most * (1 + 1e-9))
-    return [index * step for index in range(math.floor(end / step + 1e-9) + 1)]
