@@ -17,6 +17,7 @@ from oddfleet.cli.help import Command, Commands
 from oddfleet.cli.invocation import Invocation
 from oddfleet.cli.plan import plan
 from oddfleet.cli.probe import probe
+from oddfleet.cli.report import report
 from oddfleet.cli.run import run
 from oddfleet.cli.schedule import schedule
 from oddfleet.cli.train import train
@@ -32,7 +33,7 @@ _PASSES_ON_ARGUMENTS = {"allow_interspersed_args": False}
 def _build_app() -> typer.Typer:
     app = typer.Typer(cls=Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
-    for function in (train, run, export, probe, plan, schedule, bench, verify, emulate):
+    for function in (train, run, export, probe, plan, schedule, bench, verify, report, emulate):
         settings = _PASSES_ON_ARGUMENTS if function in (run, verify, emulate) else None
         app.command(cls=Command, context_settings=settings)(function)
     return app
