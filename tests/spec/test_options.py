@@ -23,7 +23,7 @@ def test_options_are_frozen():
 @pytest.mark.parametrize(
     ("parse", "value", "message"),
     [
-        (parse_layout, "data:replicas=2", "The known ones: activations"),
+        (parse_layout, "data:replicas=2", "The known ones: ranks, activations"),
         (parse_layout, oddfleet.Exact(), "The known ones: auto, data"),
         (parse_sync, None, "Unknown sync"),
         (parse_sync, "exact:bucket_mb", "takes a number, above 0"),
