@@ -56,4 +56,5 @@ def both_clocks(run: Callable[[], object], device: torch.device) -> tuple[float,
     start, own_start = time.perf_counter(), own_clock()
     run()
     synchronize(device)
-    return time.perf_counter() - start, own_clock() - own_start
+    own_seconds = own_clock() - own_start  # First: a scheduler tends to take the core away in this very call.
+    return time.perf_counter() - start, own_seconds
