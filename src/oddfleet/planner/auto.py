@@ -44,12 +44,11 @@ class Chooser:
         """Under `data`, `present` has rehearsed this batch."""
         group, is_whole = self._group, isinstance(present.options, Data)
         require_same_batch(group, group.exchange("the first batch", fingerprint(group, batch)), "at the first step")
-        rooms = self._rooms()
         witness = [present.sidelines.tell("the link", present.planner.transfer_seconds), *present.planner.paces]
         self._key = self._key_of(present, batch) if is_whole else None
         entry = self._key and self._cache.get(_KIND, self._key)
-        if not all(group.exchange("the cached plan", self._still_holds(entry, witness, rooms, batch))):
-            entry = self._weigh(present, batch, rooms)
+        if not all(group.exchange("the cached plan", self._still_holds(entry, witness, self._rooms(), batch))):
+            entry = self._weigh(present, batch)
             if self._key and entry:
                 self._cache.put(_KIND, self._key, entry | {"witness": witness})
         free_caches(group.device)
@@ -63,7 +62,7 @@ class Chooser:
         if self._key:
             self._cache.put(_KIND, self._key, None)
 
-    def _weigh(self, present: Arrangement, batch: Batch, rooms: Sequence[Room]) -> dict[str, Any] | None:
+    def _weigh(self, present: Arrangement, batch: Batch) -> dict[str, Any] | None:
         """None where `data` should go on, though nothing seems to fit: the estimates may be too careful."""
         means, group = self._means, self._group
         fleet, sizes = means.instruments.fleet(), means.holdings.sizes()
@@ -72,7 +71,7 @@ class Chooser:
         paces = self._paces(present, batch, fleet, survey) if isinstance(present.options, Data) else None
         if survey.is_guess and present.planner.row_bytes:
             survey.demands = dataclasses.replace(survey.demands, row_bytes={"keep": present.planner.row_bytes})
-        entry = None
+        rooms, entry = self._rooms(), None  # Only now have the process's libraries taken what they keep.
         if group.rank == 0:
             settings = means.settings
             wishes = Wishes(settings.layout, settings.sync, settings.microbatch_size, rooms, sizes.cut == "none")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from oddfleet.layouts.choose import NAMES
 from oddfleet.planner.crews import crews
-from oddfleet.planner.explain import Weighed, explain, first_sentence, nothing_fits
+from oddfleet.planner.explain import USABLE, Weighed, explain, first_sentence, nothing_fits
 from oddfleet.planner.paces import counted_pace, is_gpu
 from oddfleet.planner.survey import Survey
 from oddfleet.spec.budget import Room
@@ -25,7 +25,6 @@ from oddfleet.spec.parse import parse_layout
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.syncs import Exact, PowerSGD, SyncOptions
 
-_USABLE = 0.9  # Of a device's memory. The rest is for fragmentation.
 _PROCESS_BYTES = 400_000_000  # For Python and torch, or for a GPU's context.
 _STRAGGLING = 0.06  # Ranks that wait for each other go at the pace of whichever is slow at the moment.
 _WITHOUT_MAIN = 0.06  # Among ranks that are much alike, the main one should have the model.
@@ -76,7 +75,7 @@ class _Weighing:
         self._fleet, self._survey, self._wishes, self._network = fleet, survey, wishes, Network.of(fleet)
         self._paces = paces or [counted_pace(survey.demands, device) for device in fleet.devices]
         self._timed_with = wishes.layout.activations if paces else "keep"
-        self._room_bytes = [_USABLE * (room.budget_bytes - room.overhead_bytes) for room in self.rooms]
+        self._room_bytes = [USABLE * (room.budget_bytes - room.overhead_bytes) for room in self.rooms]
 
     def weigh(self, name: str) -> None:
         try:

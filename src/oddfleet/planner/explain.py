@@ -13,6 +13,7 @@ from oddfleet.spec.options import LayoutOptions
 from oddfleet.spec.plan import Alternative, ModelMark, Plan
 from oddfleet.spec.text import format_bytes, format_names, format_seconds
 
+USABLE = 0.9  # Of a device's memory. The rest is lost to fragmentation.
 _MOSTLY_WAITING = 0.25
 _WORTH_COMPRESSING = 1.25
 
@@ -66,7 +67,7 @@ def explain(
         devices=tuple(f"{device.device} on {device.host}" for device in fleet.devices),
         hardware=tuple(device.name for device in fleet.devices),
         details=best.estimate.details,
-        predicted_bytes=tuple(round(peak + room.overhead_bytes) for peak, room in zip(peaks, rooms, strict=True)),
+        predicted_bytes=tuple(int(peak / USABLE + r.overhead_bytes) for peak, r in zip(peaks, rooms, strict=True)),
         bottleneck=_bottleneck(best),
         notes=tuple(_notes(best, found, size, compressed)),
         alternatives=(*(_runner_up(each, best, size) for each in _runners_up(best, found, size)), *passed_over),

@@ -1,6 +1,7 @@
 """Timing the user's own loss and optimizer on each rank, well enough to compare layouts by."""
 
 import functools
+import time
 from typing import NamedTuple
 
 import numpy
@@ -16,9 +17,10 @@ from oddfleet.probe.rehearsal import run_undone
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.loss import Objective
 
-_ROUNDS = 3
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 8
+_ENOUGH_SECONDS = 4  # A core's speed can be off by half for a second or two.
 _PASS_SECONDS = 0.8  # Of the longer pass of a round.
-_MOST_UPDATED = 1 << 24  # Elements.
+_MOST_UPDATED = 1 << 23  # Elements. From about there on, a CPU's temporaries cost page faults.
 
 
 class Guess(NamedTuple):
@@ -45,8 +47,14 @@ def time_rank(
     """All ranks call it. None where the loss didn't run in the rehearsal."""
     many = max(2, min(guess.most_rows, batch.rows // group.size, int(_PASS_SECONDS / (guess.row_seconds or 1))))
     counts, rounds = [max(2, many // 6), many] if many >= 6 else [many], []
-    for _ in range(_ROUNDS):
-        group.exchange("a timed pass")  # Ranks that share cores must be timed at the same moment.
+    start = time.perf_counter()
+    for done in range(_MOST_ROUNDS):
+        # Ranks that share cores must be timed at the same moment.
+        if (
+            max(group.exchange("a timed pass", time.perf_counter() - start)) > _ENOUGH_SECONDS
+            and done >= _FEWEST_ROUNDS
+        ):
+            break
         if guess.row_seconds and many <= min(guess.most_rows, len(batch.held)):
             passes = (functools.partial(run_undone, objective, batch, batch.held[:n], holdings) for n in counts)
             rounds.append([both_clocks(run, objective.device) for run in passes])

@@ -114,6 +114,10 @@ class Situation:
     def row_bytes(self) -> float:
         return self.demands.row_bytes[self.activations]
 
+    def replica_rooms(self, size: int) -> list[float]:
+        """For each place in a replica, less the temporary of an update or of a weight's gradient."""
+        return [min(self.room_bytes[place::size]) - self.demands.largest_bytes for place in range(size)]
+
     @property
     def least_seconds(self) -> float:
         """With all work split perfectly, and links that cost nothing."""

@@ -85,7 +85,7 @@ class PipelineEstimator(Estimator):
             normalise(staging.work_shares * replicas),
             seconds + syncing.exposed_seconds(seconds),
             [busy[rank % size] + own for rank, own in enumerate(besides)],
-            peak_bytes(chain, stages) * replicas,
+            [each + demands.largest_bytes for each in peak_bytes(chain, stages)] * replicas,
             "the pipeline's bubble and its transfers",
             in_parts=stages.microbatches > 1 or replicas > 1,
             decided=decided_options(stages),
@@ -107,7 +107,7 @@ class PipelineEstimator(Estimator):
             [size_bytes and rows * size_bytes for size_bytes in self._crossing],
             network.latency_seconds.tolist(),
             network.bytes_per_second.tolist(),
-            [min(situation.room_bytes[place::size]) for place in range(size)],
+            situation.replica_rooms(size),
         )
 
     def _count(self, activations: Activations) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:

@@ -82,7 +82,7 @@ class SPMDEstimator(Estimator):
             normalise(loads.tolist() * replicas),
             seconds + max(syncing.own_seconds) + syncing.exposed_seconds(seconds),
             ((passes * loads + updates) / numpy.array(figures.flops_per_second)).tolist() * replicas,
-            found.memory_bytes * replicas,
+            [each + demands.largest_bytes for each in found.memory_bytes] * replicas,
             "the program's collectives",
             in_parts=passes > 1,
         )
@@ -99,7 +99,7 @@ class SPMDEstimator(Estimator):
         dealing = Collective("all_to_all", 2 * network.lap_seconds, 1 / seconds_per_byte)
         collectives = {name: dataclasses.replace(dealing, name=name) for name in ("all_to_all", *UNEVEN_COLLECTIVES)}
         collectives["all_reduce"] = Collective("all_reduce", 4 * network.lap_seconds, 0.5 / seconds_per_byte)
-        rooms = tuple(min(situation.room_bytes[place::size]) for place in range(size))
+        rooms = tuple(situation.replica_rooms(size))
         return Figures(speeds, rooms, collectives, hidden_seconds=work * (1 - demands.forward_part) / sum(speeds))
 
 
