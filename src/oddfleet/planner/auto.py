@@ -9,7 +9,7 @@ from oddfleet.planner.arrangement import Arrangement, Means
 from oddfleet.planner.choice import Wishes, best_of
 from oddfleet.planner.explain import NothingFits
 from oddfleet.planner.identity import mark_of
-from oddfleet.planner.paces import timed_paces
+from oddfleet.planner.paces import counted_pace, timed_paces
 from oddfleet.planner.survey import Survey, survey_model
 from oddfleet.probe.cache import Cache
 from oddfleet.probe.paces import Guess, Timing, time_rank
@@ -88,7 +88,9 @@ class Chooser:
     def _paces(self, present: Arrangement, batch: Batch, fleet: Fleet, survey: Survey) -> list[Pace]:
         """Measured where a rank can run the model. The others' follow from their devices' figures."""
         means, group, context = self._means, self._group, present.context
-        guess = Guess(present.planner.paces[group.rank], context.limit.rows(batch))
+        counted = counted_pace(survey.demands, fleet.devices[group.rank])
+        pass_rows = 0 if survey.is_guess else counted.pass_seconds / counted.row_seconds
+        guess = Guess(present.planner.paces[group.rank], context.limit.rows(batch), pass_rows)
         mine = time_rank(group, context.objective, batch, means.holdings, means.update.optimizers[0], guess)
         timings = [fields and Timing(*fields) for fields in group.exchange("the paces", mine)]
         return timed_paces(survey.demands, fleet.devices, timings)

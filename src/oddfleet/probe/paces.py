@@ -24,10 +24,12 @@ _MOST_UPDATED = 1 << 23  # Elements. From about there on, a CPU's temporaries co
 
 
 class Guess(NamedTuple):
-    """From the rehearsal."""
+    """From the rehearsal, and from the work that was counted."""
 
     row_seconds: float | None
     most_rows: int
+    pass_rows: float
+    """How many rows take as long as a pass itself."""
 
 
 class Timing(NamedTuple):
@@ -63,7 +65,7 @@ def time_rank(
     walls, owns = numpy.array(rounds).transpose(2, 0, 1) + 1e-7  # Each is [round, count].
     # The fastest rounds give the proportions, and the usual one the pace.
     short, long, usual = owns[:, 0].min(), owns[:, -1].min(), numpy.median(owns[:, -1])
-    per_row = (long - short) / (many - counts[0]) if len(counts) > 1 else long / many
+    per_row = (long - short) / (many - counts[0]) if len(counts) > 1 else long / (many + guess.pass_rows)
     per_row = min(max(per_row, 0.1 * long / many), long / many) * usual / long
     update = _time_update(optimizer, holdings, objective.device)
     return Timing(float(per_row), float(usual - many * per_row), update, float(walls.sum() / owns.sum()))

@@ -6,6 +6,7 @@ Buffers are put back and gradients dropped. The caller keeps the random generato
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -32,7 +33,7 @@ from oddfleet.spec.profile import Profile, Rehearsal
 T = TypeVar("T")
 
 _FIRST_ROWS = 2  # The fewest that BatchNorm takes.
-_LONG_ENOUGH_SECONDS = 0.15
+_LONG_ENOUGH_SECONDS, _TOO_LONG_SECONDS = 0.15, 1
 _PEAK_OVER_SAVED = 1.5  # Backward needs room for its temporaries, beside the tensors that forward saved.
 
 
@@ -65,12 +66,14 @@ def rehearse(
         # Few rows overstate a row's time, most of all on a GPU. So take more, up to an even share. All ranks make
         # the same number of passes, for the sake of a loss with collectives of its own.
         wanted, most, more = _FIRST_ROWS, max(_FIRST_ROWS, batch.rows // group.size), group.size > 1
+        before = math.inf
         while more:
             timed = profile and _if_possible(functools.partial(time_of, wanted), batch, limit, objective.device)
             if timed:
                 seconds_per_row = timed[1] / timed[0] / limit.growth(batch)
-            too_short = bool(timed and timed[1] < _LONG_ENOUGH_SECONDS and timed[0] == wanted < most)
-            wanted = min(most, 4 * wanted) if too_short else wanted
+            too_short = bool(timed and not _shows_rows(timed[1], before) and timed[0] == wanted < most)
+            if timed and too_short:
+                wanted, before = min(most, 4 * wanted), timed[1]
             more = any(group.exchange("a timed rehearsal", too_short))
     return Rehearsal(profile, seconds_per_row, bytes_per_row)
 
@@ -79,6 +82,11 @@ def run_undone(objective: Objective, batch: Batch, rows: range, holdings: Holdin
     """A pass that leaves no trace."""
     with _alone(objective), _undone(objective, rows, holdings.trained()):
         backward(objective(batch, rows).mean, 1)
+
+
+def _shows_rows(seconds: float, before: float) -> bool:
+    """Weights cost a pass the same for any rows. Rows outweigh that once four times as many take twice as long."""
+    return seconds >= min(max(_LONG_ENOUGH_SECONDS, 2 * before), _TOO_LONG_SECONDS)
 
 
 def _alone(objective: Objective) -> contextlib.AbstractContextManager[None]:
