@@ -70,8 +70,10 @@ def trained(names, sync, optimizer=toy.sgd, **options):
     net = runs.model()
     options = {"layout": "data", "shares": (3, 0, 2, 1), "timeout": 20} | options
     with named(names), oddfleet.Trainer(net, optimizer(net), toy.loss, sync=sync, **options) as trainer:
-        messages = [trainer.step(toy.batch(step)).bytes_sent for step in range(4)]
-        return trainer.state_dict(), messages[-1]
+        for step in range(4):
+            trainer.step(toy.batch(step))
+        # Of the whole run: which step counts a round of a travelling fragment depends on when the one before it ends.
+        return trainer.state_dict(), trainer.evaluate([toy.batch()]).diagnostics["total_bytes_sent"]
 
 
 def exact_training_matches_one_process_and_repeats_itself():
