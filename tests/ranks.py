@@ -14,6 +14,7 @@ import torch
 import oddfleet
 from oddfleet.launch.store import LoopbackStore
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or an import that asks for a GPU would start CUDA in the server.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
 _SECONDS = 280  # Just short of a test's own limit, so that the rank that hangs is named.
