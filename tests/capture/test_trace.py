@@ -1,13 +1,16 @@
 """A graph, run whole, gives the loss and the gradients that the loss itself gives."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import oddfleet
+from oddfleet.capture import functions
 from oddfleet.capture.replay import Replay
 from oddfleet.capture.trace import capture
 from oddfleet.rows.batch import read_batch
@@ -70,6 +73,52 @@ class Reversal(torch.autograd.Function):
 reverse = Reversal.apply
 
 
+class Inherited(Reversal):
+    pass
+
+
+class Halved(Reversal):
+    @classmethod
+    def apply(cls, x):
+        return super().apply(x / 2, 0.5)
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(x, weight, slope=3.0):
+        return x.mul_(2), reverse(weight, 1.0)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_dirty(inputs[0])
+        ctx.save_for_backward(inputs[1])
+        ctx.slope = inputs[2]
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * ctx.slope, second * ctx.saved_tensors[0], None
+
+
+def doubled(model, batch, **options):
+    output = model(batch[0])
+    _, bias = Doubling.apply(output, model[2].bias, **options)
+    return F.mse_loss(output + bias, batch[1])
+
+
+@torch.library.custom_op("oddfleet_tests::steep", mutates_args=())
+def steep(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+steep.register_fake(torch.empty_like)
+steep.register_autograd(lambda _, gradient: gradient * 5)
+
+
+def passed_through(model, batch):
+    hidden, bias = checkpoint(lambda *given: given, model[0](batch[0]), model[0].bias, use_reentrant=True)
+    return model[2](hidden * bias).mean()
+
+
 def filled_in_place(model, batch):
     out = torch.zeros(len(batch[0]), 4, dtype=torch.float64)
     left = out[:, :2]
@@ -92,6 +141,15 @@ def without_gradient(model, batch):
 
 LOSSES = {
     "an autograd function": lambda m, b: F.mse_loss(m[2](reverse(m[1](m[0](b[0])), 0.5)), b[1]),
+    "one that inherits": lambda m, b: Inherited.apply(m(b[0]), 2.0).exp().mean() + reverse(m(b[0]), 3.0).mean(),
+    "one with its own apply": lambda m, b: F.mse_loss(Halved.apply(m(b[0])), b[1]),
+    "one in place, with setup_context": doubled,
+    "one with a keyword": lambda m, b: doubled(m, b, slope=7.0),
+    "one in a checkpoint": lambda m, b: checkpoint(doubled, m, b, use_reentrant=False),
+    "one that decides a branch": lambda m, b: m(b[0]).mean() * (2 if reverse(b[1], 1.0).sum() > 0 else 3),
+    "a forward that is merely called": lambda m, b: Reversal.forward(SimpleNamespace(), m(b[0]), 2.0).mean(),
+    "a custom operator": lambda m, b: F.mse_loss(steep(m(b[0])), b[1]),
+    "a checkpoint that returns its arguments": passed_through,
     "writes in place": filled_in_place,
     "a hook": hooked,
     "no_grad, detach and .data": without_gradient,
@@ -105,6 +163,12 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_what_losses_do(name):
     assert_same(toy.model(), LOSSES[name], toy.batch())
+
+
+def test_a_torch_that_hides_its_autograd_functions_is_refused(monkeypatch):
+    monkeypatch.setattr(functions, "BackwardCFunction", type("NeverMade", (), {}))
+    with pytest.raises(oddfleet.Error, match=r"under torch 2.*data or sharded"):
+        captured(toy.model(), toy.loss, toy.batch())
 
 
 def test_a_graph_that_read_the_rows_says_so():

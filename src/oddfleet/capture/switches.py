@@ -1,16 +1,14 @@
 """What is switched in torch while a tracer is on, so that it sees all that matters and nothing twice."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils import checkpoint
 
+from oddfleet.capture.functions import showing_functions
 from oddfleet.capture.tracer import Tracer
 
 
@@ -33,26 +31,12 @@ def tracing(tracer: Tracer, model: nn.Module, autocast_device: torch.device | No
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        # Beneath `Function.apply`, since users keep references to that.
-        _SingleLevelFunction.apply = classmethod(functools.partial(_apply, tracer))  # type: ignore[attr-defined]
-        stack.callback(delattr, _SingleLevelFunction, "apply")
         if autocast_device is not None:
             stack.enter_context(_NoteAutocast(tracer, autocast_device.type))
         stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
         stack.enter_context(tracer)
+        stack.enter_context(showing_functions(tracer))
         yield
-
-
-def _apply(tracer: Tracer, cls: Any, *args: Any) -> Any:
-    original = super(_SingleLevelFunction, cls).apply
-    if cls is checkpoint.CheckpointFunction:
-        function, _, *inputs = args
-        outer, tracer.reentrant = tracer.reentrant, tracer.reentrant or object()
-        try:
-            return function(*inputs)
-        finally:
-            tracer.reentrant = outer
-    return original(*args) if cls.__module__ == checkpoint.__name__ else tracer.function(cls.apply, original, args)
 
 
 class _NoteAutocast(TorchFunctionMode):

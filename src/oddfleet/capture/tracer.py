@@ -96,11 +96,11 @@ class Tracer(TorchDispatchMode):
         given = tensors_in([args, list(kwargs.values())] if kwargs else args)
         return self._record(node, answer, given)
 
-    def function(self, apply: Callable[..., Any], run: Callable[..., Any], args: Any) -> Any:
-        """An autograd function is one node, since its backward is its own. `run` shows what it gives."""
+    def function(self, apply: Callable[..., Any], args: Any, forward: Callable[[], Any]) -> Any:
+        """An autograd function is one node, since its backward is its own. `forward` shows what it gives."""
         node, first = self._node(apply, args, {}), len(self.nodes)
         with torch.no_grad():
-            result = run(*args)
+            result = forward()
         inner, storages = self.nodes[first:], {value.storage: value for value in node.inputs}
         del self.nodes[first:]
         if any(v.storage.source and v.storage.weighted and v.storage not in storages for n in inner for v in n.inputs):
