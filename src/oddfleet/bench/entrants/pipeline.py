@@ -49,6 +49,8 @@ class Pipeline(Peer):
             for module, index in zip(self._modules, self._places, strict=True)
         ]
         for runner in runners:
+            if arena.device.type == "cpu":  # Only NCCL needs this warm-up. In torch 2.11's, a rank sends to itself.
+                runner._get_init_p2p_neighbors_ops = list
             watch.count_calls_as("forward", runner, "forward_one_chunk")
             watch.count_calls_as("backward", runner, "backward_one_chunk")
             watch.count_calls_as("backward", runner, "backward_weight_one_chunk")
@@ -61,7 +63,7 @@ class Pipeline(Peer):
         super().__init__(arena, nn.ModuleList(stages), watch, sent)
 
     def passes(self, batch: Batch) -> None:
-        inputs, targets = (tensor[self._rows].to(self.arena.device) for tensor in batch)
+        inputs, targets = (tensor[self._rows].contiguous().to(self.arena.device) for tensor in batch)
         given = [inputs] if 0 in self._places else []
         # What is neither a pass nor the loss is the schedule's waiting for its transfers.
         with self.watch.during("wait"), contextlib.ExitStack() as stack:
