@@ -50,7 +50,8 @@ def vit():
 
 
 def checkpointed(model, reentrant=False):
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
     model.config.use_cache = False
     return model
 

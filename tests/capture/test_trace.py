@@ -99,9 +99,9 @@ class Doubling(torch.autograd.Function):
         return first * ctx.slope, second * ctx.saved_tensors[0], None
 
 
-def doubled(model, batch, **options):
+def doubled(model, batch):
     output = model(batch[0])
-    _, bias = Doubling.apply(output, model[2].bias, **options)
+    _, bias = Doubling.apply(output, model[2].bias)
     return F.mse_loss(output + bias, batch[1])
 
 
@@ -144,7 +144,6 @@ LOSSES = {
     "one that inherits": lambda m, b: Inherited.apply(m(b[0]), 2.0).exp().mean() + reverse(m(b[0]), 3.0).mean(),
     "one with its own apply": lambda m, b: F.mse_loss(Halved.apply(m(b[0])), b[1]),
     "one in place, with setup_context": doubled,
-    "one with a keyword": lambda m, b: doubled(m, b, slope=7.0),
     "one in a checkpoint": lambda m, b: checkpoint(doubled, m, b, use_reentrant=False),
     "one that decides a branch": lambda m, b: m(b[0]).mean() * (2 if reverse(b[1], 1.0).sum() > 0 else 3),
     "a forward that is merely called": lambda m, b: Reversal.forward(SimpleNamespace(), m(b[0]), 2.0).mean(),

@@ -147,6 +147,7 @@ def with_oddfleet(fleet, job, optimizer):
     options = {"layout": fleet.layout, "shares": shares, "scheduler": scheduler, **job.options}
     with oddfleet.Trainer(model, optimizers, job.loss, **options) as trainer, warnings.catch_warnings():
         warnings.filterwarnings("error", module="oddfleet|tests")
+        warnings.filterwarnings("ignore", "Sparse invariant checks")  # torch 2.11 says so even to those who opt out.
 
         def step(index, batch):
             if changing:
