@@ -194,4 +194,6 @@ def test_ranks_with_no_shared_disk_stop_for_a_signal_to_one_and_resume_exactly(s
     assert train("--resume", "--out", "a", "--steps", steps) == [0, 0]
     assert train(*flags, "--steps", steps) == [0, 0]
     assert losses(hosts[0] / "a") == losses(next((hosts[0] / "runs").iterdir()))
-    assert all("checkpoints" in path.parts for path in hosts[1].rglob("*.*"))  # It keeps copies, and no records.
+    kept = [path.relative_to(hosts[1]) for path in hosts[1].rglob("*") if path.is_file()]
+    assert kept
+    assert all("checkpoints" in path.parts for path in kept)  # Copies, and no records.
