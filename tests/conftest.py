@@ -20,6 +20,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
 
 
+def pytest_make_parametrize_id(val):
+    """Bytes may differ between workers, and ids must not."""
+    return "bytes" if isinstance(val, bytes) else None
+
+
 def pytest_collection_finish():
     gc.freeze()  # What is imported by now would make every collection slow.
 

@@ -104,7 +104,7 @@ def test_another_field_can_hold_the_text(tmp_path):
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: the row has 3 cells"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: a quoted cell"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )
 def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, name, content, message):
     with pytest.raises(Error, match=message):
