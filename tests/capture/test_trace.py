@@ -99,9 +99,9 @@ class Doubling(torch.autograd.Function):
         return first * ctx.slope, second * ctx.saved_tensors[0], None
 
 
-def doubled(model, batch):
+def doubled(model, batch, **options):
     output = model(batch[0])
-    _, bias = Doubling.apply(output, model[2].bias)
+    _, bias = Doubling.apply(output, model[2].bias, **options)
     return F.mse_loss(output + bias, batch[1])
 
 
@@ -162,6 +162,19 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_what_losses_do(name):
     assert_same(toy.model(), LOSSES[name], toy.batch())
+
+
+def test_an_autograd_function_with_a_keyword():
+    def loss(model, batch):
+        return doubled(model, batch, slope=7.0)
+
+    try:
+        loss(toy.model(), toy.batch())
+    except TypeError as error:
+        if "keyword" not in str(error):
+            raise
+        pytest.skip("this torch's autograd functions take no keywords")
+    assert_same(toy.model(), loss, toy.batch())
 
 
 def test_a_torch_that_hides_its_autograd_functions_is_refused(monkeypatch):
