@@ -15,7 +15,7 @@ from torch.distributed import Work
 
 from oddfleet.comm.group import BACKGROUND, BLOCKING, Group
 from oddfleet.comm.raw import as_bytes, dtype_name, dtype_named, from_bytes, host_bytes
-from oddfleet.spec.errors import Error
+from oddfleet.spec.errors import MismatchError
 
 _INLINE_BYTES = 40_000  # Up to here a tensor rides with its header, which any socket's buffer holds.
 
@@ -100,11 +100,13 @@ def require_same(group: Group, topic: str, facts: Mapping[str, str], advice: str
     if group.size == 1 or len(set(group.exchange(topic, zlib.crc32(json.dumps(facts).encode())))) == 1:
         return
     first, *others = group.exchange(f"the differences in {topic}", facts)
+    odd = [rank for rank, theirs in enumerate(others, start=1) if list(theirs.items()) != list(first.items())]
     for rank, theirs in enumerate(others, start=1):
         for name in {**first, **theirs}:
             if first.get(name) != theirs.get(name):
-                raise Error(
+                raise MismatchError(
                     f"The ranks differ in {topic}: {name} is {theirs.get(name, 'missing')} on rank {group.name(rank)} "
-                    f"and {first.get(name, 'missing')} on rank {group.name(0)}. {advice}"
+                    f"and {first.get(name, 'missing')} on rank {group.name(0)}. {advice}",
+                    odd,
                 )
-    raise Error(f"The ranks have {topic} in different orders. {advice}")
+    raise MismatchError(f"The ranks have {topic} in different orders. {advice}", odd)
