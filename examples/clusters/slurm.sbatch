@@ -6,6 +6,8 @@
 #SBATCH --nodes=2-4
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# All of each node's memory, which --exclusive alone doesn't grant.
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 # The job outlives a node that fails. A pre-empted one starts again, and resumes, since it keeps its id.
 #SBATCH --no-kill
@@ -14,5 +16,8 @@
 # The ranks save five minutes before the time is up.
 #SBATCH --signal=TERM@300
 
+# The nodes find their secret in your home folder. If they share none, export ODDFLEET_SECRET before sbatch.
+# Tensors cross the cluster's network unencrypted, which --trusted-network allows.
 srun --no-kill --kill-on-bad-exit=0 --wait=0 \
-    oddfleet train --nodes "2:$SLURM_JOB_NUM_NODES" --join "./rendezvous-$SLURM_JOB_ID" --out "runs/$SLURM_JOB_ID" "$@"
+    oddfleet train --nodes "2:$SLURM_JOB_NUM_NODES" --join "./rendezvous-$SLURM_JOB_ID" --trusted-network \
+    --out "runs/$SLURM_JOB_ID" "$@"

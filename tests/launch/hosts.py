@@ -17,7 +17,8 @@ from oddfleet.launch.warden import start_warden
 RAY_HEAD = "10.77.0.1:6379"
 _BOOT = """
 hostname "$1" && mount --bind "$2" "$3/disk" && mount --bind "$3/hosts" /etc/hosts &&
-mount --bind /dev/null /etc/resolv.conf && cd "$3/disk" && exec 2>> "$4" >&2 && shift 4 && exec "$@"
+mount --bind "$3/shm" /dev/shm && mount --bind /dev/null /etc/resolv.conf &&
+cd "$3/disk" && exec 2>> "$4" >&2 && shift 4 && exec "$@"
 """
 
 
@@ -28,12 +29,15 @@ class Hosts:
         self.shared, home = root / "shared", root / "disk"
         self.shared.mkdir()
         home.mkdir()
+        (root / "shm").mkdir()  # A host that is switched off would leave its files in the real one.
         (root / "hosts").write_text(
             "127.0.0.1 localhost\n" + "".join(f"10.77.0.{n + 1} host{n}\n" for n in range(count))
         )
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1", "SHARED": str(self.shared)}
         places = dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(home)) | {"ODDFLEET_CACHE": str(home / "cache")}
-        self._env = os.environ | quiet | places | {"RAY_AUTH_TOKEN": secrets.token_hex(32)} | env
+        places["XDG_CONFIG_HOME"] = str(home / ".config")
+        keys = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "ODDFLEET_SECRET": secrets.token_hex(32)}
+        self._env = os.environ | quiet | places | keys | env
         self._logs = {}
         for host in range(count):
             self.disk(host).mkdir()
@@ -43,10 +47,12 @@ class Hosts:
         return self.root / f"disk{host}"
 
     def start(self, host, *command, **env):
+        """A variable that is None is unset."""
         log = self.root / f"{len(self._logs):03}-host{host}.log"
         log.touch()
         boot = ["unshare", "--uts", "sh", "-c", _BOOT, "sh", f"host{host}", self.disk(host), self.root, log, *command]
-        process = self._warden.start(self._network.on_host(host, list(map(str, boot))), self._env | env)
+        variables = {name: value for name, value in (self._env | env).items() if value is not None}
+        process = self._warden.start(self._network.on_host(host, list(map(str, boot))), variables)
         self._logs[process] = log
         return process
 
@@ -54,7 +60,7 @@ class Hosts:
         # Without this file, Ray's head asks the network which cloud it is in, even with its reports off.
         (self.disk(host) / "ray_bootstrap_config.yaml").write_text("{}")
         # Ray looks up its route to this address to learn its own. Here that leads back to the host itself.
-        self._ip(host, "route", "replace", "local", "8.8.8.8", "dev", "lo", "src", f"10.77.0.{host + 1}")
+        self.ip(host, "route", "replace", "local", "8.8.8.8", "dev", "lo", "src", f"10.77.0.{host + 1}")
         role = ["--address", RAY_HEAD] if host else ["--head", "--include-dashboard=false"]
         sizes = ["--num-cpus", cpus, "--num-gpus", 0, "--object-store-memory", 80_000_000]
         ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--node-ip-address", f"10.77.0.{host + 1}"]
@@ -82,7 +88,7 @@ class Hosts:
 
     def switch_off(self, host):
         """It falls silent first, so that no peer hears a connection close. Returns what its disk held."""
-        self._ip(host, "link", "set", "eth0", "down")
+        self.ip(host, "link", "set", "eth0", "down")
         self.kill(host)
         files = [path.relative_to(self.disk(host)) for path in self.disk(host).rglob("*")]
         shutil.rmtree(self.disk(host))
@@ -90,7 +96,7 @@ class Hosts:
 
     def switch_on(self, host):
         self.disk(host).mkdir()
-        self._ip(host, "link", "set", "eth0", "up")
+        self.ip(host, "link", "set", "eth0", "up")
 
     def kill(self, host):
         while pids := subprocess.check_output([_IP, "netns", "pids", self._network.hosts[host]]).split():
@@ -99,7 +105,7 @@ class Hosts:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(int(pid), number)
 
-    def _ip(self, host, *arguments):
+    def ip(self, host, *arguments):
         subprocess.run([_IP, "-n", self._network.hosts[host], *arguments], check=True)
 
 

@@ -67,7 +67,7 @@ def soak(hosts, kills, chance):
     flags = [script, "--data", data, *SETTINGS.split()]
 
     def start(host, steps=10**6):
-        fleet = ["--nodes", "2:3", "--join", hosts.shared / "meet", "--max-restarts", 10 * kills]
+        fleet = ["--nodes", "2:3", "--join", hosts.shared / "meet", "--trusted-network", "--max-restarts", 10 * kills]
         return hosts.start(host, *ODDFLEET, "run", *fleet, *flags, "--out", "run", "--save-every", 2, "--steps", steps)
 
     launchers, reached = [start(host) for host in range(3)], 0

@@ -57,7 +57,7 @@ def start_cluster(hosts, cpus):
 
 def survive_through_join(where, victim, **env):
     with emulated_hosts(3, VICTIM=f"host{victim}", **env) as hosts:
-        line = [*ODDFLEET, "run", "--nodes", "2:3", "--join", where or hosts.shared / "meet"]
+        line = [*ODDFLEET, "run", "--trusted-network", "--nodes", "2:3", "--join", where or hosts.shared / "meet"]
         launchers = {}
 
         def start(host):
@@ -113,7 +113,8 @@ def test_training_goes_on_within_a_minute_of_losing_a_ray_node():
 def test_a_mistake_on_one_host_ends_all_with_its_cause_and_is_not_retried():
     with emulated_hosts(2, **QUICK) as hosts:
         script = write_script(hosts.shared, "print('ran')\ntime.sleep(600) if rank == 0 else 1 / 0")
-        launchers = [hosts.start(host, *ODDFLEET, "run", "--nodes", 2, "--join", "host0", script) for host in range(2)]
+        line = [*ODDFLEET, "run", "--trusted-network", "--nodes", 2, "--join", "host0", script]
+        launchers = [hosts.start(host, *line) for host in range(2)]
         hosts.finish(*launchers, status=1)
         for output in map(hosts.output, launchers):
             assert (output.count("ran\n"), output.count("ZeroDivisionError")) == (1, 1)
@@ -126,7 +127,16 @@ def test_a_spare_takes_the_place_of_a_host_that_is_stopped_though_the_first_know
         (hosts.shared / "hosts").write_text("127.0.0.1 localhost\n127.0.1.1 host0\n")
         body = "from oddfleet.comm.connect import connect\nwith connect() as group, group.call('test'): pass\n"
         body += "note(os.uname().nodename)\nwait_for('host2')"
-        line = [*ODDFLEET, "run", "--nodes", 2, "--join", "host0", write_script(hosts.shared, body)]
+        line = [
+            *ODDFLEET,
+            "run",
+            "--trusted-network",
+            "--nodes",
+            2,
+            "--join",
+            "host0",
+            write_script(hosts.shared, body),
+        ]
         debian = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts.shared / "hosts"]
         first, second = hosts.start(0, *debian, *line), hosts.start(1, *line)
         hosts.wait_until((hosts.shared / "host1").exists, first, second)
@@ -165,7 +175,7 @@ def assert_like_one_process(folder, data, steps, tmp_path):
 def test_train_resumes_on_the_others_when_started_again_after_the_rendezvous_host_is_lost(tmp_path):
     with emulated_hosts(3, **QUICK) as hosts:
         data = Path(shutil.copy(survivor.__file__, hosts.shared / "text.txt"))
-        line = tiny_train(data, "--save-every", 3, "--nodes", "2:3", "--join")
+        line = tiny_train(data, "--save-every", 3, "--trusted-network", "--nodes", "2:3", "--join")
         launchers = [hosts.start(host, *line, "host0", "--steps", 10**6) for host in range(3)]
         hosts.wait_until(lambda: saved_steps(hosts.disk(1) / "run") + saved_steps(hosts.disk(2) / "run"), *launchers)
         hosts.switch_off(0)

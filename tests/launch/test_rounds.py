@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from oddfleet.launch.cluster.parcel import pack, unpack
 from oddfleet.launch.cluster.placement import Capacity, place
-from oddfleet.launch.endpoint import Endpoint, reach, read_endpoint, shared_address
+from oddfleet.launch.endpoint import Endpoint, reach, read_endpoint
 from oddfleet.launch.failure import Failure, from_exit
-from oddfleet.launch.rounds import Limits, Referee, Report, Verdict, read_limits
+from oddfleet.launch.interfaces import shared_address
+from oddfleet.launch.rounds import Limits, Referee, Report, Round, Verdict, read_limits
 from oddfleet.launch.store import LoopbackStore
 from oddfleet.spec.errors import Error
 
@@ -22,7 +23,8 @@ def failed(failure, stopping=""):
 
 
 def referee(restarts=0):
-    return Referee(["a", "b"], Limits(1, 2, restarts=2, silence_seconds=10), restarts)
+    round_ = Round("run", 0, ["a", "b"], [["cpu"], ["cpu"]], "127.0.0.1", 1)
+    return Referee(round_, Limits(1, 2, restarts=2, silence_seconds=10), restarts)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +55,46 @@ def test_only_a_rank_that_was_killed_from_outside_is_retried(returncode, retried
 
 def test_a_call_that_one_rank_left_out_is_a_mistake():
     assert "Make every call" in referee().judge([failed(LOST_PEER), DONE], [], 0).failure.message
+
+
+def mismatch(*ranks):
+    return failed(Failure(None, 2, "Other data.", 5.0, misfits=list(ranks)))
+
+
+def judge_three(reports, number, newcomers, least=1):
+    """The second machine has ranks 1 and 2."""
+    round_ = Round("run", number, ["a", "b", "c"], [["cpu"], ["cpu", "cpu"], ["cpu"]], "127.0.0.1", 1, newcomers)
+    return Referee(round_, Limits(least, 3, restarts=0, silence_seconds=10), 0).judge(reports, [], 0)
+
+
+@pytest.mark.parametrize(
+    ("reports", "newcomers", "turned_away"),
+    [
+        ([mismatch(2)] * 3, [], [1]),
+        ([mismatch(2)] * 3, [2], [1]),
+        ([failed(LOST_PEER), mismatch(1), mismatch(3)], [], [1, 2]),
+        ([mismatch()] * 3, [2], [2]),
+        ([mismatch(0, 3)] * 3, [2], [2]),
+        ([failed(LOST_PEER), failed(LOST_PEER), failed(MISTAKE)], [1, 2], [2]),
+        ([failed(LOST_PEER), failed(LOST_PEER), failed(from_exit(3, -signal.SIGILL))], [2], [2]),
+        ([mismatch()] * 3, [], []),
+        ([mismatch(0, 3)] * 3, [], []),
+        ([failed(MISTAKE)] * 3, [2], []),
+        ([failed(LOST_PEER), failed(MISTAKE), failed(LOST_PEER)], [2], []),
+        ([DONE, DONE, failed(MISTAKE)], [2], []),
+    ],
+)
+def test_a_machine_that_does_not_match_is_turned_away_at_no_cost_in_restarts(reports, newcomers, turned_away):
+    verdict = judge_three(reports, 1, newcomers)
+    assert (verdict.turned_away, bool(verdict.reason), verdict.restarts) == (turned_away, bool(turned_away), 0)
+    assert not verdict.failure.secondary
+
+
+def test_a_run_that_a_mismatch_keeps_from_beginning_ends_and_one_that_has_begun_waits():
+    reports = [mismatch(3)] * 3
+    assert judge_three(reports, 0, [], least=3) == Verdict(failure=reports[0].failure)
+    assert judge_three(reports, 0, [], least=2).reason == "Turned away c: Other data."
+    assert judge_three(reports, 1, [2], least=3).turned_away == [2]
 
 
 def test_restarts_are_bounded():

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -41,6 +42,22 @@ MaxRestarts = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+SecretFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="The secret for --join. Default: ODDFLEET_SECRET, or one that the first machine makes.",
+        rich_help_panel=_PANEL,
+    ),
+]
+TrustedNetwork = Annotated[
+    bool,
+    typer.Option(
+        "--trusted-network",
+        help="Let --join send tensors unencrypted, outside WireGuard and Tailscale.",
+        rich_help_panel=_PANEL,
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -52,6 +69,8 @@ class FleetFlags:
     ranks: int | None
     devices: str | None
     backend: str | None
+    secret_file: Path | None
+    trusted_network: bool
 
     def __post_init__(self) -> None:
         if self.join is not None and self.ray is not None:
@@ -60,6 +79,8 @@ class FleetFlags:
             raise Error("--nodes and --max-restarts are for several machines. Add --join HOST:PORT or --ray ADDRESS.")
         if self.join is not None and self.nodes is None:
             raise Error("--join needs the least and the most machines. Add them, as in --nodes 2:4.")
+        if self.join is None and (self.secret_file is not None or self.trusted_network):
+            raise Error("--secret-file and --trusted-network are only for --join. Add it, or leave them out.")
         if self.ray is not None and self.devices is not None:
             raise Error("With --ray, each node's devices are those that `ray start` gave it. Leave --devices out.")
 
@@ -73,19 +94,20 @@ class FleetFlags:
         """Runs `program` on the fleet, and exits as it does. The `attachments` are for Ray's nodes."""
         from oddfleet.launch.cluster.driver import run_on_cluster
         from oddfleet.launch.cluster.parcel import pack
-        from oddfleet.launch.join import run_joined
+        from oddfleet.launch.join import check_access, run_joined
+        from oddfleet.launch.secret import given_secret
 
         limits = read_limits(self.nodes, self.max_restarts)
         if self.join is None:
             exit_with(
                 context, run_on_cluster(pack(program, attachments), self.ray, limits, self.ranks, self.backend)[0]
             )
-        where = read_endpoint(self.join)
         check_ranks(self.ranks)
         check_backend(self.backend)
+        access = check_access(read_endpoint(self.join), given_secret(self.secret_file), self.trusted_network)
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         try:
-            outcome = run_joined(program, self._own_devices, where, limits, self.backend)
+            outcome = run_joined(program, self._own_devices, access, limits, self.backend)
         except Error as error:
             outcome = Outcome((failure := from_exception(error)).status, failure)
         if outcome.failure:

@@ -15,10 +15,12 @@ Ranks = Annotated[
     int | None, typer.Option(metavar="N", help="Ranks to start. Default: one on every GPU, or two on the CPU.")
 ]
 Devices = Annotated[
-    str | None, typer.Option(metavar="LIST", help="Each rank's device on this machine, such as cuda:0,cuda:1,cpu.")
+    str | None,
+    typer.Option(metavar="LIST", help="Each rank's device on this machine, such as cuda:0,cuda:1,cpu, or mps."),
 ]
 Backend = Annotated[
-    str | None, typer.Option(metavar="NAME", help="gloo or nccl. Default: nccl if every rank has a GPU of its own.")
+    str | None,
+    typer.Option(metavar="NAME", help="gloo or nccl. Default: NCCL among the GPUs that can use it, else Gloo."),
 ]
 
 

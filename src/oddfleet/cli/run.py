@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from oddfleet.cli.fleet_flags import FleetFlags, Join, MaxRestarts, Nodes, Ray
+from oddfleet.cli.fleet_flags import FleetFlags, Join, MaxRestarts, Nodes, Ray, SecretFile, TrustedNetwork
 from oddfleet.cli.invocation import exit_with
 from oddfleet.cli.ranks import Backend, Devices, Ranks, join_ranks
 from oddfleet.launch.bootstrap import python_command
@@ -28,9 +28,11 @@ def run(
     ray: Ray = None,
     nodes: Nodes = None,
     max_restarts: MaxRestarts = None,
+    secret_file: SecretFile = None,
+    trusted_network: TrustedNetwork = False,
 ) -> None:
     """Start a script on the ranks of this machine, or of several."""
-    fleet = FleetFlags(join, ray, nodes, max_restarts, ranks, devices, backend)
+    fleet = FleetFlags(join, ray, nodes, max_restarts, ranks, devices, backend, secret_file, trusted_network)
     if not Path(script).is_file():
         raise Error(f"There is no file {script}. Name a Python script, as in: oddfleet run --ranks 2 train.py")
     program = [script, *(arguments or [])]

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from oddfleet.cli.display import Display, quieten_hugging_face
-from oddfleet.cli.fleet_flags import FleetFlags, Join, MaxRestarts, Nodes, Ray
+from oddfleet.cli.fleet_flags import FleetFlags, Join, MaxRestarts, Nodes, Ray, SecretFile, TrustedNetwork
 from oddfleet.cli.invocation import Json
 from oddfleet.cli.ranks import Backend, Devices, Ranks, become_rank, join_ranks
 from oddfleet.cli.settings import with_setting_flags
@@ -47,12 +47,14 @@ def train(
     ray: Ray = None,
     nodes: Nodes = None,
     max_restarts: MaxRestarts = None,
+    secret_file: SecretFile = None,
+    trusted_network: TrustedNetwork = False,
     **settings: Any,
 ) -> None:
     """Train a built-in or Hugging Face model, or compare syncs on it."""
     flags = {name: value for name, value in settings.items() if value not in (None, [])}
     request = Request(flags=flags, config_file=config, out=out, resume=resume, timeout_seconds=check_timeout(timeout))
-    fleet = FleetFlags(join, ray, nodes, max_restarts, ranks, devices, backend)
+    fleet = FleetFlags(join, ray, nodes, max_restarts, ranks, devices, backend, secret_file, trusted_network)
     if ROUND_VARIABLE in os.environ:
         out = out or Path("runs", f"fleet-{os.environ['TORCHELASTIC_RUN_ID']}")
         request = dataclasses.replace(request, out=out, round=int(os.environ[ROUND_VARIABLE]))

@@ -1,6 +1,7 @@
 """The address at which other ranks can reach this one. It comes from the routing table, so nothing is contacted."""
 
 import contextlib
+import errno
 import ipaddress
 import os
 import socket
@@ -12,6 +13,9 @@ import psutil
 from oddfleet.spec.errors import Error
 
 LOOPBACK = "127.0.0.1"
+ADDRESS_VARIABLE = "ODDFLEET_ADDRESS"
+_NO_ROUTE = (errno.ENETUNREACH, errno.ENETDOWN)
+_STOPPED_ON_THE_WAY = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.EACCES, errno.EPERM)
 
 
 class Way(NamedTuple):
@@ -40,7 +44,9 @@ def resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:
 
 
 def named_address() -> str | None:
-    """That of the interface which the user named."""
+    """The one that the launcher chose, or that of the interface which the user named."""
+    if chosen := os.environ.get(ADDRESS_VARIABLE):
+        return chosen
     names = os.environ.get("GLOO_SOCKET_IFNAME")
     return _of_interface(names.split(",")[0]) if names else None
 
@@ -71,6 +77,26 @@ def interface_of(address: str) -> str | None:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
+
+
+def is_network_fault(error: OSError) -> bool:
+    """As against a want on this machine, such as of memory or file descriptors."""
+    return isinstance(error, TimeoutError | ConnectionError) or error.errno in (*_NO_ROUTE, *_STOPPED_ON_THE_WAY)
+
+
+def explain_no_connection(error: OSError, port: int, if_closed: str) -> str:
+    """The cause, and what to do. A firewall is named only where the call went unanswered or was forbidden."""
+    if isinstance(error, ConnectionError):
+        advice = if_closed
+    elif error.errno in _NO_ROUTE:
+        advice = "Check the address, and that this machine's network or VPN is up."
+    elif is_network_fault(error):
+        advice = (
+            f"Check that the host is up, that the VPN is if there is one, and that no firewall stops TCP port {port}."
+        )
+    else:
+        advice = "The cause is on this machine, not in the network."
+    return f"{error.strerror or 'No answer'}. {advice}"
 
 
 def _of_interface(name: str) -> str:

@@ -5,6 +5,7 @@ where a socket takes microseconds. So scalars, headers and bad news travel here.
 waits for something turns `pump`.
 """
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -19,9 +20,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from oddfleet.comm.address import is_network_fault
+from oddfleet.comm.greeter import Greeter
+
 _FRAME = struct.Struct("!II")  # The lengths of a message's head and body.
 _GREETING = struct.Struct("!16sI")  # The listener's token, and the caller's rank.
-_GREETING_SECONDS = 5
 _OPENING_SECONDS = 20
 
 OPEN_PORTS = (
@@ -163,41 +166,41 @@ def open_lines(rank: int, address: str, meet: Callable[[Door], Sequence[Door]]) 
     """Connect all ranks to each other. `meet` publishes this rank's door and returns every rank's."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     sockets: dict[int, socket.socket] = {}
-    with socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN) as listener:
+    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    with listener, contextlib.closing(Greeter([listener], _GREETING.size)) as greeter:
         token = secrets.token_bytes(16)
         doors = meet(Door(address, listener.getsockname()[1], token.hex()))
         order, deadline = calling_order(doors), time.monotonic() + _OPENING_SECONDS
         called = order[: order.index(rank)]
-
-        def seconds_left() -> float:
-            return max(deadline - time.monotonic(), 0.1)
-
         try:
             for peer in called:
                 door = doors[peer]
-                sockets[peer] = socket.create_connection((door.address, door.port), seconds_left())
+                sockets[peer] = socket.create_connection((door.address, door.port), _seconds_until(deadline))
                 sockets[peer].sendall(_GREETING.pack(bytes.fromhex(door.token), rank))
             while missing := [peer for peer in order if peer != rank and peer not in sockets]:
                 peer = missing[0]
-                listener.settimeout(seconds_left())
-                caller, _ = listener.accept()
-                if (greeted := _greet(caller, token)) in missing:
-                    sockets[greeted] = caller
-                else:
-                    caller.close()
+                sockets |= _await_call(greeter, token, missing, deadline)
         except OSError as error:
             for opened in sockets.values():
                 opened.close()
+            if not is_network_fault(error):
+                raise
             reason = error.strerror or "it doesn't answer"
             raise (NoLine(rank, peer, reason) if peer in called else NoLine(peer, rank, "")) from None
     return Lines(sockets)
 
 
-def _greet(caller: socket.socket, token: bytes) -> int:
-    """The caller's rank, or -1 for a stranger."""
-    caller.settimeout(_GREETING_SECONDS)
-    try:
-        offered, rank = _GREETING.unpack(caller.recv(_GREETING.size, socket.MSG_WAITALL))
-    except (OSError, struct.error):
-        return -1
-    return int(rank) if secrets.compare_digest(offered, token) else -1
+def _await_call(greeter: Greeter, token: bytes, ranks: Sequence[int], deadline: float) -> dict[int, socket.socket]:
+    """The line of the next of these `ranks` that calls. Strangers are dropped."""
+    deadline = time.monotonic() + _seconds_until(deadline)
+    while caller := greeter.wait(deadline - time.monotonic()):
+        offered, rank = _GREETING.unpack(caller.greeting)
+        if secrets.compare_digest(offered, token) and rank in ranks:
+            return {rank: caller.socket}
+        caller.socket.close()
+    raise TimeoutError
+
+
+def _seconds_until(deadline: float) -> float:
+    """Never quite none, so that a rank that is late itself still takes the calls that are waiting."""
+    return max(deadline - time.monotonic(), 0.5)

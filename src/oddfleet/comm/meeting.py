@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from oddfleet.comm.store import Venue, patience_seconds
-from oddfleet.spec.errors import Error, PeerError
+from oddfleet.spec.errors import MismatchError, PeerError
 
 _ROUND_SECONDS = 30
 _LEAVING_SECONDS = 5
@@ -57,7 +57,7 @@ class Meeting:
         """Raise what all ranks have found, once they all have: the store may end with this process."""
         with contextlib.suppress(PeerError):
             self._round("refusal", None, _LEAVING_SECONDS)
-        raise Error(message)
+        raise MismatchError(message)
 
     def _round(self, topic: str, value: object, seconds: float) -> tuple[list[Any], list[int]]:
         """All values, or the ranks that are absent."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from oddfleet.comm.address import is_loopback, resolve
+from oddfleet.comm.address import explain_no_connection, is_loopback, resolve
 from oddfleet.spec.errors import Error, PeerError
 
 _PATIENCE_SECONDS = 40
@@ -132,13 +132,9 @@ def _knock(host: str, port: int, rank: int, timeout_seconds: float) -> str:
 def _advice(host: str, address: str, port: int, failure: OSError) -> str:
     if isinstance(failure, socket.gaierror):
         return f"The name {host} is unknown here. Give the main rank's IP address in its place."
-    if not isinstance(failure, ConnectionRefusedError):
-        return (
-            f"It doesn't answer ({failure.strerror or failure}). Check that the host is up, that the VPN is if there "
-            f"is one, and that no firewall drops TCP port {port}."
-        )
     here = f" On this machine {host} means the machine itself." if address != host and is_loopback(address) else ""
-    return (
-        f"The port is closed.{here} Check the address and port, that rank 0 has been started, and that no firewall "
-        "rejects the port. If rank 0 is just slow to start, raise `timeout`."
+    if_closed = (
+        f"The port is closed.{here} Check the address and port, and that rank 0 has been started. If it is just slow "
+        "to start, raise `timeout`."
     )
+    return explain_no_connection(failure, port, if_closed)

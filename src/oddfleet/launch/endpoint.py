@@ -1,18 +1,15 @@
-"""What `--join` names, which machine hosts it, and the address at which all machines reach the first one."""
+"""What `--join` names, which machine hosts it, and how the others reach it."""
 
-import contextlib
 import errno
 import ipaddress
 import os
 import re
 import socket
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
+from oddfleet.comm.address import explain_no_connection
 from oddfleet.spec.errors import Error
 
 DEFAULT_PORT = 29400
@@ -57,26 +54,26 @@ def family_of(address: str) -> socket.AddressFamily:
 
 def resolve(endpoint: Endpoint) -> str:
     try:
-        return str(min(socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM))[4][0])
+        address = str(min(socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM))[4][0])
     except (OSError, UnicodeError):
         raise Error(f"{socket.gethostname()} knows no host named {endpoint.host}. Give its address instead.") from None
+    if ipaddress.ip_address(address).is_unspecified:
+        raise Error(f"{endpoint.host} means every interface. Give the one address at which the others reach the host.")
+    return address
 
 
 def listen(endpoint: Endpoint) -> socket.socket | None:
-    """None if the endpoint is another machine's, or if another launcher on this one was first."""
-    address = resolve(endpoint)
-    # Debian resolves a machine's own name to loopback, which says nothing of where the others will call.
-    everywhere = is_loopback(address) and not is_loopback(endpoint.host)
+    """On one address. None if that is another machine's, or if another launcher on this one was first."""
     try:
-        where = ("" if everywhere else address, endpoint.port)
-        return socket.create_server(where, family=family_of(address), backlog=socket.SOMAXCONN)
+        where = (endpoint.host, endpoint.port)
+        return socket.create_server(where, family=family_of(endpoint.host), backlog=socket.SOMAXCONN)
     except OSError as error:
         if error.errno in (errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.EAFNOSUPPORT):
             return None
         raise Error(f"Can't listen on {endpoint}: {error.strerror}. Choose another port.") from None
 
 
-def reach(endpoint: Endpoint, advice: str, seconds: float = _CONNECT_SECONDS) -> tuple[str, str]:
+def reach(endpoint: Endpoint, if_closed: str, seconds: float = _CONNECT_SECONDS) -> tuple[str, str]:
     """Waits until the endpoint answers. Returns this machine's address on the way there, and the endpoint's."""
     address, deadline = resolve(endpoint), time.monotonic() + seconds
     while True:
@@ -85,33 +82,6 @@ def reach(endpoint: Endpoint, advice: str, seconds: float = _CONNECT_SECONDS) ->
                 return line.getsockname()[0], address
         except OSError as error:
             if time.monotonic() > deadline:
-                cause = error.strerror or "no answer"
-                raise Error(f"{socket.gethostname()} can't reach {endpoint}: {cause}. {advice}") from None
+                cause = explain_no_connection(error, endpoint.port, if_closed)
+                raise Error(f"{socket.gethostname()} can't reach {endpoint}: {cause}") from None
         time.sleep(0.5)
-
-
-def own_interfaces() -> list[str]:
-    """As `ADDRESS/MASK`, without loopback. The one that GLOO_SOCKET_IFNAME names, or first that of the host's name."""
-    named, preferred = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0], None
-    with contextlib.suppress(OSError):
-        preferred = socket.gethostbyname(socket.gethostname())
-    entries = [
-        entry
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if entry.family == socket.AF_INET and (name == named if named else not is_loopback(entry.address))
-    ]
-    return [f"{each.address}/{each.netmask or 32}" for each in sorted(entries, key=lambda e: e.address != preferred)]
-
-
-def shared_address(interfaces: Sequence[Sequence[str]]) -> str:
-    """The first machine's address in a network that all machines are in, or else its first.
-
-    An address that several have, such as that of Docker's bridge, leads nowhere.
-    """
-    first, *others = ([ipaddress.ip_interface(text) for text in machine] for machine in interfaces)
-    own = [each for each in first if not any(each in other for other in others if other != first)]
-    if not own or all(other == first for other in others):
-        return "127.0.0.1"
-    common = (each for each in own if all(any(theirs.ip in each.network for theirs in other) for other in others))
-    return str(next(common, own[0]).ip)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from oddfleet.spec.errors import Error, PeerError
+from oddfleet.spec.errors import Error, MismatchError, PeerError
 
 MAILBOX_VARIABLE = "ODDFLEET_MAILBOX"
 _LOST_PEER = re.compile(
@@ -33,6 +33,8 @@ class Failure:
     """Whether it only follows from another rank's failure."""
     signal: int = 0
     """The one that killed it, if any."""
+    misfits: list[int] | None = None
+    """The ranks that a `MismatchError` names. None for any other failure."""
 
     def describe(self, debug: bool = False) -> str:
         headline = f"Error{'' if self.rank is None else f' on rank {self.rank}'}:"
@@ -54,6 +56,7 @@ def from_exception(error: BaseException) -> Failure:
         traceback="".join(traceback.format_exception(error)),
         explained=explained,
         secondary=isinstance(error, PeerError) or lost_peer,
+        misfits=list(error.ranks) if isinstance(error, MismatchError) else None,
     )
 
 

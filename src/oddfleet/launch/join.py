@@ -2,6 +2,7 @@
 
 torchrun's rendezvous forms the rounds. Its agent would retry a mistake in the user's code and kill ranks that are
 saving, so here the machines post their reports, and all follow the first verdict that one of them reaches.
+Both the rendezvous and the ranks' store stand behind a gate, which only machines with the secret pass.
 """
 
 import contextlib
@@ -13,14 +14,19 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from oddfleet.launch.endpoint import Endpoint, is_loopback, own_interfaces, shared_address
-from oddfleet.launch.failure import Failure
+from oddfleet.comm.address import LOOPBACK, explain_no_connection, way_to
+from oddfleet.launch.endpoint import Endpoint, is_loopback, listen, resolve
+from oddfleet.launch.failure import Failure, from_exception
 from oddfleet.launch.forks import Forks
+from oddfleet.launch.gate import CALL_SECONDS, Gate, Tunnel, forward
+from oddfleet.launch.interfaces import check_address, interface_variables, own_interfaces, shared_address
 from oddfleet.launch.local import usable_cores
 from oddfleet.launch.machine import Machine
 from oddfleet.launch.rounds import Limits, Referee, Report, Round, Verdict, name_run
+from oddfleet.launch.secret import Secret
+from oddfleet.launch.store import store_variables
 from oddfleet.launch.supervise import Interruption, Outcome, announce, catching_signals
-from oddfleet.spec.errors import Error, PeerError
+from oddfleet.spec.errors import Error, MismatchError, PeerError
 from oddfleet.spec.version import __version__
 
 if TYPE_CHECKING:
@@ -28,6 +34,33 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.2
 _FAREWELL_SECONDS = 5.0  # For the others to read the verdict, before its host leaves.
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where the machines meet, who may come, and over which networks."""
+
+    where: Endpoint | Path
+    secret: Secret | None
+    """None for the one in the user's config folder."""
+    trusted_network: bool
+    aliases: list[str]
+    """If this machine may be the host, its further addresses at which the others may call."""
+
+
+def check_access(where: Endpoint | Path, secret: Secret | None, trusted_network: bool) -> Access:
+    """Refuses a network that is not to be used, before anything is sent on it. With a file, each round does that."""
+    if isinstance(where, Path):
+        return Access(where, secret, trusted_network, [])
+    address = resolve(where)
+    aliases = []
+    if is_loopback(address) and not is_loopback(where.host):
+        # Debian resolves a machine's own name to loopback, which says nothing of where the others will call.
+        aliases = [interface.partition("/")[0] for interface in own_interfaces(trusted_network)]
+    for each in [address, *aliases]:
+        if way := way_to(each):
+            check_address(way.address, trusted_network)
+    return Access(where, secret, trusted_network, aliases)
 
 
 @dataclass(frozen=True)
@@ -39,8 +72,6 @@ class _Member:
     is_host: bool
     route: tuple[str, str] | None
     interfaces: list[str]
-    terms: str
-    """What all must agree on."""
     run: str = field(default_factory=name_run)
     rounds: int = 0
     restarts: int = 0
@@ -53,21 +84,25 @@ class _Left(Exception):
 def run_joined(
     program: Sequence[str],
     choose_devices: Callable[[], list[str]],
-    where: Endpoint | Path,
+    access: Access,
     limits: Limits,
     backend: str | None,
 ) -> Outcome:
     """Runs `program` as `run_local` does, with other machines' ranks. Threads may be left in the store's calls."""
+    where, trusted = access.where, access.trusted_network
+    terms = f"oddfleet {__version__} with --nodes {limits.least}:{limits.most} --max-restarts {limits.restarts}"
+    terms += " --trusted-network" if trusted else ""
     with contextlib.closing(Forks()) as forks:  # First, so that it imports torch while this process does.
         from oddfleet.launch.rendezvous import Ended, Rendezvous
 
-        devices, rendezvous = choose_devices(), Rendezvous(where, limits)
-        terms = f"oddfleet {__version__}, --nodes {limits.least}:{limits.most} and --max-restarts {limits.restarts}"
-        interfaces = [] if rendezvous.route else own_interfaces()
-        me = _Member(socket.gethostname(), devices, rendezvous.is_host, rendezvous.route, interfaces, terms)
+        devices = choose_devices()
+        rendezvous = Rendezvous(where, limits, terms, access.secret, access.aliases)
+        interfaces = [] if rendezvous.route else own_interfaces(trusted)
+        me = _Member(socket.gethostname(), devices, rendezvous.is_host, rendezvous.route, interfaces)
+        machine = Machine(forks, program, len(usable_cores()), backend)
         forks.reap()  # Waits for its imports, during which this machine would seem lost.
-        with catching_signals() as interruption:
-            agent = _Agent(rendezvous, Machine(forks, program, len(usable_cores()), backend), limits, me, interruption)
+        with contextlib.closing(rendezvous), catching_signals() as interruption:
+            agent = _Agent(rendezvous, machine, limits, trusted, me, interruption)
             announce(f"Waiting at {where} for {limits.least} or more machines.")
             try:
                 return agent.run()
@@ -85,24 +120,25 @@ class _Agent:
     rendezvous: "Rendezvous"
     machine: Machine
     limits: Limits
+    trusted_network: bool
     me: _Member
     interruption: Interruption
 
     def run(self) -> Outcome:
         while True:
             board = self.rendezvous.gather(self._check_signals)
-            try:
-                if (verdict := self._take_part(board)) is None:
-                    continue
-            finally:
-                self.machine.end()
+            with contextlib.ExitStack() as round_end:
+                round_end.callback(self.machine.end)
+                verdict = self._take_part(board, round_end)
+            if verdict is None:
+                continue
             if not verdict.reason:
-                self.rendezvous.close()
+                self.rendezvous.end_run()
             if not verdict.reason or self.interruption.number:
                 self._take_leave(board)
             else:
                 board.post("farewell", None)
-            if not verdict.reason:
+            if not verdict.reason or board.place in verdict.turned_away:
                 return Outcome(verdict.failure.status if verdict.failure else 0, verdict.failure)
             self._check_signals()
             announce(verdict.reason)
@@ -119,32 +155,69 @@ class _Agent:
                 board.read("farewell", _FAREWELL_SECONDS)
                 time.sleep(3 * _POLL_SECONDS)  # For those that wait for a place.
 
-    def _take_part(self, board: "Board") -> Verdict | None:
+    def _take_part(self, board: "Board", round_end: contextlib.ExitStack) -> Verdict | None:
         """None if a machine was lost before any rank started."""
-        board.post("report", [0, asdict(Report())])
+        silence = self.limits.silence_seconds
         board.post("member", asdict(self.me))
-        if (entries := board.read("member", self.limits.silence_seconds)) is None:
+        if (entries := board.read("member", silence)) is None:
             return None
-        if odd := next((entry for entry in entries if entry["terms"] != self.me.terms), None):
-            self._take_leave(board)
-            if self.me.rounds:  # A newcomer's mistake must not end the run.
-                return None
-            raise Error(f"{odd['host']} has {odd['terms']}, but {self.me.host} has {self.me.terms}. Make them alike.")
         # The main rank, which shows the progress and has the whole run folder, stays where it is.
         order = sorted(range(board.size), key=lambda place: (not entries[place]["is_host"], -entries[place]["rounds"]))
         members = [_Member(**entries[place]) for place in order]
-        address, eldest = _main_address(members), max(members, key=lambda member: member.rounds)
-        if board.place == order[0]:
-            board.post("port", self.machine.host_store(address))
-        if (ports := board.read("port", self.limits.silence_seconds, order[:1])) is None:
+        board.place = order.index(board.place)
+        board.post("report", [0, asdict(Report())])
+
+        address = _main_address(members)
+        if board.place == 0:
+            board.post("port", self._host_store(address, round_end))
+        if (ports := board.read("port", silence, [0])) is None:
             return None
-        hosts, devices = [member.host for member in members], [member.devices for member in members]
-        round_ = Round(eldest.run, eldest.rounds, hosts, devices, address, ports[0])
-        self.me = replace(self.me, run=eldest.run, rounds=eldest.rounds + 1)
+        round_ = _make_round(members, Endpoint(address, ports[0]))
+        referee = Referee(round_, self.limits, max(member.restarts for member in members))
+
+        # No rank starts until every machine has a way to the main one that it may use.
+        network, failure = {}, None
+        try:
+            network = self._connect(round_, round_end)
+        except Error as error:
+            failure = from_exception(MismatchError(str(error), round_.ranks_of(board.place)))
+        board.post("connected", asdict(Report(running=False, failure=failure)))
+        if (answers := board.read("connected", silence + CALL_SECONDS)) is None:
+            return None
+        self.me = replace(self.me, run=round_.run, rounds=round_.number + 1)
+        if any(answer["failure"] for answer in answers):
+            return referee.judge([Report(**_with_failure(answer)) for answer in answers], [], time.monotonic())
+
         announce(str(round_))
-        self.machine.start(round_, order.index(board.place))
-        referee = Referee([entry["host"] for entry in entries], self.limits, max(each.restarts for each in members))
+        self.machine.start(round_, board.place, network)
         return self._watch(board, referee)
+
+    def _host_store(self, address: str, round_end: contextlib.ExitStack) -> int:
+        """The ranks' store stays on loopback. Returns the port of its gate."""
+        store = (LOOPBACK, self.machine.host_store(LOOPBACK))
+        listener = listen(Endpoint(address, 0))
+        if listener is None:
+            raise Error(f"The others reach {self.me.host} at {address}, which is not its own. Put all on one VPN.")
+        port: int = listener.getsockname()[1]
+        round_end.callback(
+            Gate([listener], self.rendezvous.secret, forward(lambda: socket.create_connection(store))).close
+        )
+        return port
+
+    def _connect(self, round_: Round, round_end: contextlib.ExitStack) -> dict[str, str]:
+        """Returns the variables by which this machine's ranks find the store, and each other."""
+        variables = interface_variables(round_.address, self.trusted_network)
+        gate = Endpoint(round_.address, round_.port)
+        try:
+            tunnel = Tunnel(gate, self.rendezvous.secret)
+        except OSError as error:
+            # The main machine has just opened that port.
+            cause = explain_no_connection(error, gate.port, "Check that no firewall rejects it.")
+            raise Error(
+                f"{self.me.host} can't reach {round_.hosts[0]} at {gate}: {cause} The ranks' ports differ every time."
+            ) from None
+        round_end.callback(tunnel.close)
+        return store_variables(LOOPBACK, tunnel.port) | variables
 
     def _watch(self, board: "Board", referee: Referee) -> Verdict:
         posted, posted_at = Report(), -math.inf
@@ -178,6 +251,14 @@ class _Agent:
 
 def _beat_seconds(limits: Limits) -> float:
     return limits.silence_seconds / 10
+
+
+def _make_round(members: Sequence[_Member], gate: Endpoint) -> Round:
+    eldest = max(members, key=lambda member: member.rounds)
+    hosts = [member.host for member in members]
+    devices = [member.devices for member in members]
+    newcomers = [place for place, member in enumerate(members) if eldest.rounds and not member.rounds]
+    return Round(eldest.run, eldest.rounds, hosts, devices, gate.host, gate.port, newcomers)
 
 
 def _main_address(members: Sequence[_Member]) -> str:

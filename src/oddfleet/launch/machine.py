@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from oddfleet.launch.devices import rank_variables
@@ -11,8 +11,10 @@ from oddfleet.launch.failure import MAILBOX_VARIABLE, Failure, collect, first_ca
 from oddfleet.launch.forks import Forks
 from oddfleet.launch.local import share_cores
 from oddfleet.launch.rounds import ROUND_VARIABLE, Report, Round
-from oddfleet.launch.store import RanksStore, store_variables
+from oddfleet.launch.store import RanksStore
 from oddfleet.launch.warden import start_warden
+
+_MEMORY = "/dev/shm"
 
 
 class Machine:
@@ -31,10 +33,12 @@ class Machine:
         store.serve()
         return store.port
 
-    def start(self, round_: Round, index: int) -> None:
-        warden = self._round.enter_context(start_warden())
+    def start(self, round_: Round, index: int, network: Mapping[str, str]) -> None:
+        """`network` has the variables by which the ranks find their store and their interface."""
+        # With the mailbox on a full disk, a rank that has merely lost a peer would seem to have failed.
+        warden = self._round.enter_context(start_warden(_MEMORY if os.access(_MEMORY, os.W_OK) else None))
         self._mailbox = warden.folder
-        devices, first = round_.devices[index], sum(map(len, round_.devices[:index]))
+        devices, first = round_.devices[index], round_.ranks_of(index).start
         shared = {
             MAILBOX_VARIABLE: mailbox_address(warden.folder, self._forks.pid),
             ROUND_VARIABLE: round_.number,
@@ -44,7 +48,7 @@ class Machine:
             "LOCAL_WORLD_SIZE": len(devices),
             "GROUP_RANK": index,
             "GROUP_WORLD_SIZE": len(round_.devices),
-            **store_variables(round_.address, round_.port),
+            **network,
         }
         for local, (device, threads) in enumerate(zip(devices, share_cores(devices, self._cores), strict=True)):
             own = {"RANK": first + local, "LOCAL_RANK": local, **rank_variables(device, self._backend)}

@@ -4,6 +4,7 @@ A store's calls block for ever if its host vanishes, so each is made on a thread
 """
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -11,7 +12,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from pathlib import Path
@@ -23,8 +24,11 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
 from oddfleet.launch.endpoint import Endpoint, listen, reach, resolve
+from oddfleet.launch.gate import Gate, WrongSecret, call
 from oddfleet.launch.rounds import GATHER_SECONDS, Limits
-from oddfleet.spec.errors import PeerError
+from oddfleet.launch.secret import Secret, how_to_copy, stored_secret
+from oddfleet.launch.signed_store import Backend, SignedStore, execute, remote, serve
+from oddfleet.spec.errors import Error, PeerError
 
 T = TypeVar("T")
 
@@ -37,18 +41,31 @@ class Ended(Exception):
 
 
 class Rendezvous:
-    def __init__(self, where: Endpoint | Path, limits: Limits) -> None:
-        self._where, self._limits = where, limits
+    def __init__(
+        self, where: Endpoint | Path, limits: Limits, terms: str, secret: Secret | None, aliases: Sequence[str] = ()
+    ) -> None:
+        """Refuses this machine, before the others notice it, unless it has their secret and their `terms`.
+
+        Without a `secret`, the stored one is used. The host listens on its `aliases` too, until a machine comes.
+        """
+        self._where, self._limits, self._terms = where, limits, terms
+        self._secret = secret
+        self._is_first = False
+        self._closed = threading.Event()
         self.is_host = False
         self.route: tuple[str, str] | None = None
         """This machine's address and the host's, on the way between them."""
+        if isinstance(where, Path):
+            self._open_file(where)
+        elif listener := listen(Endpoint(resolve(where), where.port)):
+            others = [listen(Endpoint(alias, where.port)) for alias in aliases]
+            self._host([listener, *filter(None, others)])
+        else:
+            self._call_host(where)
         silence = timedelta(seconds=limits.silence_seconds)
-        self._store = self._open(silence)
         # Or each machine would keep the first round's answer to where the ranks meet, and a newcomer wait for it.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-        # Runs are counted, since a file outlasts them.
-        self._generation = self.ask(lambda: self._store.compare_set("generation", "", "0")).decode()
         name = f"oddfleet-{self._generation}"
         self._handler = DynamicRendezvousHandler.from_backend(
             name,
@@ -61,6 +78,13 @@ class Rendezvous:
             keep_alive_interval=limits.silence_seconds / _HEARTBEATS,  # type: ignore[arg-type]
             keep_alive_max_attempt=_HEARTBEATS,
         )
+
+    @property
+    def secret(self) -> Secret:
+        if self._secret is None:
+            host = self._where.host if isinstance(self._where, Endpoint) else "FIRST-MACHINE"
+            self._secret = stored_secret(is_first=self._is_first, first_host=host)
+        return self._secret
 
     def gather(self, meanwhile: Callable[[], None]) -> "Board":
         """Wait for a place in the next round."""
@@ -85,43 +109,83 @@ class Rendezvous:
         return bool(self.ask(self._handler.num_nodes_waiting))
 
     def close(self) -> None:
+        """Stop listening, and stop claiming a file. The run goes on without this machine, unless it is the host."""
+        self._closed.set()
+        if self.is_host:
+            self._gate.close()
+
+    def end_run(self) -> None:
         """End the run for the machines that wait, and leave the place to another run."""
         with contextlib.suppress(PeerError):
             self.ask(lambda: self._store.compare_set("generation", self._generation, str(int(self._generation) + 1)))
 
-    def ask(self, call: Callable[[], T]) -> T:
+    def ask(self, request: Callable[[], T]) -> T:
         """Make a call to the store."""
         try:
-            return _begin(call).result(max(_LEAST_ANSWER_SECONDS, 2 * self._limits.silence_seconds))
+            return _begin(request).result(max(_LEAST_ANSWER_SECONDS, 2 * self._limits.silence_seconds))
         except (api.RendezvousError, RuntimeError, OSError) as error:
             if isinstance(self._where, Path):
-                raise PeerError(f"The file {self._where} fails as a rendezvous: {error} Name a new one.") from error
+                raise PeerError(f"The file {self._where} fails as a rendezvous ({error}). Name a new one.") from error
             raise PeerError(
-                f"The rendezvous at {self._where} is gone, or something else has that port. To resume from the last "
-                "checkpoint, start the command again on the machines that are left, with one of them in --join."
+                f"The rendezvous at {self._where} is gone. To resume from the last checkpoint, start the command again "
+                "on the machines that are left, with one of them in --join."
             ) from error
 
     def _check_going_on(self) -> None:
         if self.ask(lambda: self._store.get("generation")).decode() != self._generation:
             raise Ended
 
-    def _open(self, timeout: timedelta) -> dist.Store:
-        if isinstance(where := self._where, Path):
-            store: dist.Store = self.ask(lambda: dist.FileStore(str(where), -1))
-            store.set_timeout(timeout)
-            return store
-        if listener := listen(where):
-            self.is_host = True
-            self._server = dist.TCPStore(
-                resolve(where), where.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-            )
-        advice = f"Start the same command on {where.host}, and let TCP port {where.port} through its firewall."
-        _, address = self.route = reach(where, advice)
-        return self.ask(lambda: dist.TCPStore(address, where.port, timeout=timeout))
+    def _host(self, listeners: list[socket.socket]) -> None:
+        self.is_host = self._is_first = True
+        address = listeners[0].getsockname()[0]
+        self.route = address, address
+        store = dist.HashStore()
+        self._enter(functools.partial(execute, store))  # Before the gate opens, so that the host's terms count.
+        self._gate = Gate(listeners, self.secret, functools.partial(serve, store))
+
+    def _call_host(self, host: Endpoint) -> None:
+        _, address = self.route = reach(host, f"Start the same command on {host.host} first.")
+        try:
+            connection = self.ask(lambda: call(Endpoint(address, host.port), lambda: self.secret))
+        except WrongSecret as error:
+            raise Error(f"{error} {how_to_copy(host.host)}") from None
+        self._enter(remote(connection))
+
+    def _open_file(self, path: Path) -> None:
+        self.ask(lambda: os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600)))  # torch would let everyone read it.
+        backend = functools.partial(execute, self.ask(lambda: dist.FileStore(str(path), -1)))
+        self._is_first = not self.ask(lambda: backend(["get", "generation"]))
+        try:
+            self._enter(backend)
+        except WrongSecret as error:
+            raise Error(f"{error} For another run, name a new file. {how_to_copy('FIRST-MACHINE')}") from None
+        _begin(self._renew_terms)
+
+    def _enter(self, backend: Backend) -> None:
+        self._store = SignedStore(backend, self.secret, str(self._where), self._limits.silence_seconds)
+        # Runs are counted, since a file outlasts them.
+        self._generation = self.ask(lambda: self._store.compare_set("generation", "", "0")).decode()
+        key = f"terms/{self._generation}"
+        held = self.ask(lambda: self._store.compare_set(key, "", self._claim()))
+        if json.loads(held)["terms"] != self._terms and isinstance(self._where, Path):
+            # They may be those of a run that was killed. One that lives renews them meanwhile.
+            time.sleep(self._limits.silence_seconds / 2)
+            held = self.ask(lambda: self._store.compare_set(key, held, self._claim()))
+        theirs = json.loads(held)
+        if theirs["terms"] != self._terms:
+            here = socket.gethostname()
+            raise Error(f"{theirs['host']} has {theirs['terms']}, but {here} has {self._terms}. Make them alike.")
+
+    def _claim(self) -> str:
+        return json.dumps({"terms": self._terms, "host": socket.gethostname(), "time": time.time()})
+
+    def _renew_terms(self) -> None:
+        while not self._closed.wait(self._limits.silence_seconds / _HEARTBEATS):
+            self._store.set(f"terms/{self._generation}", self._claim())
 
 
 class Board:
-    """Where the machines of one round post JSON values. `place` is this one's, in the rendezvous' own order."""
+    """Where the machines of one round post JSON values. `place` is this one's. All may agree on another order."""
 
     def __init__(self, rendezvous: Rendezvous, store: dist.Store, place: int, size: int) -> None:
         self._ask, self._store, self.place, self.size = rendezvous.ask, store, place, size
@@ -145,12 +209,12 @@ class Board:
         return json.loads(self._ask(lambda: self._store.compare_set(topic, "", json.dumps(proposal))))
 
 
-def _begin(call: Callable[[], T]) -> Future[T]:
+def _begin(request: Callable[[], T]) -> Future[T]:
     future = Future[T]()
 
     def work() -> None:
         try:
-            future.set_result(call())
+            future.set_result(request())
         except Exception as error:
             future.set_exception(error)
 

@@ -9,7 +9,7 @@ import re
 import signal
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from oddfleet.launch.failure import Failure, first_cause
 from oddfleet.spec.errors import Error
@@ -60,6 +60,12 @@ class Round:
     address: str
     port: int
     """With `address`, where the first machine hosts the ranks' store."""
+    newcomers: list[int] = field(default_factory=list)
+    """The machines that join a run that has begun."""
+
+    def ranks_of(self, machine: int) -> range:
+        first = sum(map(len, self.devices[:machine]))
+        return range(first, first + len(self.devices[machine]))
 
     def __str__(self) -> str:
         machines = (f"{host} ({', '.join(devices)})" for host, devices in zip(self.hosts, self.devices, strict=True))
@@ -86,13 +92,13 @@ class Verdict:
     restarts: int = 0
     """So far, without those that were asked for."""
     failure: Failure | None = None
+    turned_away: list[int] = field(default_factory=list)
+    """The machines that end with the `failure`, while the others go on."""
 
 
 @dataclass
 class Referee:
-    """Of one round."""
-
-    hosts: Sequence[str]
+    round: Round
     limits: Limits
     restarts: int
     _stopping_since: float = math.inf
@@ -103,7 +109,7 @@ class Referee:
         cause = first_cause(report.failure for report in reports if report.failure)
         stopping = next((report.stopping for report in reports if report.stopping), "")
         # A loss can surface as any error at all. One that is the user's will come again in the next round.
-        if lost := [self.hosts[index] for index in sorted(silent) if not _has_succeeded(reports[index])]:
+        if lost := [self.round.hosts[index] for index in sorted(silent) if not _has_succeeded(reports[index])]:
             return self._retry(Failure(None, 1, f"{' and '.join(lost)} stopped answering.", now))
         if stopping:
             self._stopping_since = min(self._stopping_since, now)
@@ -113,14 +119,36 @@ class Referee:
         deadline = min(self._stopping_since + _SAVE_SECONDS, self._failing_since + 1.2 * self.limits.silence_seconds)
         if any(report.running for report in reports) and now < deadline:
             return None
-        if cause and not (cause.secondary or cause.signal in _FROM_OUTSIDE or cause.status == _STOPPED):
-            return Verdict(failure=cause)
+        if cause and _is_mistake(cause):
+            return self._turn_away(self._misfits(reports, cause), cause)
         if stopping:
             return Verdict(stopping, self.restarts)
         if cause and cause.secondary and any(report.finished for report in reports):
             hint = "Another rank had finished by then. Make every call on every rank."
             return Verdict(failure=_with_hint(cause, hint))
         return self._retry(cause) if cause else Verdict()
+
+    def _misfits(self, reports: Sequence[Report], cause: Failure) -> list[int]:
+        """The machines without which the run may go on. If the mistake was not theirs, it comes again without them."""
+        if any(report.finished for report in reports):
+            return []
+        failures = {machine: report.failure for machine, report in enumerate(reports) if report.failure}
+        ranks = {rank for failure in failures.values() for rank in failure.misfits or ()}
+        named = [machine for machine in range(len(reports)) if ranks.intersection(self.round.ranks_of(machine))]
+        if named and 0 not in named:
+            return named
+        if cause.misfits is not None:
+            return self.round.newcomers
+        mistaken = [machine for machine, failure in failures.items() if _is_mistake(failure)]
+        return mistaken if set(mistaken) <= set(self.round.newcomers) else []
+
+    def _turn_away(self, machines: list[int], cause: Failure) -> Verdict:
+        # A run that has begun waits for more machines. At the start the user is watching, and wants to hear of it.
+        cannot_begin = self.round.number == 0 and len(self.round.hosts) - len(machines) < self.limits.least
+        if not machines or 0 in machines or cannot_begin:
+            return Verdict(failure=cause)
+        hosts = " and ".join(self.round.hosts[machine] for machine in machines)
+        return Verdict(f"Turned away {hosts}: {cause.message}", self.restarts, cause, machines)
 
     def _retry(self, cause: Failure) -> Verdict:
         if self.restarts < self.limits.restarts:
@@ -131,6 +159,10 @@ class Referee:
 
 def _has_succeeded(report: Report) -> bool:
     return not report.running and report.failure is None
+
+
+def _is_mistake(failure: Failure) -> bool:
+    return not (failure.secondary or failure.signal in _FROM_OUTSIDE or failure.status == _STOPPED)
 
 
 def _has_saved(failure: Failure) -> bool:

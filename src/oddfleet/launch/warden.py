@@ -59,9 +59,9 @@ class Warden:
 
 
 @contextlib.contextmanager
-def start_warden() -> Iterator[Warden]:
-    """On leaving the block, all that the warden started is gone."""
-    folder = Path(tempfile.mkdtemp(prefix="oddfleet-"))
+def start_warden(parent: str | None = None) -> Iterator[Warden]:
+    """On leaving the block, all that the warden started is gone, and so is its folder in `parent`."""
+    folder = Path(tempfile.mkdtemp(prefix="oddfleet-", dir=parent))
     command = [sys.executable, "-P", "-m", "oddfleet.launch.warden", str(folder)]
     warden = Warden(subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0), folder)
     try:

@@ -80,17 +80,21 @@ class _Driver:
             main, hosts = next(iter(placed)), [member.host for member in placed]
             if (port := self.members.host_store(main)) is None:
                 continue
-            round_ = Round(run, number, hosts, list(placed.values()), main.address, port)
+            newcomers = [index for index, member in enumerate(placed) if number and not member.has_run]
+            round_ = Round(run, number, hosts, list(placed.values()), main.address, port, newcomers)
             announce(str(round_))
             self.members.has_started = True
             for index, member in enumerate(placed):
                 member.order = Order(round_, index)
-            verdict = self._watch(round_, list(placed), Referee(hosts, self.limits, restarts))
+                member.has_run = True
+            verdict = self._watch(round_, list(placed), Referee(round_, self.limits, restarts))
             if verdict and not verdict.reason:
                 return Outcome(verdict.failure.status if verdict.failure else 0, verdict.failure), main.result
             if verdict is None or self.interruption.number:
                 break
             announce(verdict.reason)
+            for index in verdict.turned_away:
+                self.members.turn_away(list(placed)[index])
             number, restarts = number + 1, verdict.restarts
         assert self.interruption.number is not None
         return Outcome(128 + self.interruption.number), b""

@@ -32,6 +32,7 @@ class Member:
     answer: Answer | None = None
     heard_at: float | None = None
     """None before the first answer, and once the actor is dead."""
+    has_run: bool = False
     result: bytes = b""
     call: Any = None
     decoders: list[codecs.IncrementalDecoder] = field(default_factory=lambda: [_Decoder("replace") for _ in range(2)])
@@ -77,6 +78,12 @@ class Members:
             return int(ray.get(member.actor.host_store.remote(member.address), timeout=self._silence_seconds))
         except RayError:
             return None
+
+    def turn_away(self, member: Member) -> None:
+        """Its node gets no actor again during this run."""
+        self._unfit |= {node for node, each in self.by_node.items() if each is member}
+        self.by_node = {node: each for node, each in self.by_node.items() if each is not member}
+        ray.kill(member.actor)
 
     def close(self) -> None:
         present = [member for member in self.by_node.values() if not member.is_silent(self._silence_seconds)]

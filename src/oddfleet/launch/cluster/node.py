@@ -10,6 +10,7 @@ from oddfleet.launch.cluster.parcel import Parcel, unpack
 from oddfleet.launch.forks import Forks
 from oddfleet.launch.machine import Machine
 from oddfleet.launch.rounds import Report, Round
+from oddfleet.launch.store import store_variables
 
 RESULT = "oddfleet-result"
 """The attachment in which the main rank leaves what the driver is to return."""
@@ -58,7 +59,7 @@ class Node:
             if self._round:
                 self._machine.end()
             if order.round:
-                self._machine.start(order.round, order.index)
+                self._machine.start(order.round, order.index, store_variables(order.round.address, order.round.port))
             self._round = order.round
         if order.stop:
             self._machine.stop(order.stop)

@@ -1,0 +1,175 @@
+"""A gate lets a TCP connection in once both ends have proved that they know the secret. A tunnel calls one.
+
+    gate   → caller:  the protocol's name, and a random challenge
+    caller → gate:    a random challenge of its own, and its signature of both
+    gate   → caller:  its own signature of both, or zeros if the caller's was wrong
+
+The caller signs first, so a stranger gets nothing to test guesses against. Nothing is encrypted.
+"""
+
+import contextlib
+import secrets
+import selectors
+import socket
+import threading
+from collections.abc import Callable, Sequence
+
+from oddfleet.comm.address import LOOPBACK, is_loopback
+from oddfleet.comm.greeter import Caller, Greeter
+from oddfleet.launch.endpoint import Endpoint
+from oddfleet.launch.secret import SIGNATURE_BYTES, Secret
+from oddfleet.spec.errors import Error
+
+_PROTOCOL = b"oddfleet gate 1\n"
+_CHALLENGE_BYTES = 32
+_REFUSAL = bytes(SIGNATURE_BYTES)
+_POLL_SECONDS = 0.1
+CALL_SECONDS = 10.0
+
+Handler = Callable[[socket.socket], None]
+
+
+class WrongSecret(Error):
+    """The other end, or whoever wrote a value, has another secret."""
+
+
+class _Server:
+    """Accepts on one thread, and serves each caller that `_admit` lets in on another."""
+
+    def __init__(self, greeter: Greeter, handle: Handler) -> None:
+        self._greeter = greeter
+        self._handle = handle
+        self._connections: set[socket.socket] = set()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._accept, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Ends the open connections too."""
+        self._closing.set()
+        self._thread.join()
+        self._greeter.close()
+        for connection in list(self._connections):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _admit(self, caller: Caller) -> bool:
+        return True
+
+    def _accept(self) -> None:
+        while not self._closing.is_set():
+            try:
+                caller = self._greeter.wait(_POLL_SECONDS)
+            except OSError:  # Out of file descriptors, perhaps only for a moment.
+                self._closing.wait(_POLL_SECONDS)
+                continue
+            if caller and self._admit(caller):
+                self._connections.add(caller.socket)
+                threading.Thread(target=self._serve, args=[caller.socket], daemon=True).start()
+            elif caller:
+                caller.socket.close()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError, Error):  # The caller learns of it as the connection closes.
+            self._handle(connection)
+        self._connections.discard(connection)
+
+
+class Gate(_Server):
+    """Of several `listeners` on networks, only the one that the first machine comes by stays open."""
+
+    def __init__(self, listeners: Sequence[socket.socket], secret: Secret, handle: Handler) -> None:
+        self._secret = secret
+        super().__init__(Greeter(listeners, _CHALLENGE_BYTES + SIGNATURE_BYTES, _challenge), handle)
+
+    def _admit(self, caller: Caller) -> bool:
+        challenges = caller.challenge, caller.greeting[:_CHALLENGE_BYTES]
+        is_proved = self._secret.has_signed(caller.greeting[_CHALLENGE_BYTES:], b"caller", *challenges)
+        try:
+            if is_proved:
+                self._keep_only(caller.socket.getsockname()[0])
+            caller.socket.sendall(self._secret.sign(b"gate", *challenges) if is_proved else _REFUSAL)
+        except OSError:
+            return False
+        return is_proved
+
+    def _keep_only(self, address: str) -> None:
+        if is_loopback(address):
+            return
+        for listener in list(self._greeter.listeners):
+            other = listener.getsockname()[0]
+            if other != address and not is_loopback(other):
+                self._greeter.stop_listening(listener)
+
+
+class Tunnel(_Server):
+    """A port on loopback that leads through a gate, for torch's clients, which can't prove anything themselves."""
+
+    def __init__(self, gate: Endpoint, secret: Secret) -> None:
+        call(gate, lambda: secret).close()  # So that a fault is raised here, and not as a rank's lost connection.
+        listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+        self.port: int = listener.getsockname()[1]
+        super().__init__(Greeter([listener], 0), forward(lambda: call(gate, lambda: secret)))
+
+
+def call(gate: Endpoint, find_secret: Callable[[], Secret]) -> socket.socket:
+    """A connection that is through the gate. Raises `OSError` only if nothing accepts it.
+
+    The secret is looked for once the gate has answered, since its machine may just have made it in a shared home.
+    """
+    with contextlib.ExitStack() as on_failure:
+        connection = on_failure.enter_context(socket.create_connection((gate.host, gate.port), CALL_SECONDS))
+        try:
+            _prove(connection, gate, find_secret)
+        except OSError:
+            raise Error(
+                f"What listens at {gate} doesn't answer as this version of oddfleet would. Install the same version "
+                "on every machine, or choose another port if some other program has that one."
+            ) from None
+        connection.settimeout(None)
+        on_failure.pop_all()
+        return connection
+
+
+def forward(connect: Callable[[], socket.socket]) -> Handler:
+    """A handler that joins each connection to a new one from `connect`, until either ends."""
+
+    def handle(near: socket.socket) -> None:
+        with connect() as far, selectors.DefaultSelector() as selector:
+            for source, target in ((near, far), (far, near)):
+                source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                selector.register(source, selectors.EVENT_READ, (source, target))
+            while True:
+                for key, _ in selector.select():
+                    source, target = key.data
+                    data = source.recv(1 << 16)
+                    if not data:
+                        return
+                    target.sendall(data)
+
+    return handle
+
+
+def _challenge() -> bytes:
+    return _PROTOCOL + secrets.token_bytes(_CHALLENGE_BYTES)
+
+
+def _prove(connection: socket.socket, gate: Endpoint, find_secret: Callable[[], Secret]) -> None:
+    if _receive(connection, len(_PROTOCOL)) != _PROTOCOL:
+        raise ConnectionError
+    theirs = _PROTOCOL + _receive(connection, _CHALLENGE_BYTES)
+    ours = secrets.token_bytes(_CHALLENGE_BYTES)
+    secret = find_secret()
+    connection.sendall(ours + secret.sign(b"caller", theirs, ours))
+    if not secret.has_signed(_receive(connection, SIGNATURE_BYTES), b"gate", theirs, ours):
+        raise WrongSecret(f"The secret in {secret.origin} is wrong: {gate} has another.")
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        more = connection.recv(size - len(data))
+        if not more:
+            raise ConnectionError
+        data += more
+    return data
