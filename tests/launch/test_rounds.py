@@ -161,11 +161,32 @@ def test_code_runs_in_place_where_a_node_has_it_and_from_a_lasting_copy_elsewher
         (project / name).write_text(name)
     monkeypatch.chdir(project)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    parcel = pack(["main.py", "note"], {"note": b"attached"})
+    parcel = pack(["main.py", "note", "conf.toml"], {"note": b"attached"})
     assert sorted(parcel.code) == ["conf.toml", "main.py", "src/pkg/net.py"]
-    assert unpack(parcel, tmp_path) == ([str(project / "main.py"), str(tmp_path / "note")], project, project)
+    assert unpack(parcel, tmp_path) == (
+        [str(project / "main.py"), str(tmp_path / "note"), "conf.toml"],
+        project,
+        project,
+    )
 
     project.rename(tmp_path / "elsewhere")
-    (script, note), folder, code = unpack(parcel, tmp_path)
+    (script, note, _), folder, code = unpack(parcel, tmp_path)
     assert (folder.parent, code, script) == (tmp_path / "home/.oddfleet", folder, str(code / "main.py"))
     assert ((code / "src/pkg/net.py").read_text(), (tmp_path / note).read_text()) == ("src/pkg/net.py", "attached")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "configs"),
+    [
+        ([], []),
+        (["--config", "project/conf/a.yaml"], ["conf/a.yaml"]),
+        (["--config=./project/B.TOML", "model=conf/a.yaml"], ["B.TOML", "conf/a.yaml"]),
+        (["outside.yaml", "project/../outside.yaml", "absent.yaml", "project/rows.csv", "x" * 5000 + ".yml"], []),
+    ],
+)
+def test_ray_is_sent_only_the_configs_that_the_command_names(tmp_path, monkeypatch, arguments, configs):
+    (tmp_path / "project/conf").mkdir(parents=True)
+    for name in ("main.py", "secrets.yaml", "pyproject.toml", "conf/a.yaml", "B.TOML", "rows.csv", "../outside.yaml"):
+        (tmp_path / "project" / name).touch()
+    monkeypatch.chdir(tmp_path)
+    assert sorted(pack(["project/main.py", *arguments]).code) == [*configs, "main.py"]

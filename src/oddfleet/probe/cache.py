@@ -20,6 +20,7 @@ import torch
 
 from oddfleet.comm.group import Group
 from oddfleet.spec import stored
+from oddfleet.spec.cache import cache_section, is_entry
 from oddfleet.spec.version import __version__
 
 _LIFE_SECONDS = 7 * 24 * 3600
@@ -52,17 +53,18 @@ class Cache:
         name = self._name(kind, key)
         with contextlib.suppress(*_FAILURES):
             if folder := self._folder():
-                folder.mkdir(parents=True, exist_ok=True)
                 stored.write_whole(folder / name, json.dumps(value))
-                for path in filter(_has_expired, folder.iterdir()):
-                    path.unlink()
+                (folder / name).chmod(0o600)
+                for path in folder.iterdir():
+                    if is_entry(path) and _has_expired(path):
+                        path.unlink()
 
     def _name(self, kind: str, key: object) -> str:
         return f"{kind}-{_digest([self.fleet_key, key])}.json"
 
     def _folder(self) -> Path | None:
         is_off = os.environ.get(_SWITCH, "").lower() in ("0", "off", "no", "false")
-        return None if is_off or self._group.rank != 0 else stored.cache_folder() / "planning-v1"
+        return None if is_off or self._group.rank != 0 else cache_section("planning-v1")
 
 
 def _has_expired(path: Path) -> bool:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from oddfleet.spec.cache import cache_section
 from oddfleet.spec.errors import Error
 from oddfleet.spec.stored import cache_folder
 
@@ -69,10 +70,10 @@ def cached(kind: str, key: object, fill: Callable[[Path], object]) -> tuple[Path
 
     `key` and the facts are JSON values.
     """
-    entry = cache_folder() / f"v{VERSION}" / f"{kind}-{digest(key)}"
     try:
+        entry = cache_section(f"v{VERSION}") / f"{kind}-{digest(key)}"
         if not _is_whole(entry):
-            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.with_suffix(".lock").touch(mode=0o600)
             with entry.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not _is_whole(entry):
@@ -81,7 +82,7 @@ def cached(kind: str, key: object, fill: Callable[[Path], object]) -> tuple[Path
     except OSError as error:
         raise Error(
             f"Cannot write to the cache in {cache_folder()}: {error.strerror or error}. "
-            "Set ODDFLEET_CACHE to a folder that you can write to and that has room."
+            "Set ODDFLEET_CACHE to a folder of your own that has room."
         ) from error
 
 
@@ -96,12 +97,13 @@ def _is_whole(entry: Path) -> bool:
 def _write(entry: Path, fill: Callable[[Path], object]) -> None:
     draft = entry.with_suffix(".draft")
     shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
+    draft.mkdir(mode=0o700)
     try:
         facts = fill(draft)
         sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
         (draft / MANIFEST).write_text(json.dumps({"sizes": sizes, "facts": facts}))
         for file in draft.iterdir():
+            file.chmod(0o600)
             with file.open("rb") as written:
                 os.fsync(written.fileno())
         shutil.rmtree(entry, ignore_errors=True)
