@@ -53,8 +53,8 @@ def other_program(answer):
         served.result()
 
 
-def dial(endpoint, source="127.0.0.1"):
-    return socket.create_connection((endpoint.host, endpoint.port), timeout=60, source_address=(source, 0))
+def dial(endpoint):
+    return socket.create_connection((endpoint.host, endpoint.port), timeout=60)
 
 
 def until_closed(connection):
@@ -106,6 +106,20 @@ def test_a_flood_of_idle_callers_is_bounded_and_keeps_nobody_out(monkeypatch):
         idle = [stack.enter_context(dial(endpoint)) for _ in range(greeter._MOST_WAITING + 10)]
         assert enter(endpoint) == WEIGHTS
         assert [len(until_closed(connection)) for connection in idle[:10]] == [CHALLENGE_BYTES] * 10
+
+
+def test_a_caller_that_a_crowd_has_pushed_out_calls_again():
+    def find_secret_slowly():
+        if not crowd:
+            crowd.extend(dial(endpoint) for _ in range(greeter._MOST_WAITING + 1))
+            until_closed(crowd[0])  # It came after the caller.
+        return SECRET
+
+    crowd = []
+    with gate() as endpoint:
+        assert until_closed(call(endpoint, find_secret_slowly)) == WEIGHTS
+    for connection in crowd:
+        connection.close()
 
 
 def test_the_secret_is_not_on_the_wire_and_a_recording_opens_nothing():

@@ -24,6 +24,7 @@ _PROTOCOL = b"oddfleet gate 1\n"
 _CHALLENGE_BYTES = 32
 _REFUSAL = bytes(SIGNATURE_BYTES)
 _POLL_SECONDS = 0.1
+_ATTEMPTS = 5
 CALL_SECONDS = 10.0
 
 Handler = Callable[[socket.socket], None]
@@ -117,18 +118,20 @@ def call(gate: Endpoint, find_secret: Callable[[], Secret]) -> socket.socket:
 
     The secret is looked for once the gate has answered, since its machine may just have made it in a shared home.
     """
-    with contextlib.ExitStack() as on_failure:
-        connection = on_failure.enter_context(socket.create_connection((gate.host, gate.port), CALL_SECONDS))
-        try:
-            _prove(connection, gate, find_secret)
-        except OSError:
-            raise Error(
-                f"What listens at {gate} doesn't answer as this version of oddfleet would. Install the same version "
-                "on every machine, or choose another port if some other program has that one."
-            ) from None
-        connection.settimeout(None)
-        on_failure.pop_all()
-        return connection
+    for _ in range(_ATTEMPTS):
+        with contextlib.ExitStack() as on_failure:
+            connection = on_failure.enter_context(socket.create_connection((gate.host, gate.port), CALL_SECONDS))
+            challenge = _receive(connection, len(_PROTOCOL) + _CHALLENGE_BYTES)
+            if not challenge.startswith(_PROTOCOL):
+                raise Error(
+                    f"What listens at {gate} doesn't answer as this version of oddfleet would. Install the same "
+                    "version on every machine, or choose another port if some other program has that one."
+                )
+            if _prove(connection, challenge, gate, find_secret()):
+                connection.settimeout(None)
+                on_failure.pop_all()
+                return connection
+    raise Error(f"{gate} hangs up before it has checked the secret. Look for a program here that floods that port.")
 
 
 def forward(connect: Callable[[], socket.socket]) -> Handler:
@@ -154,22 +157,21 @@ def _challenge() -> bytes:
     return _PROTOCOL + secrets.token_bytes(_CHALLENGE_BYTES)
 
 
-def _prove(connection: socket.socket, gate: Endpoint, find_secret: Callable[[], Secret]) -> None:
-    if _receive(connection, len(_PROTOCOL)) != _PROTOCOL:
-        raise ConnectionError
-    theirs = _PROTOCOL + _receive(connection, _CHALLENGE_BYTES)
+def _prove(connection: socket.socket, theirs: bytes, gate: Endpoint, secret: Secret) -> bool:
+    """False if the gate hung up first, as it does when it is crowded."""
     ours = secrets.token_bytes(_CHALLENGE_BYTES)
-    secret = find_secret()
-    connection.sendall(ours + secret.sign(b"caller", theirs, ours))
-    if not secret.has_signed(_receive(connection, SIGNATURE_BYTES), b"gate", theirs, ours):
+    with contextlib.suppress(OSError):  # Reading finds the loss too.
+        connection.sendall(ours + secret.sign(b"caller", theirs, ours))
+    signature = _receive(connection, SIGNATURE_BYTES)
+    if signature and not secret.has_signed(signature, b"gate", theirs, ours):
         raise WrongSecret(f"The secret in {secret.origin} is wrong: {gate} has another.")
+    return bool(signature)
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:
+    """Nothing, unless all of it comes."""
     data = b""
-    while len(data) < size:
-        more = connection.recv(size - len(data))
-        if not more:
-            raise ConnectionError
-        data += more
-    return data
+    with contextlib.suppress(OSError):
+        while len(data) < size and (more := connection.recv(size - len(data))):
+            data += more
+    return data if len(data) == size else b""
