@@ -9,15 +9,9 @@ from torch import Tensor, nn
 from oddfleet.bench.setup import Setup
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.models.presets import IMAGE_MODELS, LANGUAGE_MODELS
-from oddfleet.zoo.tasks.pretrained import load_config
+from oddfleet.zoo.tasks.pretrained import Kind, auto_class, kinds_of, load_config, most_positions
 
-# BERT and its kin have a causal head too, but were trained with the masked one: it comes first.
-_HEADS = {
-    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
-    "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING_NAMES",
-    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
-    "AutoModelForImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES",
-}
+_TOKEN_ARGUMENTS = {"seq2seq": ("input_ids", "decoder_input_ids"), "speech": ("decoder_input_ids",)}
 _SIDE = 224
 
 
@@ -30,30 +24,35 @@ class HubModel(NamedTuple):
 class Logits(nn.Module):
     """Takes one tensor and returns one, as the built-in models do."""
 
-    def __init__(self, model: nn.Module, arguments: tuple[str, ...]) -> None:
+    def __init__(self, model: nn.Module, arguments: tuple[str, ...], sound: tuple[int, int] | None) -> None:
         super().__init__()
         self.model, self._arguments = model, arguments
+        self._sound = sound
 
     def forward(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.model(**dict.fromkeys(self._arguments, inputs)).logits
+        arguments = dict.fromkeys(self._arguments, inputs)
+        if self._sound:
+            dtype = next(self.model.parameters()).dtype
+            arguments["input_features"] = inputs.new_zeros((len(inputs), *self._sound), dtype=dtype)
+        logits: Tensor = self.model(**arguments).logits
         return logits
 
 
 def open_hub_model(setup: Setup) -> HubModel:
     config = _read_config(setup.model)
-    head = _choose_head(setup.model, config)
-    if head == "AutoModelForImageClassification":
+    kind = _choose_kind(setup.model, config)
+    if kind == "image":
         arguments: tuple[str, ...] = ("pixel_values",)
         row_shape, classes = _size_images(setup, config)
     else:
-        arguments = ("input_ids", "decoder_input_ids") if head == "AutoModelForSeq2SeqLM" else ("input_ids",)
+        arguments = _TOKEN_ARGUMENTS.get(kind, ("input_ids",))
         row_shape, classes = _size_text(setup, config.get_text_config())
 
     def build() -> nn.Module:
-        import transformers
-
-        model = getattr(transformers, head).from_config(config, dtype=torch.get_default_dtype())
-        return Logits(model, arguments)
+        model = auto_class(kind).from_config(config, dtype=torch.get_default_dtype(), trust_remote_code=False)
+        # Whisper always hears 30 seconds, in two frames for each position of its encoder.
+        sound = (config.num_mel_bins, 2 * config.max_source_positions) if kind == "speech" else None
+        return Logits(model, arguments, sound)
 
     return HubModel(build, row_shape, classes)
 
@@ -71,18 +70,16 @@ def _read_config(name: str) -> Any:
         ) from error
 
 
-def _choose_head(name: str, config: Any) -> str:
-    """The one that the model was saved with, or else the first that it can take."""
-    from transformers.models.auto import modeling_auto
-
-    classes = {head: getattr(modeling_auto, table).get(config.model_type) for head, table in _HEADS.items()}
-    possible = [head for head in _HEADS if classes[head]]
-    if not possible:
+def _choose_kind(name: str, config: Any) -> Kind:
+    """The one that the model was saved as, or else the first that it can take."""
+    saved, possible = kinds_of(config)
+    kind = next(iter(saved + possible), None)
+    if kind is None or (kind == "speech" and config.model_type != "whisper"):
         raise Error(
-            f"{name} is a {config.model_type}, for which bench cannot make up batches. Choose a language model or an "
-            "image classifier."
+            f"{name} is a {config.model_type}, for which bench cannot make up batches. Choose a language model, an "
+            "image classifier, or Whisper."
         )
-    return next((head for head in possible if classes[head] in (config.architectures or [])), possible[0])
+    return kind
 
 
 def _size_images(setup: Setup, config: Any) -> tuple[tuple[int, ...], int]:
@@ -95,7 +92,7 @@ def _size_images(setup: Setup, config: Any) -> tuple[tuple[int, ...], int]:
 
 
 def _size_text(setup: Setup, config: Any) -> tuple[tuple[int, ...], int]:
-    if 0 < (positions := getattr(config, "max_position_embeddings", None) or 0) < setup.length:
+    if (positions := most_positions(config)) < setup.length:
         raise Error(f"{setup.model} takes rows of up to {positions} tokens. Give --length {positions} or less.")
     config.use_cache = False
     config.vocab_size = setup.vocabulary or config.vocab_size

@@ -1,12 +1,15 @@
 """Shows a training job: facts and results on standard output, progress on standard error."""
 
+import logging
 import math
 import os
 import shlex
 import sys
 import textwrap
+import threading
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -24,6 +27,8 @@ from oddfleet.zoo.job.events import (
     Event,
     Figures,
     Planned,
+    Prepared,
+    Rehearsed,
     Speed,
     Started,
     Stepped,
@@ -32,9 +37,51 @@ from oddfleet.zoo.job.events import (
 )
 
 _LINE_SECONDS = 5.0  # Between progress lines, where there is no terminal.
+_SILENT_SECONDS = 6.0
 _TEXT_COLUMNS = 70  # With room for the echo of a Ctrl-C, which would wrap a full line and leave it behind.
 _LOAD = "load/"
 _ROUTERS = (_LOAD, "balance", "router_z", "dropped")
+
+
+class _Activity(logging.Handler):
+    """Says what the job is doing whenever it has been silent for a while. The job logs that as each part begins."""
+
+    def __init__(self, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        super().__init__()
+        self._say, self._warn = say, warn
+        self.spoke_at = self._began_at = time.monotonic()
+        self._doing = "Starting"
+        self._logger = logging.getLogger("oddfleet.zoo")
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._speak_up, name="oddfleet-progress", daemon=True)
+
+    def __enter__(self) -> None:
+        self._before = self._logger.level, self._logger.propagate
+        self._logger.setLevel(logging.INFO)
+        self._logger.propagate = False
+        self._logger.addHandler(self)
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+        self._logger.removeHandler(self)
+        self._logger.setLevel(self._before[0])
+        self._logger.propagate = self._before[1]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            self._warn(record.getMessage())
+        else:
+            self.begin(record.getMessage())
+
+    def begin(self, doing: str) -> None:
+        self._doing = doing
+
+    def _speak_up(self) -> None:
+        while not self._ended.wait(_LINE_SECONDS / 10):
+            if time.monotonic() > self.spoke_at + _SILENT_SECONDS and _is_main():
+                self._say(f"{self._doing} ({time.monotonic() - self._began_at:.0f} s since the start)")
 
 
 class Display:
@@ -57,20 +104,30 @@ class Display:
         self._compares = self._steps_apart = False
         self._warned: set[str] = set()
         self._warnings = warnings.catch_warnings()
+        self._activity = _Activity(self._print, self._warn)
+        self._printing = threading.RLock()
 
     def __enter__(self) -> Self:
         self._warnings.__enter__()
         warnings.showwarning = self._warn
+        self._activity.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._activity.__exit__()
         self._warnings.__exit__(None, None, None)
         self._hide_bar()
 
     def show(self, event: Event) -> None:
         """In a comparison, the table is the only result, and all else is progress."""
         match event:
+            case Prepared(overview):
+                self._print(f"{overview}\n")
+            case Rehearsed():
+                text = f"{_parameters(event)}\n{event.total_steps:,} steps of {event.batch_size} rows\n\n{event.plan}"
+                self._end(event, f"{text}\n\nThis was a dry run: no run folder was written.", is_result=True)
             case Started():
+                self._activity.begin("Planning, and taking the first step")
                 self._print(_opening(event), is_result=not self._compares)
                 self._total_steps, self._steps_apart = event.total_steps, event.steps_apart
                 self._bar.reset(self._task, total=event.total_steps, completed=event.step)
@@ -97,7 +154,7 @@ class Display:
                 else:
                     self._end(event, f"\nRuns: {event.folder}", True)
 
-    def _end(self, result: Summary | Comparison, text: str, is_result: bool) -> None:
+    def _end(self, result: Summary | Comparison | Rehearsed, text: str, is_result: bool) -> None:
         self._hide_bar()
         self._print(text, is_result)
         if self._as_json:
@@ -112,23 +169,28 @@ class Display:
     def _step(self, event: Stepped) -> None:
         loss = "not finite, skipped" if event.result.skipped else f"loss {event.result.loss:.3f}"
         text = f"{'rank 0: ' * self._steps_apart}{loss}  {_speed(event.speed, '  ')}"
+        self._activity.begin(f"Taking step {event.step + 1}")
         if self._is_live:
-            self._bar.update(self._task, completed=event.step, description=text)
-            self._bar.start()  # Only now, since libraries print their warnings in the first step.
+            with self._printing:
+                self._activity.spoke_at = time.monotonic()
+                self._bar.update(self._task, completed=event.step, description=text)
+                self._bar.start()  # Only now, since libraries print their warnings in the first step.
         elif time.monotonic() > self._line_time + _LINE_SECONDS or event.step == self._total_steps:
             self._line_time = time.monotonic()
             self._print(f"Step {event.step}/{self._total_steps}  {text}")
 
     def _print(self, text: str, is_result: bool = False) -> None:
-        was_shown = self._hide_bar()
         stream = sys.stdout if is_result and not self._as_json else sys.stderr
         encoding = stream.encoding or "utf-8"
-        try:
-            print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
-            if was_shown:
-                self._bar.start()
-        except OSError:  # A closed pipe or terminal must not keep the run from saving.
-            self._is_live = False
+        with self._printing:
+            self._activity.spoke_at = time.monotonic()
+            was_shown = self._hide_bar()
+            try:
+                print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+                if was_shown:
+                    self._bar.start()
+            except OSError:  # A closed pipe or terminal, or a full disk, must not keep the run from saving.
+                self._is_live = False
 
     def _hide_bar(self) -> bool:
         if was_shown := self._bar.live.is_started:
@@ -151,11 +213,15 @@ def quieten_hugging_face() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+def _parameters(event: Started | Rehearsed) -> str:
+    trained = f", of which {event.trained_parameters:,} train" * (event.trained_parameters < event.parameters)
+    return f"{event.parameters:,} parameters{trained}"
+
+
 def _opening(started: Started) -> str:
-    trained = f", of which {started.trained_parameters:,} train" * (started.trained_parameters < started.parameters)
     resumed = f"Resuming after step {started.step}.\n" * (started.step > 0)
     return (
-        f"{started.model}: {started.parameters:,} parameters{trained}\n"
+        f"{started.model}: {_parameters(started)}\n"
         f"{started.total_steps:,} steps of {started.batch_size} rows, {started.epoch_batches:,} to an epoch\n"
         f"Run folder: {started.folder}\n{resumed}"
     )
@@ -167,7 +233,8 @@ def _evaluation(event: Evaluated) -> str:
         parts.append(f"averaged weights: {_figures(event.ema_figures)}")
     if event.local_figures:
         parts.append(f"ranks' own weights: {_spread(event.local_figures, event.diagnostics['consensus_distance'])}")
-    return "; ".join(parts)
+    sample = "\n" + textwrap.indent(event.sample.strip("\n"), "  ") if event.sample else ""
+    return "; ".join(parts) + sample
 
 
 def _spread(by_rank: list[Figures], distance: float | None) -> str:

@@ -20,7 +20,7 @@ from oddfleet.launch.supervise import announce
 from oddfleet.spec.settings import check_timeout
 from oddfleet.zoo.job.comparison import Comparison
 from oddfleet.zoo.job.config_file import checked, read_settings
-from oddfleet.zoo.job.events import Event, Summary
+from oddfleet.zoo.job.events import Event, Rehearsed, Summary
 from oddfleet.zoo.job.request import Request, check_folder, check_request, settle
 
 _CONFIG = "oddfleet-config.toml"
@@ -38,6 +38,9 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the run in --out from its newest checkpoint.")
     ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the data as it will be trained on and the plan, and stop.")
+    ] = False,
     ranks: Ranks = None,
     devices: Devices = None,
     backend: Backend = None,
@@ -53,7 +56,8 @@ def train(
 ) -> None:
     """Train a built-in or Hugging Face model, or compare syncs on it."""
     flags = {name: value for name, value in settings.items() if value not in (None, [])}
-    request = Request(flags=flags, config_file=config, out=out, resume=resume, timeout_seconds=check_timeout(timeout))
+    timeout = check_timeout(timeout)
+    request = Request(flags=flags, config_file=config, out=out, resume=resume, dry_run=dry_run, timeout_seconds=timeout)
     fleet = FleetFlags(join, ray, nodes, max_restarts, ranks, devices, backend, secret_file, trusted_network)
     if ROUND_VARIABLE in os.environ:
         out = out or Path("runs", f"fleet-{os.environ['TORCHELASTIC_RUN_ID']}")
@@ -65,11 +69,11 @@ def train(
         check_request(request, len(devices.split(",")) if devices else ranks)
         become_rank(context, ranks, devices, backend)
     quieten_hugging_face()
-    from oddfleet.zoo.job.start import run_job
-
     with Display(as_json) as display:
+        from oddfleet.zoo.job.start import run_job
+
         result = run_job(request, functools.partial(_show, display, request.elastic))
-    if result.stopped_by:
+    if not isinstance(result, Rehearsed) and result.stopped_by:
         raise typer.Exit(128 + signal.Signals[result.stopped_by])
 
 

@@ -51,7 +51,7 @@ def make_means(
     update = Update(group, optimizer, scheduler, settings.clip_norm, settings.clip_value)
     average = Average(settings.ema) if settings.ema else None
 
-    filler = Filler(group, model, weights, init)
+    filler = Filler(group, model, weights, init, update.optimizers)
     undo.callback(Claim(model).release)
     holdings = Holdings(group, model, update.optimizers, average, filler)
     undo.callback(holdings.release)

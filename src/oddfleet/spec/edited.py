@@ -3,6 +3,8 @@
 import dataclasses
 import difflib
 import json
+import re
+import tomllib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -14,6 +16,9 @@ T = TypeVar("T")
 Place = Sequence[str | int]
 
 _MOST_BYTES = 1 << 27
+_MOST_TOML_CHARACTERS = 2**20
+# The parser recurses into brackets, and takes time and memory by the square of a dotted key's parts.
+_LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _UNITS: dict[str, Callable[[object], float]] = {  # By the end of a key.
     "bytes_per_second": units.read_bandwidth,
     "flops_per_second": units.read_flops,
@@ -40,6 +45,21 @@ def read_text(path: Path, kind: str) -> str:
         raise Error(f"{path} is not text in UTF-8. Check the path, or save the {kind} file as UTF-8.") from None
 
 
+def parse_toml(text: str, source: str, advice: str) -> dict[str, Any]:
+    if len(text) > _MOST_TOML_CHARACTERS:
+        raise Error(f"{source} has more than {_MOST_TOML_CHARACTERS:,} characters, the most for TOML. Check the path.")
+    try:
+        if _LONG_DOTTED_KEY.search(text):
+            raise RecursionError
+        return tomllib.loads(text)
+    except RecursionError:
+        raise Error(f"{source} is nested too deeply: keys and brackets may have 32 levels. {advice}") from None
+    except ValueError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        raise Error(f"{source} is not TOML: {error} in {line.strip()[:80]!r}. {advice}") from None
+
+
 def read_json(text: str, kind: str, version: int, source: str) -> dict[str, Any]:
     """The fields of what `stored.to_json` wrote. A quantity may have been replaced by text with a unit."""
 
@@ -57,6 +77,8 @@ def read_json(text: str, kind: str, version: int, source: str) -> dict[str, Any]
             f"{source} is not JSON: {error.msg} in line {error.lineno}, {line!r}. Check the commas, double quotes and "
             "brackets there and in the line before, and that the file is whole. JSON takes no comments."
         ) from None
+    except RecursionError:
+        raise Error(f"{source} is nested too deeply to be a {kind}. Check the path.") from None
     if not isinstance(fields, dict) or "format" not in fields:
         raise Error(f'{source}: `format` is missing. Check the path, or add "format": "oddfleet-{kind}".')
     if (found := fields.pop("format")) != f"oddfleet-{kind}":

@@ -2,8 +2,6 @@
 
 import dataclasses
 import itertools
-import re
-import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -53,15 +51,11 @@ def fleet_from_json(text: str, source: str) -> Fleet:
 
 
 def fleet_from_toml(text: str, source: str) -> Fleet:
-    try:
-        table = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-        raise Error(
-            f"{source} is not TOML: {error} in {line.strip()[:80]!r}. Write a key a line, with text in straight "
-            'quotes, as in: network = "1 Gbit/s". Begin each machine with the line [[hosts]].'
-        ) from None
+    advice = (
+        'Write a key a line, with text in straight quotes, as in: network = "1 Gbit/s". Begin each machine with the '
+        "line [[hosts]]."
+    )
+    table = edited.parse_toml(text, source, advice)
     edited.check_version(table.pop("version", VERSION), VERSION, source)
     for key in ("hosts", "links"):
         if isinstance(table.get(key), dict):

@@ -1,16 +1,19 @@
 """Models on the meta device get the values that loading or building them in the ordinary way gives."""
 
 import copy
+import fnmatch
+import json
+import shutil
 import warnings
 
 import peft
 import pytest
 import torch
 import transformers as hf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
-from oddfleet import Error
+from oddfleet import Error, Trainer
 from oddfleet.comm.connect import connect
 from oddfleet.pieces.fill.filler import Filler
 from oddfleet.pieces.piece import whole_box
@@ -147,6 +150,51 @@ def test_a_hub_name_is_found_in_the_cache(tmp_path, monkeypatch):
     torch.testing.assert_close(filled(on_meta(hf_models.gpt2), "someone/tiny"), tensors_of(model), rtol=0, atol=0)
     with pytest.raises(Error, match="someone/other are on no rank's disk"):
         filled(on_meta(hf_models.gpt2), "someone/other")
+
+
+@pytest.mark.parametrize("index", ["model.safetensors.index.json", "own.safetensors.index.json"])
+def test_the_files_that_from_pretrained_would_fetch_are_fetched_and_no_others(tmp_path, monkeypatch, index):
+    model, hub, cache = hf_models.llama(), tmp_path / "hub", tmp_path / "cache"
+    model.save_pretrained(hub, max_shard_size="8kB")
+    model.config.transformers_weights = index if index.startswith("own") else None
+    (hub / "config.json").write_text(json.dumps({"transformers_weights": model.config.transformers_weights}))
+    for shard in hub.glob("model-*"):
+        shard.rename(hub / shard.name.replace("model-", "model.safetensors-"))
+    listed = (hub / "model.safetensors.index.json").rename(hub / index)
+    listed.write_text(listed.read_text().replace("model-", "model.safetensors-"))
+    (hub / "consolidated.safetensors").touch()
+
+    def download(name, allow_patterns, local_files_only):
+        cache.mkdir(exist_ok=True)
+        for file in [] if local_files_only else hub.iterdir():
+            if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
+                shutil.copy(file, cache)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    torch.testing.assert_close(filled(on_meta(hf_models.llama), "someone/tiny"), tensors_of(model), rtol=0, atol=0)
+    assert not (cache / "consolidated.safetensors").exists()
+
+
+@distributed(2)
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_tied_head_that_is_stored_with_other_values_trains_as_from_pretrained_has_it(tmp_path, shift):
+    folder = tmp_path / str(rank())
+    torch.manual_seed(0)
+    hf_models.gpt2().save_pretrained(folder)
+    stored = load_file(folder / "model.safetensors")
+    stored["lm_head.weight"] = stored["transformer.wte.weight"].roll(shift, 0).clone()
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    plain, model = hf.GPT2LMHeadModel.from_pretrained(folder).double(), on_meta(hf_models.gpt2).double()
+    optimizers = [torch.optim.SGD(each.named_parameters(), 0.5) for each in (plain, model)]
+    with Trainer(model, optimizers[1], layout="sharded", weights=tmp_path / "absent" if rank() else folder) as trainer:
+        for step in range(3):
+            loss = plain(**hf_models.text(step)).loss
+            loss.backward()
+            optimizers[0].step()
+            optimizers[0].zero_grad()
+            assert trainer.step(hf_models.text(step)).loss == pytest.approx(loss.item(), rel=1e-6)
+        assert len(list(model.parameters())) == len(list(plain.parameters()))
 
 
 @distributed(3)

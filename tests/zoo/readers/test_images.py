@@ -121,4 +121,52 @@ def test_an_image_decodes_as_a_viewer_shows_it(tmp_path):
     Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save(tmp_path / "deep.png")
     assert decode(tmp_path / "turned.jpg", "").size == (4, 6)
     assert decode(tmp_path / "clear.png", "").getpixel((0, 0)) == (255, 255, 255)
-    assert decode(tmp_path / "deep.png", "").getpixel((0, 0)) == 128
+    assert decode(tmp_path / "deep.png", "").getpixel((0, 0)) == 0x8000
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{}_set/{}/a.png", "archive/seg_{0}/seg_{0}/{1}/a.png", "{1}/{0}/a.png", "data/{}Set/{}/a.png"]
+)
+def test_splits_are_never_taken_for_classes(tmp_path, pattern):
+    write_images(tmp_path, *(pattern.format(split, name) for split in ("train", "test") for name in ("cat", "dog")))
+    assert [(each.classes, len(each.labels)) for each in open_images(str(tmp_path))] == [(("cat", "dog"), 2)] * 2
+
+
+def test_splits_without_classes_and_unclear_ones_are_refused(tmp_path):
+    write_images(tmp_path, "flat/train/a.png", "flat/test/a.png")
+    with pytest.raises(Error, match="has no class"):
+        open_images(str(tmp_path / "flat"))
+    write_images(tmp_path, *(f"more/{split}/{name}/a.png" for split in ("train", "test", "spare") for name in "ab"))
+    with pytest.raises(Error, match="unclear what to train on"):
+        open_images(str(tmp_path / "more"))
+
+
+def test_labels_may_come_from_a_metadata_file(tmp_path):
+    write_images(tmp_path, "train/a.png", "train/b.png", "test/c.png")
+    (tmp_path / "train" / "metadata.csv").write_text("file_name,label\nb.png,cat\na.png,dog\n")
+    train, held_out = open_images(str(tmp_path))
+    assert (train.classes, train.labels.tolist(), held_out) == (("cat", "dog"), [1, 0], None)
+
+
+def test_images_may_come_in_parquet(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=["dog", "cat"])})
+    images = [Image.new("L", (4, 4), level) for level in (10, 20)]
+    for split in ("train", "test"):
+        rows = datasets.Dataset.from_dict({"image": images, "label": [1, 0]}, features)
+        rows.to_parquet(tmp_path / f"{split}-00000-of-00001.parquet")
+    train, held_out = open_images(str(tmp_path))
+    assert (train.classes, held_out.labels.tolist(), train.load(1).getpixel((0, 0))) == (("dog", "cat"), [1, 0], 20)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"), [("f4", 0, 1), ("f4", -1e3, 3e3), ("i4", 0, 2**30), ("u2", 0, 4095)]
+)
+def test_deep_images_keep_their_contrast_and_their_brightness(tmp_path, dtype, black, white):
+    for name, levels in (("dark", (0, 0.2)), ("light", (0.8, 1))):
+        pixels = black + (white - black) * np.linspace(*levels, 2500).reshape(50, 50)
+        pixels[0, 1] = np.nan if dtype == "f4" else np.iinfo(dtype).max
+        (tmp_path / name).mkdir()
+        Image.fromarray(pixels.astype(dtype)).save(tmp_path / name / "a.tif")
+    pictures, _ = open_images(str(tmp_path))
+    assert [np.median(pictures.eight_bits(index)) for index in (0, 1)] == pytest.approx([25.5, 229.5], abs=1)

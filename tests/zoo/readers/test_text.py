@@ -89,7 +89,7 @@ def test_another_field_can_hold_the_text(tmp_path):
         ("a.txt", "one line\nand so\0\nmore\n", "a.txt, line 2: a NUL"),
         ("a.txt", "line\n" * 20_000 + "\0", "a.txt, line 20001: a NUL"),
         ("a.txt", "one\ncafé\n".encode("cp1252"), "a.txt, line 2: the text is not valid UTF-8"),
-        ("a.txt", "one\n".encode("utf-16")[:-1], "a.txt is not whole UTF-16"),
+        ("a.txt", ("one\n" * 5000).encode("utf-16")[:-1], "a.txt is not whole UTF-16"),
         ("a.txt.gz", gzip.compress(b"words " * 100)[:-9], "a.txt.gz is a damaged gzip"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": }\n', "a.jsonl, line 3, column 10: not valid JSON"),
         ("a.jsonl", '{"body": "a"}\n', "line 1: there is no field `text` or `messages`, only: body"),

@@ -63,7 +63,7 @@ def test_carried_state_gives_the_loss_of_the_unbroken_streams(text_file):
 
 @pytest.mark.parametrize("length", [2, 5, 23, 200])
 def test_only_replies_are_labelled_and_every_row_has_a_label(chat_file, length):
-    task = load(data=chat_file, length=length)
+    task = load(data=chat_file, length=length, overflow="split")
     assert predicted(task, task.train) == b"a reply\nof line 1\n" * 2
     assert predicted(task, task.held_out) == b"a reply\nof line 1\n"
     assert (batch_of(task, task.train)["targets"] != -100).any(1).all()

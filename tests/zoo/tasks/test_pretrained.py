@@ -71,7 +71,7 @@ def test_lora_trains_only_adapters_also_with_gradient_checkpointing(gpt2, text_f
 @pytest.mark.parametrize("template", [None, TEMPLATE, TEMPLATE.replace("assistant:", "assistant: think")])
 def test_only_replies_and_their_ends_are_labelled(gpt2, chat_file, template, length):
     save_tokenizer(gpt2, template)
-    task = load(gpt2, chat_file, length=length)
+    task = load(gpt2, chat_file, length=length, overflow="split")
     assert predicted(task, task.held_out) == "a reply </s> of line 1 </s>"
     assert (WORDS.index("<s>") in batch_of(task, task.train)["input_ids"]) == bool(template)
 

@@ -1,5 +1,6 @@
 """Finding the safetensors files that `weights=` names: a file, a folder with or without an index, or a hub name."""
 
+import glob
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from oddfleet.rows.generators import derive_seed
 from oddfleet.spec.errors import Error
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_HUB_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ADVICE = "Give a safetensors file, a folder of them, or a model's name on the Hugging Face hub."
 _SAMPLE = 64
 
@@ -55,27 +56,53 @@ def _paths(weights: str | os.PathLike[str], *, download: bool) -> list[Path]:
     try:
         from huggingface_hub import snapshot_download
 
-        folder = snapshot_download(weights, allow_patterns=_HUB_FILES, local_files_only=not download)
+        def fetch(*names: str) -> Path:
+            patterns = [glob.escape(name) for name in names]
+            return Path(snapshot_download(weights, allow_patterns=patterns, local_files_only=not download))
+
+        # Each file says which to fetch next, so shards may have any names, and no other weights are downloaded.
+        folder = fetch("config.json", _SINGLE, _INDEX)
+        if named := _named_in_config(folder):
+            fetch(named)
+        if (main := _main_file(folder)) and main.suffix == ".json":
+            fetch(*_listed(main))
     except Exception as error:  # The library raises many kinds, from HTTP too, with no common base.
         raise Error(f"The weights {weights} are on no rank's disk, and not to be had from the hub: {error}") from error
-    return _in_folder(Path(folder))
+    return _in_folder(folder)
+
+
+def _named_in_config(folder: Path) -> str | None:
+    """A model of transformers may name its file of weights, or their index."""
+    try:
+        name = json.loads((folder / "config.json").read_bytes())["transformers_weights"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return name if isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts else None
+
+
+def _main_file(folder: Path) -> Path | None:
+    """The one that `from_pretrained` would open."""
+    names = [named] if (named := _named_in_config(folder)) else [_SINGLE, _INDEX]
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").is_file():
-        return [single]
-    if indexes := sorted(folder.glob("*.safetensors.index.json"), key=lambda path: not path.name.startswith("model.")):
-        return _indexed(indexes[0])
+    if main := _main_file(folder) or min(folder.glob("*.safetensors.index.json"), default=None):
+        return _indexed(main) if main.suffix == ".json" else [main]
     if paths := sorted(folder.glob("*.safetensors")):
         return paths
     raise Error(f"{folder} holds no safetensors files, and oddfleet reads no other kind. {_ADVICE}")
 
 
-def _indexed(index: Path) -> list[Path]:
+def _listed(index: Path) -> list[str]:
     try:
-        paths = [index.parent / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        return sorted(map(str, set(json.loads(index.read_bytes())["weight_map"].values())))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Error(f"{index} is no index of safetensors files ({error!r}). {_ADVICE}") from None
+
+
+def _indexed(index: Path) -> list[Path]:
+    paths = [index.parent / name for name in _listed(index)]
     if missing := next((path for path in paths if not path.is_file()), None):
         raise Error(f"{missing} is missing, though {index.name} lists it. Copy or download the weights again.")
     return paths

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from oddfleet.comm.collectives import require_same, send
 from oddfleet.comm.group import Group
@@ -12,7 +13,7 @@ from oddfleet.comm.raw import dtype_name, from_bytes, host_bytes
 from oddfleet.pieces.fill.blanks import Kept, adapted_layer, kept_tensors
 from oddfleet.pieces.fill.files import open_files
 from oddfleet.pieces.fill.initial import Init, Initialiser
-from oddfleet.pieces.fill.sources import Source, find_sources, is_new_head
+from oddfleet.pieces.fill.sources import Source, find_sources, find_untied, is_new_head, untie
 from oddfleet.pieces.piece import Box, box_shape, inside, whole_box
 from oddfleet.spec.errors import Error
 from oddfleet.spec.text import format_names
@@ -21,14 +22,16 @@ from oddfleet.spec.text import format_names
 class Filler:
     """Making one checks that every blank has values to come, fills the buffers, and leaves the parameters hollow."""
 
-    def __init__(self, group: Group, model: nn.Module, weights: object, init: Init | None) -> None:
+    def __init__(
+        self, group: Group, model: nn.Module, weights: object, init: Init | None, optimizers: Sequence[Optimizer] = ()
+    ) -> None:
         if init is not None and not callable(init):
             raise Error(f"init must be a function that initialises one module, not a {type(init).__name__}.")
         tensors = kept_tensors(model) if isinstance(model, nn.Module) else []
         blanks = [kept for kept in tensors if kept.blank]
         self._group = group
-        self._parameters = [blank for blank in blanks if blank.kind == "parameter"]
-        self.names = {blank.name for blank in self._parameters}
+        self._parameters: list[Kept] = []
+        self.names: set[str] = set()
         """The parameters that were on the meta device."""
         self._sources: dict[Kept, Source] = {}
         self._readers: list[int] = []
@@ -43,7 +46,10 @@ class Filler:
         facts = {b.name: f"a meta tensor of {dtype_name(b.tensor.dtype)}{list(b.tensor.shape)}" for b in blanks}
         require_same(group, "their models", facts, "Build the same model on every rank, on the meta device on all.")
         if any(given):
-            self._open(weights, tensors, has_init=init is not None)
+            tensors = self._open(model, weights, optimizers, has_init=init is not None)
+            blanks = [kept for kept in tensors if kept.blank]
+        self._parameters = [blank for blank in blanks if blank.kind == "parameter"]
+        self.names = {blank.name for blank in self._parameters}
         fresh = [blank for blank in blanks if blank.name not in self._stored]
         self._initialiser = Initialiser(tensors, fresh, init, from_bytes(messages[0].body, torch.uint8, (-1,)))
         self._initialiser.check()
@@ -101,14 +107,24 @@ class Filler:
     def _read(self, blank: Kept, box: Box) -> Tensor:
         return self._sources[blank].read(box).to(blank.tensor.dtype)
 
-    def _open(self, weights: object, tensors: Sequence[Kept], *, has_init: bool) -> None:
+    def _open(
+        self, model: nn.Module, weights: object, optimizers: Sequence[Optimizer], *, has_init: bool
+    ) -> list[Kept]:
+        """Returns the model's tensors, of which the files may have untied some."""
         reader, self._readers = open_files(self._group, weights)
+        tensors = kept_tensors(model)
+        # Ranks without the files learn from the first that has them.
+        untied = self._group.exchange("the untied weights", reader and find_untied(tensors, reader))[self._readers[0]]
+        for slot in (slot for kept in tensors for slot in kept.slots if slot.name in untied):
+            untie(slot, optimizers)
+        tensors = kept_tensors(model)
         if reader is not None:
             saved = [kept for kept in tensors if kept.kind in ("parameter", "buffer")]
             self._sources = find_sources(saved, reader)
             _check_sources(str(weights), saved, self._sources, has_init=has_init)
         names = [kept.name for kept in self._sources if kept.blank]
         self._stored = set(self._group.exchange("the check of the weights", names)[self._readers[0]])
+        return tensors
 
 
 def _refuse_idle_arguments(has_weights: bool, init: Init | None) -> None:

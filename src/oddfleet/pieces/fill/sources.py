@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from oddfleet.pieces.fill.blanks import Kept, Slot, adapted_layer, is_pretrained
 from oddfleet.pieces.piece import Box, inside, whole_box
@@ -27,7 +28,7 @@ class Source(NamedTuple):
 
 
 def find_sources(tensors: Sequence[Kept], reader: TensorReader) -> dict[Kept, Source]:
-    stored = {key: Source(entry.shape, functools.partial(reader.read, key)) for key, entry in reader.entries.items()}
+    stored = _stored(reader)
     hosted: dict[Any, dict[str, Kept]] = {}
     sources: dict[Kept, Source] = {}
     for kept in tensors:
@@ -43,6 +44,43 @@ def find_sources(tensors: Sequence[Kept], reader: TensorReader) -> dict[Kept, So
             if keys and (kept not in sources or sources[kept].shape != kept.tensor.shape or kept.name in converted):
                 sources[kept] = converted[keys[0]]
     return sources
+
+
+def find_untied(tensors: Sequence[Kept], reader: TensorReader) -> list[str]:
+    """The places that a config ties to a weight, though the files hold other values for them.
+
+    `from_pretrained` believes the files then, and so must we, or the stored head would be lost.
+    """
+    untied = []
+    for kept in tensors:
+        places = {inner[1]: slot for slot in kept.slots if (inner := _within_host(slot))}
+        if not kept.blank or kept.kind != "parameter" or len(places) < 2:
+            continue
+        host: Any = next(module for module in next(iter(places.values())).path if is_pretrained(module))
+        stored = _converted(host, dict.fromkeys(places, kept), reader, _stored(reader))
+        for target, source in host.all_tied_weights_keys.items():
+            if {target, source} <= places.keys() & stored.keys():
+                one, other = (stored[key].read(whole_box(stored[key].shape)) for key in (target, source))
+                if not torch.equal(one.to(kept.tensor.dtype), other.to(kept.tensor.dtype)):
+                    untied.append(places[target].name)
+    return untied
+
+
+def untie(slot: Slot, optimizers: Sequence[Optimizer]) -> None:
+    """Gives that place a parameter of its own, which trains as the tied one does."""
+    tied = slot.table[slot.key]
+    own = slot.table[slot.key] = nn.Parameter(torch.empty_like(tied), tied.requires_grad)
+    if inner := _within_host(slot):
+        del inner[0].all_tied_weights_keys[inner[1]]
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        if any(parameter is tied for parameter in group["params"]):
+            group["params"].append(own)
+            if "param_names" in group:
+                group["param_names"].append(slot.name)
+
+
+def _stored(reader: TensorReader) -> dict[str, Source]:
+    return {key: Source(entry.shape, functools.partial(reader.read, key)) for key, entry in reader.entries.items()}
 
 
 def is_new_head(kept: Kept) -> bool:

@@ -17,7 +17,7 @@ from oddfleet.zoo.job import folder as files
 from oddfleet.zoo.job.comparison import Comparison, Entry
 from oddfleet.zoo.job.config import Config
 from oddfleet.zoo.job.config_file import to_toml
-from oddfleet.zoo.job.events import Compared, Turn, Watch, as_json
+from oddfleet.zoo.job.events import Compared, Prepared, Turn, Watch, as_json
 from oddfleet.zoo.job.loop import Diverged, training_batches
 from oddfleet.zoo.job.progress import MEASURING_STEPS
 from oddfleet.zoo.job.records import copy_records
@@ -28,7 +28,7 @@ from oddfleet.zoo.tasks.task import no_sample
 
 
 def compare(group: Group, request: Request, config: Config, watch: Watch) -> Comparison:
-    config = _rehearse(group, config, request.timeout_seconds)
+    config = _rehearse(group, config, request.timeout_seconds, watch)
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(Signals())
         folder = claim_folder(group, request, config, stack)
@@ -55,9 +55,10 @@ def compare(group: Group, request: Request, config: Config, watch: Watch) -> Com
     return comparison
 
 
-def _rehearse(group: Group, config: Config, timeout: float) -> Config:
+def _rehearse(group: Group, config: Config, timeout: float, watch: Watch) -> Config:
     """Let each sync refuse the model or the ranks before any has trained, and fix the shares."""
     run = prepare(group, config)
+    watch(Prepared(run.task.overview))
     for sync in config.sync:
         with make_trainer(run, sync, None, timeout):
             pass

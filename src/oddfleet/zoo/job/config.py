@@ -114,6 +114,8 @@ class Config(TaskOptions):
     """How many of the latest checkpoints stay. Those of epochs listed by number stay too."""
     tensorboard: bool = False
     """Also write the figures for TensorBoard."""
+    wandb: bool = False
+    """Also send them to Weights & Biases."""
     trace: Annotated[str, Field(min_length=1)] | None = None
     """A file for a Chrome trace of a few steps of all ranks, which Perfetto opens."""
     trace_steps: PositiveInt | None = None

@@ -2,8 +2,7 @@
 
 import dataclasses
 import difflib
-import re
-import tomllib
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,18 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
+from oddfleet.spec.edited import parse_toml
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.job.config import Config
-from oddfleet.zoo.readers.decoding import detect_encoding, read_chunks
+from oddfleet.zoo.readers.decoding import read_chunks, read_start
 from oddfleet.zoo.tasks.options import flag
 
 VERSION = 1
+_MOST_CHUNKS = 32  # More than `parse_toml` takes, so that an endless file is refused without being read.
 _KEYS = [field.name for field in dataclasses.fields(Config)]
 _ONLY_FLAGS = (
-    *("out", "resume", "config", "ranks", "devices", "backend", "timeout", "json"),
-    *("join", "ray", "nodes", "max_restarts"),
+    *("out", "resume", "config", "ranks", "devices", "backend", "timeout", "json", "dry_run"),
+    *("join", "ray", "nodes", "max_restarts", "secret_file", "trusted_network"),
 )
 _OTHER_NAMES = {"learning_rate": "lr", "warmup_steps": "warmup", "max_steps": "steps", "num_workers": "workers"}
 _TYPES = {
@@ -36,15 +37,13 @@ def read_settings(path: Path) -> dict[str, Any]:
     """The settings that a file gives, and no defaults."""
     if not path.is_file():
         raise Error(f"There is no file {path}. Give --config a TOML file, with lines such as: steps = 100")
-    if detect_encoding(path) is None:
+    if read_start(path)[1] is None:
         raise Error(f"{path} is a binary file. Give --config a TOML file, with lines such as: steps = 100")
-    text = "".join(read_chunks(path))
-    try:
-        table = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-        raise Error(f'{path} is not TOML: {error} in {line!r}. Write a setting a line, as in: model = "gpt"') from None
+    text = "".join(itertools.islice(read_chunks(path), _MOST_CHUNKS))
+    table = parse_toml(text, str(path), 'Write a setting a line, as in: model = "gpt"')
+    if table.keys() >= {"version", "augment"} and "flip" not in table:
+        # A run stored this before these settings existed. It goes on with the rows that it began with.
+        table = {"flip": table["augment"], "overflow": "split", "all_files": True} | table
     if (version := table.pop("version", VERSION)) != VERSION:
         raise Error(f"{path} has version {version!r}, and this oddfleet reads version {VERSION}. Upgrade oddfleet.")
     settings: dict[str, Any] = {}

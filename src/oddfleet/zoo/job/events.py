@@ -14,6 +14,25 @@ from oddfleet.zoo.job.comparison import Comparison, Entry
 Figures = dict[str, float]
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """The data is read, and the model is built."""
+
+    overview: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rehearsed:
+    """The last event of a dry run."""
+
+    overview: str
+    parameters: int
+    trained_parameters: int
+    batch_size: int
+    total_steps: int
+    plan: Plan
+
+
 @dataclass(frozen=True, kw_only=True)
 class Started:
     model: str
@@ -68,6 +87,7 @@ class Evaluated:
     """Of each rank's own model, where ranks step apart."""
     diagnostics: Figures
     """The ranks' means: of bytes and messages so far, and of the distance from the agreed model."""
+    sample: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +138,9 @@ class Compared:
     entry: Entry
 
 
-Event = Started | Planned | Stepped | EpochEnded | Evaluated | Summary | Turn | Compared | Comparison
+Event = (
+    Prepared | Rehearsed | Started | Planned | Stepped | EpochEnded | Evaluated | Summary | Turn | Compared | Comparison
+)
 Watch = Callable[[Event], None]
 
 

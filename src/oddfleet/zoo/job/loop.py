@@ -6,6 +6,8 @@ ranks count alike or have told each other, and it waits for all of them only to 
 
 import contextlib
 import dataclasses
+import logging
+import math
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -37,6 +39,7 @@ from oddfleet.zoo.job.stop import Stop, sheltered
 from oddfleet.zoo.tasks.task import Task
 
 MOST_SKIPS = 50  # In a row. Under fp16, the loss scale comes down from its greatest value to its least in 32.
+_log = logging.getLogger(__name__)
 
 
 class Diverged(Error):
@@ -200,11 +203,15 @@ class Loop:
         return self.epochs > 0 and self.epochs.is_integer() and (epochs == "all" or self.epochs in epochs)
 
     def _evaluate_all(self) -> Evaluated:
+        _log.info("Evaluating %d held-out rows", len(self.task.held_out))
         averaged = self._evaluate("ema") if self.config.ema is not None and self.trainer.steps else None
         own = self._figures(self._evaluate("local")) if self.steps_apart else None
         agreed = self._evaluate(None)
         owns, diagnostics = zip(*self.group.exchange("the evaluation", [own, agreed.diagnostics]), strict=True)
+        _log.info("Writing samples")
+        sample = self.task.sample(self.trainer.predict) if math.isfinite(agreed.loss) else None
         return Evaluated(
+            sample=sample,
             step=self.trainer.steps,
             figures=self._figures(agreed),
             ema_figures=self._figures(averaged) if averaged else None,
@@ -241,6 +248,7 @@ class Loop:
     def _save(self, background: bool = False) -> None:
         if self._is_saved():
             return
+        _log.info("Saving a checkpoint")
         self._write_figures()
         if self.elastic:  # First, so that a machine with a checkpoint has the records up to it.
             copy_records(self.group, self.folder)

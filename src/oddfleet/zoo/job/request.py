@@ -25,7 +25,8 @@ from oddfleet.zoo.tasks.options import flag
 PATHS = ("model", "data", "eval_data", "tokens")
 # With another value for one of these, a checkpoint's weights, optimizer state or place in the data mean something else.
 _FIXED = (
-    *("model", "lora", "experts", "tokens", "length", "text_field", "image_size", "augment"),
+    *("model", "lora", "lora_alpha", "lora_targets", "experts", "tokens", "length", "overflow", "records"),
+    *("text_field", "image_size", "augment", "flip"),
     *("batch_size", "seed", "optimizer", "override", "unit_filters", "ema"),
 )
 _OF_A_TRACE = ("trace", "trace_steps", "trace_warmup", "trace_operators")
@@ -38,6 +39,7 @@ class Request:
     config_file: Path | None = None
     out: Path | None = None
     resume: bool = False
+    dry_run: bool = False
     timeout_seconds: float = 600
     round: int | None = None
     """Of an elastic run: how often the ranks have started before, perhaps on other machines."""
@@ -98,8 +100,9 @@ def settle(request: Request, stored: Mapping[str, Any], ranks: int | None, *, is
     for name in ("data", "eval_data"):
         if (path := getattr(config, name)) and not path.startswith("hf:") and not os.path.lexists(path):
             raise Error(f"There is no file or folder {path}. Give {flag(name)} a path, or hf:NAME for a hub's dataset.")
-    if config.tensorboard and is_main and not importlib.util.find_spec("tensorboard"):
-        raise Error("--tensorboard needs TensorBoard. Install it with: pip install 'oddfleet[tensorboard]'")
+    for name in ("tensorboard", "wandb"):
+        if getattr(config, name) and is_main and not importlib.util.find_spec(name):
+            raise Error(f'--{name} needs that library. Run `pip install ".[{name}]"` in oddfleet\'s folder.')
     return config
 
 

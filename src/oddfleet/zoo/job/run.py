@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
+import logging
 import time
 import zlib
 from dataclasses import dataclass
@@ -19,22 +19,23 @@ from oddfleet.zoo.job import folder as files
 from oddfleet.zoo.job.checkpoints import checkpoint_at
 from oddfleet.zoo.job.config import Config
 from oddfleet.zoo.job.config_file import to_toml
-from oddfleet.zoo.job.events import Event, Started, Summary, Watch
-from oddfleet.zoo.job.loop import Loop, epoch_batches
+from oddfleet.zoo.job.events import Event, Rehearsed, Started, Summary, Watch
+from oddfleet.zoo.job.loop import Loop, epoch_batches, training_batches
 from oddfleet.zoo.job.optimizers import Optimization, make_optimization, warn_of_misfits, with_optimizer_defaults
 from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, merged
 from oddfleet.zoo.job.records import copy_records
 from oddfleet.zoo.job.request import PATHS, Request
 from oddfleet.zoo.job.resume import find_saved_steps, restore_second_copy, resume
 from oddfleet.zoo.job.schedule import total_steps, with_schedule_defaults
-from oddfleet.zoo.job.stop import Signals, Stop
-from oddfleet.zoo.job.tensorboard import tensorboard_watch
+from oddfleet.zoo.job.stop import Signals, Stop, sheltered
+from oddfleet.zoo.job.trackers import tensorboard_watch, wandb_watch
 from oddfleet.zoo.tasks.load import default_experts, load_task
 from oddfleet.zoo.tasks.task import Task
 
-_OF_THE_MACHINE = (*PATHS, "workers", "microbatch_size", "gradient_checkpointing", "tensorboard", "trace")
+_OF_THE_MACHINE = (*PATHS, "workers", "microbatch_size", "gradient_checkpointing", "tensorboard", "wandb", "trace")
 _FINGERPRINT_ROWS = 16
 _TRACED_STEPS = 3
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,34 @@ def prepare(group: Group, config: Config) -> Run:
     config = dataclasses.replace(config, experts=config.experts or default_experts(config.model, group.size))
     torch.manual_seed(config.seed)
     task = load_task(config)
-    config = with_optimizer_defaults(dataclasses.replace(config, batch_size=task.batch_size), task)
+    config = dataclasses.replace(config, batch_size=task.batch_size, length=task.length)
+    config = with_optimizer_defaults(config, task)
     config = with_schedule_defaults(config, epoch_batches(task))
     warn_of_misfits(config)
     run = Run(config, task, make_optimization(task.model, config), _fingerprint(task), start)
     facts = {name: str(value) for name, value in vars(config).items() if name not in _OF_THE_MACHINE}
     require_same(group, "their settings", facts | {"the data": run.data}, "Give every rank the same ones.")
     return run
+
+
+def dry_run(run: Run, timeout: float) -> Rehearsed:
+    """Makes the plan, which takes a step, and writes nothing."""
+    config, task = run.config, run.task
+    with (
+        make_trainer(run, config.sync[0], None, timeout) as trainer,
+        sheltered(training_batches(trainer, task, config)) as stream,
+    ):
+        batch = next(stream)
+        trainer.step((batch, None) if task.carries_state else batch)
+        parameters, trained = _count_parameters(task)
+        return Rehearsed(
+            overview=task.overview,
+            parameters=parameters,
+            trained_parameters=trained,
+            batch_size=task.batch_size,
+            total_steps=total_steps(config, epoch_batches(task)),
+            plan=trainer.plan,
+        )
 
 
 def train(group: Group, request: Request, run: Run, signals: Signals, watch: Watch) -> Summary:
@@ -78,6 +100,8 @@ def train(group: Group, request: Request, run: Run, signals: Signals, watch: Wat
             _write_start(folder, config, task, progress)
             if config.tensorboard:
                 watches.append(stack.enter_context(tensorboard_watch(folder / files.TENSORBOARD, trainer.steps)))
+            if config.wandb:
+                watches.append(stack.enter_context(wandb_watch(folder, config)))
         if request.elastic:
             copy_records(group, folder)
             if saved:
@@ -129,7 +153,8 @@ def claim_folder(group: Group, request: Request, config: Config, stack: contextl
 
 def make_trainer(run: Run, sync: str, folder: Path | None, timeout: float) -> Trainer:
     config = run.config
-    return Trainer(
+    _log.info("Measuring the fleet and placing the model")
+    trainer = Trainer(
         run.task.model,
         run.optimization.optimizer,
         run.task.loss,
@@ -146,6 +171,11 @@ def make_trainer(run: Run, sync: str, folder: Path | None, timeout: float) -> Tr
         timeout=timeout,
         run_dir=folder,
     )
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(trainer)
+        run.task.check(trainer.predict)
+        on_failure.pop_all()
+    return trainer
 
 
 def _ask_for_trace(group: Group, trainer: Trainer, run: Run) -> None:
@@ -165,13 +195,20 @@ def _write_start(folder: Path, config: Config, task: Task, progress: Progress) -
         task.save_assets(folder / files.ASSETS)
 
 
+def _count_parameters(task: Task) -> tuple[int, int]:
+    """All, and those that train."""
+    parameters = list(task.model.parameters())
+    return sum(each.numel() for each in parameters), sum(each.numel() for each in parameters if each.requires_grad)
+
+
 def _started(loop: Loop) -> Started:
     config, task = loop.config, loop.task
+    parameters, trained = _count_parameters(task)
     return Started(
         model=config.model,
         folder=loop.folder,
-        parameters=sum(parameter.numel() for parameter in task.model.parameters()),
-        trained_parameters=sum(parameter.numel() for parameter in task.model.parameters() if parameter.requires_grad),
+        parameters=parameters,
+        trained_parameters=trained,
         batch_size=task.batch_size,
         step=loop.trainer.steps,
         total_steps=total_steps(config, epoch_batches(task)),
@@ -182,12 +219,11 @@ def _started(loop: Loop) -> Started:
 
 def _finish(loop: Loop, is_complete: bool, started: Started, start: float) -> Summary:
     trainer, weights, last = loop.trainer, loop.folder / files.MODEL, loop.evaluation
-    can_write = is_complete and last is not None and math.isfinite(last.figures["loss"])
     if is_complete:
+        _log.info("Exporting the weights")
         trainer.export(weights)
         if trainer.is_main:
             files.copy_assets(loop.folder, weights)
-    sample = loop.task.sample(trainer.predict) if can_write else None
     return Summary(
         folder=loop.folder,
         steps=trainer.steps,
@@ -205,7 +241,7 @@ def _finish(loop: Loop, is_complete: bool, started: Started, start: float) -> Su
         eval_ema=last.ema_figures if last else None,
         eval_local=last.local_figures if last else None,
         consensus_distance=last.diagnostics.get("consensus_distance") if last else None,
-        sample=sample,
+        sample=last.sample if last and is_complete else None,
         checkpoint=checkpoint_at(loop.folder, trainer.steps),
         weights=weights if is_complete else None,
         stopped_by=loop.stop.signal.name if loop.stop.signal else None,

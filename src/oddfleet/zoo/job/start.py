@@ -13,10 +13,10 @@ from oddfleet.spec.settings import check_timeout
 from oddfleet.zoo.job.compare import compare
 from oddfleet.zoo.job.comparison import Comparison
 from oddfleet.zoo.job.config import Config
-from oddfleet.zoo.job.events import Event, Summary, Watch
+from oddfleet.zoo.job.events import Event, Prepared, Rehearsed, Summary, Watch
 from oddfleet.zoo.job.folder import check_unused
 from oddfleet.zoo.job.request import Request, check_folder, check_same_run, settle, stored_settings
-from oddfleet.zoo.job.run import prepare, train
+from oddfleet.zoo.job.run import dry_run, prepare, train
 from oddfleet.zoo.job.stop import Signals
 
 
@@ -24,18 +24,23 @@ def _ignore(event: Event) -> None:
     return
 
 
-def run_job(request: Request, watch: Watch = _ignore) -> Summary | Comparison:
+def run_job(request: Request, watch: Watch = _ignore) -> Summary | Comparison | Rehearsed:
     """Call it on every rank. `watch` is called on the main rank."""
-    result: Summary | Comparison
+    result: Summary | Comparison | Rehearsed
     with connect(check_timeout(request.timeout_seconds)) as group, group.call("train"):
         request = _take_up(group, request) if request.elastic else request
         config, watch = _agree(group, request), watch if group.rank == 0 else _ignore
-        if len(config.sync) > 1:
+        if len(config.sync) > 1 and not request.dry_run:
             result = compare(group, request, config, watch)
         else:
             run = prepare(group, config)
-            with Signals() as signals:
-                result = train(group, request, run, signals, watch)
+            watch(Prepared(run.task.overview))
+            if request.dry_run:
+                result = dry_run(run, request.timeout_seconds)
+                watch(result)
+            else:
+                with Signals() as signals:
+                    result = train(group, request, run, signals, watch)
         group.exchange("the end")  # Once one rank exits with a signal's status, a launcher ends the rest.
     return result
 

@@ -1,61 +1,37 @@
-"""Streams a text file as the same characters, however it was saved.
+"""Streams a text file as the same characters, in any Unicode encoding and with any line ends.
 
-UTF-8, UTF-16 and UTF-32 are told apart, byte-order marks are dropped, and every line ends in a line feed.
-Older encodings cannot be told from one another, so they are refused.
+Older encodings are refused: they can only be guessed, and a wrong guess would train on garbled text without a word.
 """
 
-import codecs
 import io
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
+import charset_normalizer
+
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.readers.files import open_bytes
 
 CHUNK_CHARACTERS = 2**16
-_MARKS = {  # UTF-32's first mark begins with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+MOST_RECORD_CHARACTERS = 100_000_000
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 
 
-def detect_encoding(path: Path) -> str | None:
-    """The encoding that the file's start shows, or None for a binary file."""
+def read_start(path: Path) -> tuple[str, str | None]:
+    """The file's encoding, and its first few pages, which are None if it is binary."""
     with open_bytes(path) as file:
         start = file.read(2**14)
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if b"\0" not in start:
-        is_text = len(_CONTROL.findall(start.decode("latin-1"))) <= len(start) / 20
-        return "utf-8" if is_text and not start.startswith(b"%PDF-") else None
-    if _is_utf8_with_stray_nuls(start):
-        return "utf-8"
-    blanks = {}
-    for encoding in _MARKS.values():
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(start)
-        except UnicodeDecodeError:
-            continue
-        if not _CONTROL.search(text):
-            blanks[encoding] = text.count(" ") + text.count("\n")
-    # In the wrong byte order UTF-16 still decodes, but to no spaces or line ends.
-    return max(blanks, key=blanks.__getitem__) if any(blanks.values()) else None
-
-
-def _is_utf8_with_stray_nuls(start: bytes) -> bool:
-    """Such a file would decode as UTF-16 too, into nonsense. As UTF-8 it is refused, with the line."""
-    try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return False
-    blanks = text.count(" ") + text.count("\n")  # In UTF-16, each would come with a NUL.
-    return text.count("\0") < blanks / 2 and not _CONTROL.search(text.replace("\0", ""))
+        # The sample must not end inside a character.
+        while len(start) < 2**15 and 0x80 <= (more := file.read(4) or b"\0")[0] < 0xC0:
+            start += more
+    encoding = getattr(charset_normalizer.from_bytes(start, cp_isolation=_UNICODE).best(), "encoding", "utf_8")
+    text = start.decode(encoding, "replace").lstrip("\ufeff")
+    is_binary = len(_CONTROL.findall(text)) > len(text) / 20 or text.startswith("%PDF-")
+    is_noise = encoding.endswith(("_le", "_be")) and not re.search(r"\s", text)  # Most bytes decode as UTF-16.
+    return encoding, None if is_binary or is_noise else text
 
 
 def read_chunks(path: Path) -> Iterator[str]:
@@ -64,38 +40,37 @@ def read_chunks(path: Path) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    return _read(path, lambda file: file.readline())
+    return _read(path, lambda file: file.readline(MOST_RECORD_CHARACTERS + 1))
+
+
+def too_large(where: str) -> Error:
+    return Error(f"{where}: a record may have at most {MOST_RECORD_CHARACTERS:,} characters. Split or remove this one.")
 
 
 def _read(path: Path, take: Callable[[TextIO], str]) -> Iterator[str]:
-    encoding = detect_encoding(path)
-    if encoding is None:
+    encoding, start = read_start(path)
+    if start is None:
         raise Error(
-            f"{path} is a binary file, not text. Give plain text, JSON Lines or CSV; "
+            f"{path} is a binary file, or damaged text. Give plain text, JSON, CSV, Parquet or Arrow; "
             "for images, choose an image model such as resnet20."
         )
-    # Both handlers turn a bad byte into a lone surrogate, whose line can then be named.
-    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
-    line = 1
-    with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, errors) as file:
+    line, name = 1, encoding.upper().replace("_", "-")
+    with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
         try:
             while text := take(file):
-                _check(text, path, line, encoding)
+                if len(text) > MOST_RECORD_CHARACTERS:
+                    raise too_large(f"{path}, line {line}")
+                text.encode()  # A bad byte has become a lone surrogate, whose line can so be named.
+                if "\0" in text:
+                    line += text.count("\n", 0, text.index("\0"))
+                    raise Error(f"{path}, line {line}: a NUL byte, so the file is binary or damaged. Give a text file.")
                 line += text.count("\n")
                 yield text.replace("\ufeff", "").replace("\x1a", "")  # Joining files leaves these marks inside.
         except UnicodeDecodeError as error:
-            raise Error(f"{path} is not whole {encoding.upper()}: {error.reason}. Save it again as UTF-8.") from error
-
-
-def _check(text: str, path: Path, first_line: int, encoding: str) -> None:
-    if (position := text.find("\0")) >= 0:
-        line = first_line + text.count("\n", 0, position)
-        raise Error(f"{path}, line {line}: a NUL byte, so the file is binary or damaged. Give a text file.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line = first_line + text.count("\n", 0, error.start)
-        raise Error(
-            f"{path}, line {line}: the text is not valid {encoding.upper()}. Save the file as UTF-8; "
-            "from Windows' Western encoding, `iconv -f cp1252 -t utf-8` converts it."
-        ) from None
+            raise Error(f"{path} is not whole {name}: {error.reason}. Save it again as UTF-8.") from None
+        except UnicodeEncodeError as error:
+            line += text.count("\n", 0, error.start)
+            raise Error(
+                f"{path}, line {line}: the text is not valid {name}. Save the file as UTF-8; "
+                "from Windows' Western encoding, `iconv -f cp1252 -t utf-8` converts it."
+            ) from None

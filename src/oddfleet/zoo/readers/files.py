@@ -9,13 +9,18 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.text import format_names
 
 TRAINING_NAMES = ("train", "training")
-HELD_OUT_NAMES = ("validation", "valid", "val", "dev", "eval", "test", "testing", "t10k")
+HELD_OUT_NAMES = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing", "t10k")
 """In order of preference, so that a test set stays unseen where there is a validation set."""
 
+_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(TRAINING_NAMES + HELD_OUT_NAMES)})(?=set|data|[^a-z]|$)")
+# What a split's name may hold besides, and still mean nothing else: endings, a shard's number, and a few words.
+_FILLER = re.compile(r"(\.\w{1,6})?(\.gz)?$|-\d+-of-\d+.*|data|sets?|split|images|part|[\W\d_]")
 _STRAY = re.compile(
-    r"\..*|~\$.*|.*~|thumbs\.db|desktop\.ini|__macosx|__pycache__|(readme|licen[cs]e)(\.(md|txt|rst|html))?",
+    r"\..*|~\$.*|.*~|thumbs\.db|desktop\.ini|__macosx|__pycache__|(readme|licen[cs]e)(\.(md|txt|rst|html))?"
+    r"|dataset_(dict|infos?)\.json",
     re.IGNORECASE,
 )
 
@@ -38,7 +43,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # A link back up the tree.
         return
     for child in sorted(folder.iterdir()):
-        if _STRAY.fullmatch(child.name):
+        if _STRAY.fullmatch(child.name) or (child.name == "state.json" and any(folder.glob("*.arrow"))):
             continue
         if child.is_dir():
             yield from _walk(child, above | {real})
@@ -46,17 +51,38 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield child
 
 
-def split_files(files: Sequence[Path], folder: Path) -> tuple[list[Path], list[Path]]:
-    """Training and held-out files, if the folder's entries are all named for a split; else all files, and none."""
+def split_of(name: str) -> str | None:
+    """The one split that the name of a file or folder mentions."""
+    found = set(_SPLIT.findall(name.lower()))
+    return found.pop() if len(found) == 1 else None
+
+
+def split_files(files: Sequence[Path], folder: Path, *, strict: bool = True) -> tuple[list[Path], list[Path]]:
+    """Training and held-out files. If their names leave that unclear, they are refused, or else all train.
+
+    A name clearly means a held-out split if it says nothing else, as `test.txt`, or if it differs from another file's
+    only in the split, as `wiki.test.tokens` does from `wiki.train.tokens`. `test-results.txt` may be just a note.
+    """
     splits: dict[str | None, list[Path]] = {}
+    entries: dict[str, tuple[str | None, str]] = {}
     for file in files:
-        words = re.split(r"[\W_]+", file.relative_to(folder).parts[0].lower()) if file != folder else []
-        split = next((name for name in (*TRAINING_NAMES, *HELD_OUT_NAMES) if name in words), None)
+        parts = file.relative_to(folder).parts or ("",)
+        split, name = next(((split_of(part), part) for part in parts if split_of(part)), (None, parts[0]))
         splits.setdefault(split, []).append(file)
+        entries[name] = split, _FILLER.sub("", _SPLIT.sub("-", name.lower()))
+    others = {"", *(rest for split, rest in entries.values() if split not in HELD_OUT_NAMES)}
+    are_clear = [rest in others for split, rest in entries.values() if split in HELD_OUT_NAMES]
     training = [file for name in TRAINING_NAMES for file in splits.get(name, [])]
-    if None in splits or not training:
-        return list(files), []
-    return training, next((splits[name] for name in HELD_OUT_NAMES if name in splits), [])
+    all_named = bool(training) and None not in splits
+    if all_named and all(are_clear):
+        return training, next((splits[name] for name in HELD_OUT_NAMES if name in splits), [])
+    if strict and (all_named or any(are_clear)):
+        found = format_names(sorted(entries, key=lambda name: entries[name][0] not in HELD_OUT_NAMES))
+        raise Error(
+            f"{folder} holds {found}, and it is unclear what to train on. Give the training data as --data and the "
+            "held-out data as --eval-data, or add --all-files to train on all of it."
+        )
+    return list(files), []
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.readers.cache import digest, fingerprint
-from oddfleet.zoo.readers.files import HELD_OUT_NAMES, TRAINING_NAMES
+from oddfleet.zoo.readers.files import HELD_OUT_NAMES, TRAINING_NAMES, split_of
 
 PREFIX = "hf:"
 
@@ -20,9 +20,10 @@ def import_extra(module: str, purpose: str) -> Any:
         ) from error
 
 
-def open_splits(data: str) -> tuple[Any, Any | None]:
-    """The training split, and the held-out one if there is one."""
+def open_splits(data: str, *, strict: bool = True) -> tuple[Any, Any | None]:
+    """The training split, and the held-out one if there is one. If `strict`, a test split alone is refused."""
     datasets = import_extra("datasets", data)
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # A request whose only purpose is to change a count on the hub.
     name, _, config = data.removeprefix(PREFIX).partition(":")
     if not name:
         raise Error(f"{data} names no data set. Write hf:NAME or hf:NAME:CONFIG.")
@@ -39,16 +40,17 @@ def open_splits(data: str) -> tuple[Any, Any | None]:
         ) from error
     if isinstance(splits, datasets.Dataset):
         return splits, None
-    if len(splits) == 1:
-        return next(iter(splits.values())), None
     training, held_out = _find(splits, TRAINING_NAMES), _find(splits, HELD_OUT_NAMES)
-    if training is None:
-        raise Error(f"{data} has no split named train, only: {', '.join(splits)}.")
-    return training, held_out
+    if len(splits) == 1 and (held_out is None or not strict):
+        return next(iter(splits.values())), None
+    if training is None and (strict or held_out is None):
+        fix = "To train on that, add --all-files." if len(splits) == 1 else "Save the one to train on to a file."
+        raise Error(f"{data} has no split named train, only: {', '.join(splits)}. {fix}")
+    return (held_out, None) if training is None else (training, held_out)
 
 
 def _find(splits: Any, names: tuple[str, ...]) -> Any | None:
-    return next((splits[split] for name in names for split in splits if split.partition("_")[0] == name), None)
+    return next((splits[split] for name in names for split in splits if split_of(split) == name), None)
 
 
 def split_fingerprint(split: Any) -> str:

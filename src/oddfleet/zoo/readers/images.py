@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,18 +15,20 @@ from oddfleet.spec.errors import Error
 from oddfleet.zoo.readers import hub
 from oddfleet.zoo.readers.cache import cached, fingerprint
 from oddfleet.zoo.readers.cifar import is_cifar, read_cifar
-from oddfleet.zoo.readers.files import HELD_OUT_NAMES, TRAINING_NAMES, list_files, split_files
+from oddfleet.zoo.readers.files import list_files, split_files, split_of
+from oddfleet.zoo.readers.formats import ARROW_SUFFIXES, arrow_batches, read_json, read_table
 from oddfleet.zoo.readers.idx import is_idx_images, read_idx
 from oddfleet.zoo.readers.pictures import SUFFIXES, Pictures, decode, survey
-from oddfleet.zoo.readers.records import find_field
+from oddfleet.zoo.readers.records import Fields, plain_name
 
-FORMATS = "a folder with a folder of images for each class, CIFAR-10's binary files, MNIST-style IDX files, or hf:NAME"
+FORMATS = "a folder with a folder of images for each class, Parquet, CIFAR-10's binary files, IDX files, or hf:NAME"
+_METADATA = {"metadata.csv": read_table, "metadata.jsonl": read_json}
 
 
-def open_images(data: str) -> tuple[Pictures, Pictures | None]:
-    """The training pictures, and the held-out ones if the data has a split for them."""
+def open_images(data: str, *, strict: bool = True) -> tuple[Pictures, Pictures | None]:
+    """The training pictures, and the held-out ones if the data has a split for them. If `strict`, a clear one."""
     if data.startswith(hub.PREFIX):
-        return _open_hub(data)
+        return _read_splits(data, *hub.open_splits(data, strict=strict))
     path = Path(data).expanduser().absolute()
     files = list_files(path)
     if found := [file for file in files if is_idx_images(file)]:
@@ -35,16 +38,20 @@ def open_images(data: str) -> tuple[Pictures, Pictures | None]:
         rest = [file for file in found if file not in tests]
         return read_cifar(rest or tests), read_cifar(tests) if rest and tests else None
     if path.is_dir() and (found := [file for file in files if file.suffix.lower() in SUFFIXES]):
-        if others := sorted(set(files) - set(found)):
+        labels = _read_metadata([file for file in files if file.name in _METADATA])
+        if others := [file for file in sorted(set(files) - set(found)) if file.name not in _METADATA]:
             logging.getLogger(__name__).warning("Skipped %d file(s), not images, such as %s.", len(others), others[0])
-        return _open_folder(found, path)
+        return _open_folder(found, path, labels, strict)
+    if found := [file for file in files if file.suffix.lower() in ARROW_SUFFIXES]:
+        training, held_out = split_files(found, path, strict=strict)
+        return _read_splits(data, _as_split(training), _as_split(held_out) if held_out else None)
     raise Error(f"{data} holds no labelled images. Give {FORMATS}.")
 
 
 def _open_idx(files: Sequence[Path], path: Path) -> tuple[Pictures, Pictures | None]:
     # Download tools keep the packed file beside the unpacked one.
     files = [file for file in files if file.suffix != ".gz" or file.with_suffix("") not in files]
-    training, held_out = split_files([Path(file.name) for file in files], Path())
+    training, held_out = split_files([Path(file.name) for file in files], Path(), strict=False)
     if len(training) > 1 or len(held_out) > 1:
         raise Error(
             f"{path} holds several sets of IDX images: {', '.join(file.name for file in files)}. "
@@ -54,31 +61,69 @@ def _open_idx(files: Sequence[Path], path: Path) -> tuple[Pictures, Pictures | N
     return read_idx(by_name[training[0]]), read_idx(by_name[held_out[0]]) if held_out else None
 
 
-def _open_folder(files: Sequence[Path], folder: Path) -> tuple[Pictures, Pictures | None]:
-    tops = {top.lower(): folder / top for top in {file.relative_to(folder).parts[0] for file in files}}
-    training = next((tops[name] for name in TRAINING_NAMES if name in tops), None)
-    # A folder named `train` that has no folders of its own is a class of vehicles.
-    if training is None or not any(file.parent != training for file in files if file.is_relative_to(training)):
-        return _read_classes(files, folder), None
-    held_out = next((tops[name] for name in HELD_OUT_NAMES if name in tops), None)
-    return _read_classes(files, training), _read_classes(files, held_out) if held_out else None
+def _read_metadata(files: Sequence[Path]) -> dict[Path, str]:
+    """The `label` of each `file_name`, as the datasets library lays out image folders."""
+    labels = {}
+    for file in files:
+        for where, record in _METADATA[file.name](file, Fields("file_name")):
+            values = {plain_name(name): value for name, value in record.items()} if isinstance(record, dict) else {}
+            if "file_name" in values and "label" in values:
+                if not isinstance(values["label"], int | str) or values["label"] == "":
+                    raise Error(f"{where}: `label` must be one class, but is {values['label']!r:.40}.")
+                labels[file.parent / values["file_name"]] = str(values["label"])
+    return labels
 
 
-def _read_classes(files: Sequence[Path], folder: Path) -> Pictures:
-    inside = [file for file in files if file.is_relative_to(folder)]
-    if loose := [file for file in inside if file.parent == folder]:
+def _open_folder(
+    files: Sequence[Path], folder: Path, labels: dict[Path, str], strict: bool
+) -> tuple[Pictures, Pictures | None]:
+    parts = {parent: parent.relative_to(folder).parts for parent in sorted({file.parent for file in files})}
+    # A folder named `train` that holds only images, beside one named `bus`, is a class of vehicles.
+    are_outer = any(split_of(name) for names in parts.values() for name in names[:-1])
+    if not are_outer and not all(names and split_of(names[-1]) for names in parts.values()):
+        return _read_classes(files, parts, labels), None
+    training, held_out = split_files(list(parts), folder, strict=strict)
+    for parent, names in parts.items():
+        split = next(filter(split_of, names), None)
+        parts[parent] = tuple(name for name in names if name != split)
+    pictures = _read_classes(files, {parent: parts[parent] for parent in training}, labels)
+    has_labels = any(file in labels or parts[file.parent] for file in files if file.parent in held_out)
+    return pictures, _read_classes(files, {each: parts[each] for each in held_out}, labels) if has_labels else None
+
+
+def _read_classes(files: Sequence[Path], parts: dict[Path, tuple[str, ...]], labels: dict[Path, str]) -> Pictures:
+    """Of the files in the folders of `parts`. A class is the first of those names in which the folders differ."""
+    shared = len(os.path.commonprefix([names[:-1] for names in parts.values()]))  # noqa: RUF071  It takes tuples.
+    inside = [file for file in files if file.parent in parts]
+    if loose := [file for file in inside if file not in labels and (labels or not parts[file.parent])]:
         raise Error(f"{loose[0]} has no class. Move it into a folder that is named for its class, or remove it.")
-    names = [file.relative_to(folder).parts[0] for file in inside]
-    load = partial(_load_file, tuple(map(str, inside)))
-    return _surveyed(load, fingerprint(inside), *_number(names))
+    names = [labels.get(file) or parts[file.parent][shared] for file in inside]
+    return _surveyed(partial(_load_file, tuple(map(str, inside))), fingerprint(inside), *_number(names))
 
 
 def _load_file(files: Sequence[str], index: int) -> Image.Image:
     return decode(Path(files[index]), files[index])
 
 
-def _open_hub(data: str) -> tuple[Pictures, Pictures | None]:
-    training, held_out = hub.open_splits(data)
+def _as_split(files: Sequence[Path]) -> Any:
+    """Parquet is compressed in blocks, so its rows are unpacked once, to be read in any order."""
+    datasets = hub.import_extra("datasets", f"{files[0]}, a table of images,")
+    import pyarrow
+
+    def fill(folder: Path) -> None:
+        if (first := next(arrow_batches(files[0]), None)) is None:
+            raise Error(f"{files[0]} is empty. Copy or download it again.")
+        with pyarrow.ipc.new_stream(folder / "rows.arrow", first.schema) as writer:
+            for file in files:
+                for batch in arrow_batches(file):
+                    if batch.schema != first.schema:
+                        raise Error(f"{file} has other columns than {files[0]}. Keep one kind in the folder.")
+                    writer.write_batch(batch)
+
+    return datasets.Dataset.from_file(str(cached("rows", fingerprint(files), fill)[0] / "rows.arrow"))
+
+
+def _read_splits(data: str, training: Any, held_out: Any) -> tuple[Pictures, Pictures | None]:
     pictures = _read_split(data, training)
     if pictures is None:
         raise Error(f"{data} has no labelled images in its training split.")
@@ -91,7 +136,7 @@ def _read_split(data: str, split: Any) -> Pictures | None:
 
     features = split.features
     image = next((name for name in features if isinstance(features[name], datasets.Image)), None)
-    label = find_field(features, "label") or find_field(features, "labels")
+    label = next((name for name in features if plain_name(name) in ("label", "labels")), None)
     label = label or next((name for name in features if isinstance(features[name], datasets.ClassLabel)), None)
     if image is None or label is None:
         raise Error(f"{data} needs a column of images and one of labels, but has: {', '.join(features)}.")
@@ -120,5 +165,5 @@ def _number(values: Sequence[Any]) -> tuple[list[int], list[str]]:
 
 
 def _surveyed(load: Callable[[int], Image.Image], key: str, labels: Sequence[int], classes: Sequence[str]) -> Pictures:
-    _, (channels, side) = cached("survey", key, lambda _: survey(load, len(labels)))
-    return Pictures(load, np.array(labels, np.int64), tuple(classes), channels, side)
+    _, facts = cached("survey", [key, "with ranges"], lambda _: survey(load, len(labels)))
+    return Pictures(load, np.array(labels, np.int64), tuple(classes), *facts)

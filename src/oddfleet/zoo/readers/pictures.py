@@ -1,10 +1,11 @@
 """Labelled pictures, as every image reader returns them, and decoding one image file."""
 
+import logging
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,18 +15,30 @@ from oddfleet.spec.errors import Error
 from oddfleet.zoo.readers.cache import Mapped
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
+Ranges = Mapping[str, tuple[float, float]]
+"""For images of more than 8 bits, by Pillow's mode: the values that count as black and as white."""
 
 
 @dataclass(frozen=True)
 class Pictures:
     load: Callable[[int], Image.Image]
-    """A picture by its index, in mode L or RGB. It pickles without the pixels."""
+    """A picture by its index, in mode L or RGB, or grey with more than 8 bits. It pickles without the pixels."""
     labels: NDArray[np.int64]
     classes: tuple[str, ...]
     """The name of each label."""
     channels: int
     side: int
     """The shorter side of a typical picture, in pixels."""
+    ranges: Ranges = field(default_factory=dict)
+
+    def eight_bits(self, index: int) -> Image.Image:
+        """One range serves all pictures, since how bright a picture is may be what tells its class."""
+        image = self.load(index)
+        if image.mode not in self.ranges:
+            return image
+        black, white = self.ranges[image.mode]
+        levels = (np.asarray(image, np.float64) - black) * (255 / (white - black or 1))
+        return Image.fromarray(np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8))
 
 
 def load_mapped(pixels: Mapped, index: int) -> Image.Image:
@@ -33,7 +46,7 @@ def load_mapped(pixels: Mapped, index: int) -> Image.Image:
 
 
 def decode(file: Path | IO[bytes], where: str) -> Image.Image:
-    """The picture as a viewer shows it: upright, on white where it is transparent, with 8 bits a channel."""
+    """The picture as a viewer shows it: upright, and on white where it is transparent."""
     try:
         with warnings.catch_warnings():
             # Pillow checks the header's size before it allocates, but by default only warns.
@@ -42,9 +55,9 @@ def decode(file: Path | IO[bytes], where: str) -> Image.Image:
                 image = ImageOps.exif_transpose(opened)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise Error(f"{where} is not a readable image ({error}). Replace or remove it.") from error
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    mode = "L" if image.mode in ("1", "L", "LA", "F") else "RGB"
+    if image.mode == "F" or image.mode.startswith("I"):
+        return image if image.mode == "F" else Image.fromarray(np.asarray(image, np.int32))
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)
@@ -55,7 +68,18 @@ def _formats() -> list[str]:
     return sorted({name for suffix, name in Image.registered_extensions().items() if suffix in SUFFIXES})
 
 
-def survey(load: Callable[[int], Image.Image], count: int) -> tuple[int, int]:
-    """The channels and typical side. It decodes every picture, so that a damaged one shows before training does."""
-    shapes = np.array([(len(image.getbands()), min(image.size)) for image in map(load, range(count))])
-    return int(shapes[:, 0].max()), int(np.median(shapes[:, 1]))
+def survey(load: Callable[[int], Image.Image], count: int) -> tuple[int, int, Ranges]:
+    """The channels, typical side and ranges. It decodes every picture, so that a damaged one shows before training."""
+    shapes = []
+    ends: dict[str, list[Any]] = {}
+    for index, image in enumerate(map(load, range(count))):
+        logging.getLogger(__name__).info("Checking image %d of %d", index + 1, count)
+        shapes.append((len(image.getbands()), min(image.size)))
+        if image.mode in ("I", "F") and (finite := np.isfinite(np.asarray(image))).any():
+            # Not the extremes, or a single dead or hot pixel would take all the contrast.
+            ends.setdefault(image.mode, []).extend(
+                np.percentile(np.asarray(image)[finite], [0.1, 99.9], method="nearest")
+            )
+    channels, sides = np.array(shapes).T
+    ranges = {mode: (float(min(values)), float(max(values))) for mode, values in ends.items()}
+    return int(channels.max()), int(np.median(sides)), ranges

@@ -1,19 +1,35 @@
-"""One record of JSON Lines, CSV or a data set, checked and turned into a text or a conversation."""
+"""One record of a file or a data set, checked and turned into a text or a conversation.
 
+Conversations of every kind come out as chat templates expect them: `messages`, with tool arguments as objects.
+"""
+
+import json
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from oddfleet.spec.errors import Error
 
 REPLIER = "assistant"
+Message = dict[str, Any]
+
+_ANSWERS = ("completion", "output", "response", "answer")
+_LIKE_TURNS = re.compile(r'\[\s*\{\s*"(role|content)"')
+_ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "bot", "ai", "function_call"), REPLIER)
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, str]]
-    """Each has a `role` and a `content`, and at least one is a reply."""
+    messages: list[Message]
+    """Each has a `role` and a `content`."""
+    trained: list[int]
+    """The indices of the replies to learn."""
     where: str
+    options: dict[str, Any] = field(default_factory=dict)
+    """For the chat template, such as `tools`."""
 
 
 def plain_name(name: object) -> str:
@@ -21,49 +37,119 @@ def plain_name(name: object) -> str:
     return str(name).strip().casefold()
 
 
-def find_field(names: Iterable[str], wanted: str) -> str | None:
-    matches = [name for name in names if plain_name(name) == plain_name(wanted)]
-    return wanted if wanted in matches else next(iter(matches), None)
+class Fields:
+    """Which fields make a record of which kind. The first kind that fits a record counts."""
+
+    advice = "Name the one that holds the text with --text-field, or give `messages`, or `prompt` and `completion`."
+
+    def __init__(self, text: str = "text", only: str | None = None) -> None:
+        self.text = text
+        kinds: dict[str, Iterable[tuple[str, ...]]] = {"messages": [("messages",)], "text": [(plain_name(text),)]}
+        if text == "text" or only:  # Whoever names a field means it, and must hear if it is missing.
+            kinds["sharegpt"] = [("conversations",), ("conversation",)]
+            kinds["alpaca"] = product(["instruction"], _ANSWERS)
+            kinds["prompt-completion"] = product(["prompt", "question", "input"], _ANSWERS)
+        self._kinds = {names: kind for kind, choices in kinds.items() for names in choices if only in (None, kind)}
+
+    def used(self, names: Iterable[str]) -> tuple[str, ...]:
+        present = set(map(plain_name, names))
+        return next(filter(present.issuperset, self._kinds), ())
+
+    def kind_of(self, names: Iterable[str]) -> str | None:
+        return self._kinds.get(self.used(names))
+
+    def parse(self, record: Any, where: str) -> tuple[str, str | Chat]:
+        """The record's kind, and its conversation or text. A blank record has an empty text."""
+        if not isinstance(record, Mapping):
+            raise Error(f'{where}: expected an object such as {{"{self.text}": "…"}}, but found {record!r:.40}.')
+        values = _present(record)
+        used = self.used(values)
+        if not used and not self.used(record):
+            found = ", ".join(record) or "none"
+            raise Error(f"{where}: there is no field `{self.text}` or `messages`, only: {found}. {self.advice}")
+        kind = self._kinds.get(used, "text")
+        if kind == "text":
+            return kind, _text(values[used[0]], f"`{used[0]}`", where) if used else ""
+        try:
+            return kind, _chat(values, used, where)
+        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+            raise Error(f"{where}: this is no conversation of the kind `{kind}` ({error!r}). Mend it.") from None
 
 
-def parse_record(record: Any, field: str, where: str) -> str | Chat:
-    """The record's conversation, or else its text, which is empty if the field is null."""
-    if not isinstance(record, Mapping):
-        raise Error(f'{where}: expected an object such as {{"{field}": "…"}}, but found {record!r:.40}.')
-    if (name := find_field(record, "messages")) and record[name] is not None:
-        return _parse_chat(record[name], where)
-    if (name := find_field(record, field)) is None:
-        raise Error(
-            f"{where}: there is no field `{field}` or `messages`, only: {', '.join(record) or 'none'}. "
-            "Name the one that holds the text with --text-field."
-        )
-    return "" if record[name] is None else _parse_text(record[name], f"`{name}`", where)
+def _present(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {plain_name(name): value for name, value in record.items() if value is not None and value != ""}
 
 
-def _parse_chat(messages: Any, where: str) -> Chat:
-    if not isinstance(messages, list):
-        raise Error(f"{where}: `messages` must be a list, but is {messages!r:.40}.")
-    parsed = []
-    for number, message in enumerate(messages, 1):
-        fields = {plain_name(name): value for name, value in message.items()} if isinstance(message, Mapping) else {}
-        if not {"role", "content"} <= fields.keys():
-            raise Error(f"{where}: message {number} needs a `role` and a `content`, but is {message!r:.60}.")
-        role = _parse_text(fields["role"], f"the role of message {number}", where)
-        content = _parse_text(_join_parts(fields["content"]), f"the content of message {number}", where)
-        parsed.append({"role": plain_name(role), "content": content})
-    if not any(message["role"] == REPLIER for message in parsed):
-        raise Error(f"{where}: no message has the role `{REPLIER}`, so there is no reply to learn. Add one.")
-    return Chat(parsed, where)
+def _chat(values: dict[str, Any], used: tuple[str, ...], where: str) -> Chat:
+    turns = _decoded(values[used[0]]) if len(used) == 1 else _turns_of_pair(values, *used)
+    if not isinstance(turns, list):
+        raise Error(f"{where}: `{used[0]}` must be a list, but is {turns!r:.40}.")
+    parsed = [_message(_decoded(turn), number, where) for number, turn in enumerate(turns, 1)]
+    if "system" in values and not any(message["role"] == "system" for message, _ in parsed):
+        parsed.insert(0, _message({"role": "system", "content": values["system"]}, 0, where))
+    options = dict(_decoded(values.get("chat_template_kwargs", {})))
+    if tools := _decoded(values.get("tools")):
+        options["tools"] = [_decoded(tool) for tool in tools]
+    trained = [index for index, (_, is_trained) in enumerate(parsed) if is_trained]
+    return Chat([message for message, _ in parsed], trained, where, options)
 
 
-def _join_parts(content: Any) -> Any:
-    """Chat services also write a message as a list of parts."""
+def _turns_of_pair(values: dict[str, Any], question: str, answer: str) -> list[Any]:
+    prompt, reply = values[question], values[answer]
+    if isinstance(prompt, str) and _LIKE_TURNS.match(prompt) and _LIKE_TURNS.match(str(reply)):
+        prompt, reply = _decoded(prompt), _decoded(reply)
+    turns = []
+    for asked, replied in _decoded(values.get("history", [])):
+        turns += [{"role": "user", "content": asked}, {"role": REPLIER, "content": replied}]
+    if isinstance(prompt, list):  # Replies in the prompt are only context.
+        turns += [{**_decoded(turn), "weight": 0} for turn in prompt]
+    else:
+        parts = [prompt, *(values[name] for name in ("input", "context") if name in values and name != question)]
+        turns.append({"role": "user", "content": "\n\n".join(part for part in map(_scalar, parts) if part.strip())})
+    return turns + (reply if isinstance(reply, list) else [{"role": REPLIER, "content": _scalar(reply)}])
+
+
+def _scalar(value: Any) -> Any:
+    """The answer to a sum is often stored as a number."""
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _message(turn: Any, number: int, where: str) -> tuple[Message, bool]:
+    """Also whether it is to be learned."""
+    keys = set(map(plain_name, turn)) if isinstance(turn, Mapping) else set()
+    if not (keys & {"role", "from"} and keys & {"content", "value", "tool_calls", "function_call"}):
+        raise Error(f"{where}: message {number} needs a `role` and a `content`, but is {turn!r:.60}.")
+    message = _present(turn)
+    role = plain_name(_text(message.pop("from", message.get("role")), f"the role of message {number}", where))
+    content = message.pop("value", message.get("content", ""))
     if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        return "".join(part["text"] for part in content)
-    return content
+        content = "".join(part["text"] for part in content)  # Chat services also write a message as a list of parts.
+    calls = message.pop("tool_calls", None) or message.pop("function_call", [])
+    if role == "function_call":
+        calls, content = content, ""
+    message |= {"role": _ROLES.get(role, role), "content": _text(content, f"the content of message {number}", where)}
+    if calls := _decoded(calls):
+        message["tool_calls"] = [_tool_call(_decoded(call)) for call in (calls if isinstance(calls, list) else [calls])]
+    for name in message.keys() & {"reasoning", "thinking"}:
+        message.setdefault("reasoning_content", message.pop(name))
+    weight = message.pop("weight", 1)
+    if weight not in (0, 1):
+        raise Error(f"{where}: the `weight` of message {number} must be 0 or 1, but is {weight!r:.20}.")
+    return message, message["role"] == REPLIER and weight == 1
 
 
-def _parse_text(value: Any, what: str, where: str) -> str:
+def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function", call)
+    function = {"name": function["name"], "arguments": _decoded(function.get("arguments") or {})}
+    return {**(call if "function" in call else {}), "type": "function", "function": function}
+
+
+def _decoded(value: Any) -> Any:
+    """Tables hold nested values as JSON text, and chat services do so with a tool's arguments."""
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _text(value: Any, what: str, where: str) -> str:
     if not isinstance(value, str):
         raise Error(f"{where}: {what} must be a string, but is {value!r:.40}.")
     try:

@@ -1,28 +1,24 @@
-"""Turns what `--data` names into streams of documents, for training and held out."""
+"""Turns what `--data` names into streams of documents or conversations, for training and held out."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.text import format_names
 from oddfleet.zoo.readers import hub
 from oddfleet.zoo.readers.cache import digest, fingerprint
-from oddfleet.zoo.readers.decoding import CHUNK_CHARACTERS, detect_encoding, read_chunks
+from oddfleet.zoo.readers.decoding import CHUNK_CHARACTERS, read_chunks, read_start
 from oddfleet.zoo.readers.files import list_files, split_files
-from oddfleet.zoo.readers.jsonl import read_jsonl
-from oddfleet.zoo.readers.records import Chat, find_field, parse_record
-from oddfleet.zoo.readers.table import read_column
+from oddfleet.zoo.readers.formats import ARROW_SUFFIXES, Records, arrow_records, choose_reader
+from oddfleet.zoo.readers.records import Chat, Fields
 
-RECORD_READERS: dict[str, Callable[[Path, str], Iterator[str | Chat]]] = {
-    ".jsonl": read_jsonl,
-    ".ndjson": read_jsonl,
-    ".json": read_jsonl,
-    ".csv": read_column,
-    ".tsv": read_column,
-}
+_MEDIA = ("Image", "Audio", "Video", "Pdf")  # Reading a row would decode them.
+_READING = 2
+"""Raise it whenever the same file is read as something else, so that the cache is not asked."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +35,27 @@ class Source:
     name: str
     key: str
     """It changes whenever what `read` yields does."""
-    read: Callable[[], Iterator[Passage | Chat]]
+    read: Callable[[Counter[str]], Iterator[Passage | Chat]]
+    """It counts what it finds and skips, under phrases for the user."""
 
 
-def open_text(data: str | None, field: str = "text") -> tuple[Source, Source | None]:
-    """The training text, and the held-out text if the data has a split for it. None is Python's own help topics."""
+def open_text(
+    data: str | None, field: str = "text", kind: str | None = None, *, strict: bool = True, without: str | None = None
+) -> tuple[Source, Source | None]:
+    """The training text, and the held-out text if the data has a split for it. None is Python's own help topics.
+
+    If `strict`, unclear splits are refused. A folder is read `without` the files of that path.
+    """
     if data is None:
         return _python_topics(), None
+    fields, key = Fields(field, kind), [_READING, field, kind]
     if data.startswith(hub.PREFIX):
-        training, held_out = hub.open_splits(data)
-        return _from_split(data, training, field), None if held_out is None else _from_split(data, held_out, field)
+        training, held_out = hub.open_splits(data, strict=strict)
+        other = None if held_out is None else _from_split(data, held_out, fields, key)
+        return _from_split(data, training, fields, key), other
     path = Path(data).expanduser()
-    training, held_out = split_files(_text_files(path), path)
-    return _from_files(data, training, field), _from_files(data, held_out, field) if held_out else None
+    training, held_out = split_files(_text_files(path, without), path, strict=strict)
+    return _from_files(path, training, fields, key), _from_files(path, held_out, fields, key) if held_out else None
 
 
 def passages(chunks: Iterable[str]) -> Iterator[Passage]:
@@ -76,9 +80,14 @@ def _last_word_end(text: str) -> int:
     return len(text)
 
 
-def _documents(records: Iterable[str | Chat]) -> Iterator[Passage | Chat]:
-    for record in records:
-        yield from [record] if isinstance(record, Chat) else passages([record])
+def _documents(records: Records, fields: Fields, notes: Counter[str]) -> Iterator[Passage | Chat]:
+    for where, record in records:
+        kind, content = fields.parse(record, where)
+        is_blank = isinstance(content, str) and not content.strip()
+        notes["blank records skipped" if is_blank else f"records of the kind `{kind}`"] += 1
+        if kind == "text" and "instruction" in record:
+            notes["records also have an `instruction`: to learn only their replies, add --records alpaca"] += 1
+        yield from [content] if isinstance(content, Chat) else passages([content])
 
 
 def _python_topics() -> Source:
@@ -87,23 +96,25 @@ def _python_topics() -> Source:
     # Topics quote one another at length, which would put training text among the held-out text.
     paragraphs = dict.fromkeys(paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
     text = "\n\n".join(paragraphs)
-    return Source("Python's help topics", digest(text), lambda: passages([text]))
+    return Source("Python's help topics", digest(text), lambda notes: passages([text]))
 
 
-def _from_split(name: str, split: Any, field: str) -> Source:
-    def read() -> Iterator[Passage | Chat]:
-        columns = [column for wanted in ("messages", field) if (column := find_field(split.column_names, wanted))]
-        rows = (split.select_columns(list(set(columns))) if columns else split).with_format(None)
-        return _documents(parse_record(row, field, f"{name}, row {number}") for number, row in enumerate(rows, 1))
+def _from_split(name: str, split: Any, fields: Fields, key: object) -> Source:
+    def read(notes: Counter[str]) -> Iterator[Passage | Chat]:
+        media = [column for column, feature in split.features.items() if getattr(feature, "_type", "") in _MEDIA]
+        return _documents(arrow_records(name, split.remove_columns(media).with_format(None)), fields, notes)
 
-    return Source(name, digest([hub.split_fingerprint(split), field]), read)
+    return Source(f"{name} ({split.split})" if split.split else name, digest([hub.split_fingerprint(split), key]), read)
 
 
-def _text_files(path: Path) -> list[Path]:
+def _text_files(path: Path, without: str | None) -> list[Path]:
     files = list_files(path)
     if not path.is_dir():
         return files
-    texts = [file for file in files if detect_encoding(file)]
+    if without:
+        held_out = Path(without).expanduser().resolve()
+        files = [file for file in files if not file.resolve().is_relative_to(held_out)] or files
+    texts = [file for file in files if file.suffix.lower() in ARROW_SUFFIXES or read_start(file)[1] is not None]
     if not texts:
         raise Error(f"{path} holds no text files. If it holds images, choose an image model such as resnet20.")
     if binary := sorted(set(files) - set(texts)):
@@ -111,11 +122,14 @@ def _text_files(path: Path) -> list[Path]:
     return texts
 
 
-def _from_files(name: str, files: Sequence[Path], field: str) -> Source:
-    return Source(name, digest([fingerprint(files), field]), partial(_read_files, files, field))
+def _from_files(path: Path, files: Sequence[Path], fields: Fields, key: object) -> Source:
+    def read(notes: Counter[str]) -> Iterator[Passage | Chat]:
+        for file in files:
+            if reader := choose_reader(file, read_start(file)[1] or "", fields):
+                yield from _documents(reader(file, fields), fields, notes)
+            else:
+                notes["file(s) of plain text"] += 1
+                yield from passages(read_chunks(file))
 
-
-def _read_files(files: Sequence[Path], field: str) -> Iterator[Passage | Chat]:
-    for file in files:
-        reader = RECORD_READERS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
-        yield from _documents(reader(file, field)) if reader else passages(read_chunks(file))
+    name = f"{path} ({format_names(str(file.relative_to(path)) for file in files)})" if path.is_dir() else str(path)
+    return Source(name, digest([fingerprint(files), key]), read)

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -39,7 +39,8 @@ class Tokenizer(Protocol):
 
     def encode(self, passages: Sequence[Passage]) -> list[Ids]: ...
 
-    def encode_chat(self, chat: Chat) -> Dialogue: ...
+    def encode_chat(self, chat: Chat, notes: Counter[str]) -> list[Dialogue]:
+        """More than one if earlier replies look different once the conversation has gone on."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
@@ -48,16 +49,20 @@ class Tokenizer(Protocol):
 
 
 def encode_plain_chat(tokenizer: Tokenizer, chat: Chat) -> Dialogue:
+    parts = list(_plain_chat(chat))
+    ids = tokenizer.encode([passage for passage, _ in parts])
+    return np.concatenate(ids), np.repeat([is_trained for _, is_trained in parts], [len(part) for part in ids])
+
+
+def _plain_chat(chat: Chat) -> Iterator[tuple[Passage, bool]]:
     """Each message as its role and a colon on one line, then its content. A reply ends as a document does."""
-    parts: list[Passage] = []
-    replies: list[bool] = []
-    for message in chat.messages:
-        is_reply = message["role"] == REPLIER
-        parts.append(Passage(f"{message['role']}:\n", is_first=not parts, is_last=False))
-        parts.append(Passage(f"{message['content']}\n", is_first=False, is_last=is_reply))
-        replies += [False, is_reply]
-    ids = tokenizer.encode(parts)
-    return np.concatenate(ids), np.repeat(replies, [len(part) for part in ids])
+    tools = f"tools:\n{json.dumps(chat.options['tools'], ensure_ascii=False)}\n" if "tools" in chat.options else ""
+    for index, message in enumerate(chat.messages):
+        lines = [f"<think>{message['reasoning_content']}</think>"] if "reasoning_content" in message else []
+        lines += [message["content"]] if message["content"] else []
+        lines += [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        yield Passage(f"{'' if index else tools}{message['role']}:\n", is_first=not index, is_last=False), False
+        yield Passage("\n".join(lines) + "\n", False, is_last=message["role"] == REPLIER), index in chat.trained
 
 
 def _with_line_end(passage: Passage) -> str:
@@ -74,8 +79,8 @@ class Bytes:
     def encode(self, passages: Sequence[Passage]) -> list[Ids]:
         return [np.frombuffer(_with_line_end(passage).encode(), np.uint8) for passage in passages]
 
-    def encode_chat(self, chat: Chat) -> Dialogue:
-        return encode_plain_chat(self, chat)
+    def encode_chat(self, chat: Chat, notes: Counter[str]) -> list[Dialogue]:
+        return [encode_plain_chat(self, chat)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(ids).decode(errors="replace")
@@ -108,8 +113,8 @@ class Words:
         find = self._ids.get
         return [np.array([find(word, 0) for word in _split(_with_line_end(p))], np.int32) for p in passages]
 
-    def encode_chat(self, chat: Chat) -> Dialogue:
-        return encode_plain_chat(self, chat)
+    def encode_chat(self, chat: Chat, notes: Counter[str]) -> list[Dialogue]:
+        return [encode_plain_chat(self, chat)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join("\n" if self.words[index] == LINE_END else f"{self.words[index]} " for index in ids)
@@ -130,10 +135,8 @@ def learn_words(source: Source) -> Words:
 
 def _commonest_words(source: Source) -> list[str]:
     counts: Counter[str] = Counter()
-    for part in source.read():
-        text = (
-            part.text if isinstance(part, Passage) else " ".join(f"{m['role']}: {m['content']}" for m in part.messages)
-        )
+    for part in source.read(Counter()):
+        text = part.text if isinstance(part, Passage) else "".join(passage.text for passage, _ in _plain_chat(part))
         counts.update([word for word in text.split() if len(word) <= MOST_WORD_CHARACTERS])
         if len(counts) > MOST_COUNTED_WORDS:  # Forgetting the rarest bounds the memory, whatever the corpus.
             counts = Counter(dict(counts.most_common(MOST_COUNTED_WORDS // 2)))

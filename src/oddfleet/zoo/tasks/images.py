@@ -1,8 +1,12 @@
-"""Image classification, with random crops and flips, by cross-entropy and accuracy."""
+"""Image classification, with random crops, by cross-entropy and accuracy.
+
+A Hugging Face model's images go through its own processor, which is exported with it, so that it later sees the
+pixels that it was trained on.
+"""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,12 +21,13 @@ from torch import Tensor
 
 from oddfleet.rows.loss import Loss
 from oddfleet.spec.errors import Error
+from oddfleet.spec.text import format_names
 from oddfleet.zoo.models.presets import IMAGE_MODELS
 from oddfleet.zoo.readers.images import FORMATS, open_images
 from oddfleet.zoo.readers.pictures import Pictures
 from oddfleet.zoo.tasks import pretrained
 from oddfleet.zoo.tasks.options import TaskOptions
-from oddfleet.zoo.tasks.task import Task, building
+from oddfleet.zoo.tasks.task import Task, building, call_alone
 
 HELD_OUT_FRACTION = 0.1
 MOST_HELD_OUT_IMAGES = 10_000
@@ -39,6 +44,11 @@ class Preparation:
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
 
+    def __call__(self, image: Image.Image) -> Tensor:
+        image = fit(image, self.size)
+        pixels = (np.atleast_3d(np.asarray(image)) / 255 - self.mean) / self.deviation
+        return torch.from_numpy(pixels.transpose(2, 0, 1).astype(np.float32))
+
 
 @dataclass(frozen=True)
 class Part:
@@ -51,19 +61,23 @@ class Part:
 @dataclass(frozen=True)
 class Images:
     part: Part
-    preparation: Preparation
-    augment: bool
+    prepare: Callable[[Image.Image], Tensor]
+    channels: int
+    size: int
+    augment: bool = False
+    flip: bool = False
 
     def __len__(self) -> int:
         return len(self.part.indices)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         place = int(self.part.indices[index])
-        size, mean, deviation = self.preparation.size, self.preparation.mean, self.preparation.deviation
-        image = self.part.pictures.load(place).convert("L" if len(mean) == 1 else "RGB")
-        image = crop_and_flip(image, size) if self.augment else fit(image, size)
-        pixels = (np.atleast_3d(np.asarray(image)) / 255 - mean) / deviation
-        return torch.from_numpy(pixels.transpose(2, 0, 1).astype(np.float32)), int(self.part.pictures.labels[place])
+        image = self.part.pictures.eight_bits(place).convert("L" if self.channels == 1 else "RGB")
+        if self.augment or self.flip:
+            across, down, zoom, mirror = torch.rand(4, device="cpu").tolist()
+            image = crop(image, self.size, across, down, zoom) if self.augment else image
+            image = ImageOps.mirror(image) if self.flip and mirror < 0.5 else image
+        return self.prepare(image), int(self.part.pictures.labels[place])
 
 
 def fit(image: Image.Image, size: int) -> Image.Image:
@@ -71,9 +85,8 @@ def fit(image: Image.Image, size: int) -> Image.Image:
     return image if image.size == (size, size) else ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
 
 
-def crop_and_flip(image: Image.Image, size: int) -> Image.Image:
+def crop(image: Image.Image, size: int, across: float, down: float, zoom: float) -> Image.Image:
     """A small image is shifted by up to a tenth of its side. Of a large one, a square of random size is kept."""
-    across, down, zoom, flip = torch.rand(4).tolist()
     if size <= LARGEST_SMALL_SIDE:
         reach = size // 10
         left, top = (int(draw * (2 * reach + 1)) - reach for draw in (across, down))
@@ -82,7 +95,7 @@ def crop_and_flip(image: Image.Image, size: int) -> Image.Image:
         side = max(round(min(image.size) * math.sqrt(0.35 + 0.65 * zoom)), 1)
         left, top = int(across * (image.width - side + 1)), int(down * (image.height - side + 1))
         image = image.resize((size, size), Image.Resampling.BILINEAR, box=(left, top, left + side, top + side))
-    return ImageOps.mirror(image) if flip < 0.5 else image
+    return image
 
 
 def preset_task(options: TaskOptions, preset: str) -> Task:
@@ -91,17 +104,19 @@ def preset_task(options: TaskOptions, preset: str) -> Task:
     preparation = _measure(train, pictures.channels, options.image_size or min(pictures.side, LARGEST_DEFAULT_SIDE))
     with building(options):
         model = IMAGE_MODELS[preset](pictures.channels, preparation.size, len(pictures.classes))
+    plain = Images(held_out, preparation, pictures.channels, preparation.size)
     return Task(
         model=model,
         loss=classification_loss,
-        train=Images(train, preparation, options.augment),
-        held_out=Images(held_out, preparation, augment=False),
+        train=replace(plain, part=train, augment=options.augment, flip=options.flip),
+        held_out=plain,
         collate=collate,
         batch_size=options.batch_size or min(128 if preparation.size <= LARGEST_SMALL_SIDE else 32, len(train.indices)),
         learning_rate=3e-3 if preset.startswith("resnet") else 5e-4,
         unit="images",
         units_per_row=1,
-        save_assets=partial(_save, pictures.classes, preparation),
+        overview=_overview(options, train, plain),
+        save_assets=partial(_save, pictures, preparation),
     )
 
 
@@ -111,36 +126,71 @@ def pretrained_task(options: TaskOptions, config: Any) -> Task:
     new_head = config.num_labels != len(classes)
     config.id2label = dict(enumerate(classes))
     config.label2id = {name: label for label, name in enumerate(classes)}
-    settings = _processor_settings(options.model)
-    preparation = _pretrained_preparation(options, config, settings, train)
+    if (channels := getattr(config, "num_channels", 3)) not in (1, 3):
+        raise Error(f"{options.model} takes images of {channels} channels, but grey ones have 1 and coloured ones 3.")
+    processor = _load_processor(options, config, train, channels)
+    prepare = partial(_process, processor)
+    shapes = {tuple(prepare(Image.new("L" if channels == 1 else "RGB", size)).shape) for size in ((40, 30), (30, 40))}
+    if len(shapes) > 1:
+        raise Error(f"The image processor of {options.model} keeps each image's shape, so images make no batch.")
+    plain = Images(held_out, prepare, channels, min(shapes.pop()[-2:]))
+    mean, deviation = (
+        tuple(np.resize(getattr(processor, name, None) or neutral, channels).tolist())
+        for name, neutral in (("image_mean", 0.0), ("image_std", 1.0))
+    )
+    model = pretrained.load_model(options, config, "image", new_head=new_head)
+    if not options.on_meta:
+        try:
+            call_alone(model)(collate([plain[0]]), torch.no_grad()(classification_loss))
+        except Exception as error:  # A model may raise anything.
+            raise Error(f"{options.model} cannot classify what its image processor gives: {error}") from error
 
     def save_assets(folder: Path) -> None:
-        _save(classes, preparation, folder)
-        if settings:
-            (folder / "preprocessor_config.json").write_text(json.dumps(settings, indent=2))
+        _save(train.pictures, Preparation(plain.size, mean, deviation), folder)
+        processor.save_pretrained(folder)
 
     return Task(
-        model=pretrained.load_model(options, config, "image", new_head=new_head),
+        model=model,
         weights=pretrained.weights(options),
         loss=classification_loss,
-        train=Images(train, preparation, options.augment),
-        held_out=Images(held_out, preparation, augment=False),
+        train=replace(plain, part=train, augment=options.augment, flip=options.flip),
+        held_out=plain,
         collate=collate,
         batch_size=options.batch_size or min(32, len(train.indices)),
         learning_rate=pretrained.learning_rate(options),
         unit="images",
         units_per_row=1,
+        overview=_overview(options, train, plain),
         save_assets=save_assets,
     )
 
 
+def _overview(options: TaskOptions, train: Part, held_out: Images) -> str:
+    pictures = train.pictures
+    counts = np.bincount(pictures.labels[train.indices], minlength=len(pictures.classes))
+    classes = format_names((f"{name} ({count:,})" for name, count in zip(pictures.classes, counts, strict=True)), 20)
+    is_part = held_out.part.pictures is pictures
+    origin = "a part of each class" if is_part else options.eval_data or "the data's own split"
+    changes = [name for name, is_on in (("cropped", options.augment), ("mirrored", options.flip)) if is_on]
+    lines = [
+        f"Training: {len(train.indices):,} images from {options.data}",
+        f"Held out: {len(held_out):,} images, {origin}",
+        f"Classes:  {classes}",
+        f"Pixels:   {' × '.join(map(str, held_out[0][0].shape))}",
+    ]
+    if changes:
+        lines[-1] += f", {' and '.join(changes)} at random in training"
+    lines += [f"Depth:    {low:g} is black and {high:g} is white" for low, high in pictures.ranges.values()]
+    return "\n".join(lines)
+
+
 def _load_parts(options: TaskOptions) -> tuple[Part, Part]:
-    options.refuse("tokens", "length", "text_field", because="which classifies images")
+    options.refuse("tokens", "length", "text_field", "records", because="which classifies images")
     if options.data is None:
         raise Error(f"{options.model} classifies images, so it needs --data: {FORMATS}.")
-    pictures, held_out = open_images(options.data)
+    pictures, held_out = open_images(options.data, strict=not options.all_files)
     if options.eval_data is not None:
-        whole, split = open_images(options.eval_data)
+        whole, split = open_images(options.eval_data, strict=False)
         held_out = split or whole
     if pictures.labels.min() == pictures.labels.max():
         raise Error(
@@ -150,6 +200,7 @@ def _load_parts(options: TaskOptions) -> tuple[Part, Part]:
     if held_out is None:
         return _hold_out(pictures, options.data)
     held_out = _relabel(held_out, pictures.classes, options.eval_data or options.data)
+    held_out = replace(held_out, ranges={**held_out.ranges, **pictures.ranges})
     return Part(pictures, np.arange(len(pictures.labels))), Part(held_out, np.arange(len(held_out.labels)))
 
 
@@ -177,7 +228,8 @@ def _relabel(pictures: Pictures, classes: tuple[str, ...], data: str) -> Picture
 
 
 def _measure(part: Part, channels: int, size: int) -> Preparation:
-    raw = Images(part, Preparation(min(size, LARGEST_SMALL_SIDE), (0.0,) * channels, (1.0,) * channels), augment=False)
+    side = min(size, LARGEST_SMALL_SIDE)
+    raw = Images(part, Preparation(side, (0.0,) * channels, (1.0,) * channels), channels, side)
     chosen = np.linspace(0, len(raw) - 1, min(len(raw), MEASURED_IMAGES)).astype(int)
     pixels = np.stack([raw[index][0].numpy() for index in chosen]).astype(np.float64)
     # Rounded, so that ranks whose arithmetic differs in the last place still agree.
@@ -185,34 +237,57 @@ def _measure(part: Part, channels: int, size: int) -> Preparation:
     return Preparation(size, tuple(mean.tolist()), tuple(deviation.tolist()))
 
 
-def _processor_settings(name: str) -> dict[str, Any]:
-    """Only the numbers are needed; the processor itself would need torchvision."""
-    from transformers import ImageProcessingMixin
+def _load_processor(options: TaskOptions, config: Any, train: Part, channels: int) -> Any:
+    """The model's own. One that has none gets one that does as the presets do."""
+    import transformers
 
-    try:
-        return dict(ImageProcessingMixin.get_image_processor_dict(name)[0])
-    except OSError:
-        return {}
-
-
-def _pretrained_preparation(options: TaskOptions, config: Any, settings: Mapping[str, Any], train: Part) -> Preparation:
-    if (channels := getattr(config, "num_channels", 3)) not in (1, 3):
-        raise Error(f"{options.model} takes images of {channels} channels, but grey ones have 1 and coloured ones 3.")
-    own = settings.get("crop_size") or settings.get("size") or getattr(config, "image_size", None)
-    if isinstance(own, Mapping):
-        own = own.get("height") or own.get("shortest_edge")
+    own = getattr(config, "image_size", None)
     own = own[0] if isinstance(own, list | tuple) else own
-    if hasattr(config, "image_size") and options.image_size != own:
+    if own and options.image_size != own:
         options.refuse("image_size", because=f"which takes images of {own} pixels")
-    size = options.image_size or own or min(train.pictures.side, LARGEST_DEFAULT_SIDE)
-    if not (settings.get("image_mean") and settings.get("image_std")):
-        return _measure(train, channels, size)
-    mean, deviation = (tuple(np.resize(settings[name], channels).tolist()) for name in ("image_mean", "image_std"))
-    return Preparation(size, mean, deviation)
+    size = options.image_size or own
+    try:
+        stored = transformers.ImageProcessingMixin.get_image_processor_dict(options.model)[0]
+    except OSError as error:
+        if any(Path(options.model).glob("*processor_config.json")):
+            raise Error(f"Cannot load the image processor of {options.model}: {error}") from error
+        measured = _measure(train, channels, size or min(train.pictures.side, LARGEST_DEFAULT_SIDE))
+        return transformers.BitImageProcessorPil(
+            size={"shortest_edge": measured.size},
+            crop_size={"height": measured.size, "width": measured.size},
+            image_mean=measured.mean,
+            image_std=measured.deviation,
+            do_convert_rgb=channels == 3,
+        )
+    try:
+        # Pillow's backend, so that machines with and without torchvision get the same pixels.
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            options.model, backend="pil", trust_remote_code=False
+        )
+        if size and (options.image_size or "size" not in stored):
+            side = _process(processor, Image.new("L" if channels == 1 else "RGB", (32, 32))).shape[-1]
+            settings = processor.to_dict()
+            for name in settings.keys() & {"size", "crop_size"}:
+                settings[name] = {key: round(value * size / side) for key, value in dict(settings[name]).items()}
+            processor = type(processor).from_dict(settings)
+    except Exception as error:  # transformers raises many kinds, with no common base.
+        raise Error(f"Cannot load the image processor of {options.model}: {error}") from error
+    return processor
 
 
-def _save(classes: tuple[str, ...], preparation: Preparation, folder: Path) -> None:
-    (folder / "images.json").write_text(json.dumps({"version": 1, "classes": classes, **asdict(preparation)}, indent=2))
+def _process(processor: Any, image: Image.Image) -> Tensor:
+    try:
+        pixels: Tensor = processor(image, return_tensors="pt")["pixel_values"][0]
+    except ValueError as error:
+        raise Error(f"The model's image processor refuses an image of {image.size} pixels: {error}") from error
+    return pixels.float()
+
+
+def _save(pictures: Pictures, preparation: Preparation, folder: Path) -> None:
+    facts = {"version": 1, "classes": pictures.classes, **asdict(preparation)}
+    if pictures.ranges:
+        facts["ranges"] = pictures.ranges
+    (folder / "images.json").write_text(json.dumps(facts, indent=2))
 
 
 def collate(rows: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
@@ -223,5 +298,5 @@ def classification_loss(model: Any, batch: tuple[Tensor, Tensor]) -> Loss:
     images, labels = batch
     output = model(images)
     logits = getattr(output, "logits", output)
-    mean = F.cross_entropy(logits, labels)
+    mean = F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels)
     return Loss(mean, len(labels), {"accuracy": (logits.argmax(-1) == labels).to(mean.dtype).mean()})

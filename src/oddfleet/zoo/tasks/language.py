@@ -1,7 +1,8 @@
 """Language modelling: predict each next token, or each masked one, of text or of a conversation's replies."""
 
+import copy
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,39 +13,24 @@ from torch.nn.utils.rnn import pad_sequence
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.models.lstm import LSTM
 from oddfleet.zoo.models.presets import LANGUAGE_MODELS, MOE_MODELS, preset_length
-from oddfleet.zoo.readers.corpus import tokenize
-from oddfleet.zoo.readers.hub_tokenizer import HubTokenizer, load_tokenizer
-from oddfleet.zoo.readers.text import open_text
-from oddfleet.zoo.readers.tokenizers import Bytes, Tokenizer, learn_words
 from oddfleet.zoo.tasks import pretrained
+from oddfleet.zoo.tasks.causality import check_causal
+from oddfleet.zoo.tasks.hub_tokenizer import HubTokenizer
 from oddfleet.zoo.tasks.losses import loss_of, transformers_loss
 from oddfleet.zoo.tasks.masking import Masked
 from oddfleet.zoo.tasks.options import TaskOptions
-from oddfleet.zoo.tasks.sampling import Sampler
-from oddfleet.zoo.tasks.task import Rows, Task, building, no_sample
-from oddfleet.zoo.tasks.windows import IGNORED, Conversations, Row, Streams, Windows, cut_rows
+from oddfleet.zoo.tasks.task import Rows, Task, building, call_alone, no_check, no_sample
+from oddfleet.zoo.tasks.text import Text, load_text
+from oddfleet.zoo.tasks.windows import IGNORED, Row, Streams, Windows
 
-PROMPT_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Text:
-    tokenizer: Tokenizer
-    train: Windows | Conversations
-    held_out: Windows | Conversations
-
-    @property
-    def prompt(self) -> Tensor:
-        """The start of the held-out text; of a conversation, all that comes before the first reply."""
-        ids, labels = self.held_out[0]
-        first_reply = int((labels != IGNORED).int().argmax())
-        return ids[: first_reply or PROMPT_TOKENS]
+_PRETRAINED_LENGTH = 256
 
 
 def preset_task(options: TaskOptions, preset: str) -> Task:
     has_experts = preset in MOE_MODELS
-    length = options.length or preset_length(preset)
-    text = _load_text(options, options.tokens or ("words" if has_experts else "bytes"), span=length + 1, overlap=1)
+    tokens = options.tokens or ("words" if has_experts else "bytes")
+    text = load_text(options, tokens, usual=preset_length(preset), extra=1, overlap=1)
+    length = text.length
     given = {name: value for name in ("experts", "capacity") if (value := getattr(options, name)) is not None}
     with building(options):
         model = LANGUAGE_MODELS[preset](text.tokenizer.size, length, **given)
@@ -63,7 +49,9 @@ def preset_task(options: TaskOptions, preset: str) -> Task:
         units_per_row=text.train.mean_span - 1,
         carries_state=streams is not None,
         figures=perplexity,
-        sample=Sampler(_recurrent_logits if recurrent else _logits, text.tokenizer, text.prompt, length),
+        sample=text.sampler(_recurrent_logits if recurrent else _logits, options.samples),
+        length=length,
+        overview=text.overview(),
         save_assets=text.tokenizer.save,
     )
     if preset == "moe-large":  # As in fairscale's benchmark of this model.
@@ -73,10 +61,13 @@ def preset_task(options: TaskOptions, preset: str) -> Task:
 
 def pretrained_task(options: TaskOptions, config: Any, kind: pretrained.Kind) -> Task:
     causal = kind == "causal"
-    length = _pretrained_length(options, config, kind)
+    least, most = 2 if causal else 3, _most_tokens(config, kind)
+    if options.length and not least <= options.length <= most:
+        raise Error(f"{options.model} reads rows of {least} to {most} tokens, but --length is {options.length}.")
     # A masked model's row is framed by two special tokens.
-    span, overlap = (length, 1) if causal else (length - 2, 0)
-    text = _load_text(options, options.tokens or options.model, span, overlap)
+    extra, overlap = (0, 1) if causal else (-2, 0)
+    tokens = options.tokens or options.model
+    text = load_text(options, tokens, usual=_PRETRAINED_LENGTH, most=most, extra=extra, overlap=overlap)
     if text.tokenizer.size > (vocabulary := config.get_text_config().vocab_size):
         raise Error(
             f"The tokenizer has {text.tokenizer.size} tokens, but {options.model} embeds only {vocabulary}. "
@@ -84,6 +75,9 @@ def pretrained_task(options: TaskOptions, config: Any, kind: pretrained.Kind) ->
         )
     train, held_out = (text.train, text.held_out) if causal else _mask(text, options)
     model = pretrained.load_model(options, config, kind)
+    check = partial(check_causal, options.model, text.tokenizer.size, most, model.dtype) if causal else no_check
+    if not options.on_meta:
+        check(call_alone(model))
     return Task(
         model=model,
         weights=pretrained.weights(options),
@@ -96,22 +90,12 @@ def pretrained_task(options: TaskOptions, config: Any, kind: pretrained.Kind) ->
         unit=text.tokenizer.unit,
         units_per_row=text.train.mean_span,
         figures=perplexity,
-        sample=Sampler(_transformers_logits, text.tokenizer, text.prompt, length) if causal else no_sample,
+        sample=text.sampler(_transformers_logits, options.samples) if causal else no_sample,
+        check=check if options.on_meta else no_check,
+        length=text.length,
+        overview=text.overview(None if causal else held_out[0]),
         save_assets=text.tokenizer.save,
     )
-
-
-def _load_text(options: TaskOptions, tokens: str, span: int, overlap: int) -> Text:
-    options.refuse("image_size", because="which is a language model")
-    source, held_out = open_text(options.data, options.text_field)
-    if options.eval_data is not None:
-        whole, split = open_text(options.eval_data, options.text_field)
-        held_out = split or whole
-    tokenizer: Tokenizer = (
-        Bytes() if tokens == "bytes" else learn_words(source) if tokens == "words" else load_tokenizer(tokens)
-    )
-    corpus = tokenize(source, tokenizer)
-    return Text(tokenizer, *cut_rows(corpus, tokenize(held_out, tokenizer) if held_out else None, span, overlap))
 
 
 def _streams(windows: Windows, options: TaskOptions) -> Streams:
@@ -124,15 +108,13 @@ def _streams(windows: Windows, options: TaskOptions) -> Streams:
     return Streams(windows, batch_size)
 
 
-def _pretrained_length(options: TaskOptions, config: Any, kind: pretrained.Kind) -> int:
-    most = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
-    if "roberta" in config.model_type or config.model_type in ("camembert", "mpnet"):
-        most -= 2  # Their positions start after the padding token's.
-    least = 3 if kind == "masked" else 2
-    length = options.length or min(256, most)
-    if not least <= length <= most:
-        raise Error(f"{options.model} reads rows of {least} to {most} tokens, but --length is {length}.")
-    return length
+def _most_tokens(config: Any, kind: pretrained.Kind) -> int:
+    most = pretrained.most_positions(config)
+    for name, module in pretrained.skeleton(copy.deepcopy(config), kind).named_modules():
+        # The positions of RoBERTa and its kin start after the padding token's.
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            most = min(most, module.num_embeddings - module.padding_idx - 1)
+    return most
 
 
 def _mask(text: Text, options: TaskOptions) -> tuple[Rows, Rows]:

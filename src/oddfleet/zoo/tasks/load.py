@@ -18,6 +18,8 @@ def load_task(options: TaskOptions) -> Task:
     preset = find_preset(options.model)
     if preset not in MOE_MODELS:
         options.refuse("experts", "capacity", because=f"which is none of {', '.join(MOE_MODELS)}")
+    if not options.lora:
+        options.refuse("lora_alpha", "lora_dropout", "lora_targets", because="which trains without --lora")
     if preset:
         options.refuse("lora", "gradient_checkpointing", because="which is a preset and not a Hugging Face model")
         preset_task = images.preset_task if preset in IMAGE_MODELS else language.preset_task

@@ -2,6 +2,9 @@
 
 import contextlib
 import difflib
+import logging
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,18 +12,28 @@ import torch
 from torch import nn
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.text import format_names
 from oddfleet.zoo.models.presets import IMAGE_MODELS, LANGUAGE_MODELS
 from oddfleet.zoo.readers.hub import import_extra
 from oddfleet.zoo.tasks.options import TaskOptions
 
-Kind = Literal["masked", "causal", "image"]
+Kind = Literal["masked", "causal", "image", "seq2seq", "speech"]
 
-# BERT and its kin have a causal head too, but were trained with the masked one: it comes first.
-_AUTO_CLASSES: dict[Kind, tuple[str, str]] = {
-    "masked": ("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING_NAMES"),
-    "causal": ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"),
-    "image": ("AutoModelForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"),
+# Each kind's Auto class, its table of classes, and how the names of such models end. A model without a head gets the
+# first that it can take: BERT and its kin have a causal head too, but were trained with the masked one.
+_KINDS: dict[Kind, tuple[str, str, tuple[str, ...]]] = {
+    "seq2seq": ("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES", ()),
+    "speech": ("AutoModelForSpeechSeq2Seq", "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES", ()),
+    "masked": ("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING_NAMES", ("ForMaskedLM",)),
+    "causal": (
+        "AutoModelForCausalLM",
+        "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+        ("ForCausalLM", "ForConditionalGeneration"),
+    ),
+    "image": ("AutoModelForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES", ()),
 }
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
+_log = logging.getLogger(__name__)
 
 
 def load_config(name: str) -> Any:
@@ -47,15 +60,27 @@ def _choices(name: str) -> str:
     return f"{guess}Give a hub name, a model's folder, or a preset: {', '.join(presets)}."
 
 
-def kind_of(name: str, config: Any) -> Kind:
-    """What the model was trained as; for one saved without a head, the head that it can take."""
+def kinds_of(config: Any) -> tuple[list[Kind], list[Kind]]:
+    """The kinds that the model was saved as, and all that transformers' Auto classes can load it as, best first."""
     from transformers.models.auto import modeling_auto
 
+    saved_as = (config.architectures or [""])[0]
+    saved, possible = [], []
+    for kind, (_, table, endings) in _KINDS.items():
+        classes = getattr(modeling_auto, table).get(config.model_type)
+        # As a causal model, an encoder-decoder would be its decoder alone.
+        if classes and (kind in ("seq2seq", "speech")) == bool(config.is_encoder_decoder):
+            possible.append(kind)
+            if saved_as in (classes if isinstance(classes, tuple) else [classes]) or saved_as.endswith(endings):
+                saved.append(kind)
+    return saved, possible
+
+
+def kind_of(name: str, config: Any) -> Kind:
+    """What the model was trained as; for one saved without a head, the head that it can take."""
     saved_as = (config.architectures or ["Model"])[0]
-    heads = {kind: getattr(modeling_auto, table).get(config.model_type) for kind, (_, table) in _AUTO_CLASSES.items()}
-    kinds = [kind for kind, head in heads.items() if saved_as in (head if isinstance(head, tuple) else [head])]
-    if not kinds and saved_as.endswith(("Model", "ForPreTraining")):
-        kinds = [kind for kind, head in heads.items() if head]
+    saved, possible = kinds_of(config)
+    kinds = saved or (possible if saved_as.endswith(("Model", "ForPreTraining", "Backbone")) else [])
     if not kinds or config.is_encoder_decoder:
         raise Error(
             f"{name} is a {saved_as}, and `oddfleet train` has tasks only for causal and masked language models and "
@@ -64,25 +89,47 @@ def kind_of(name: str, config: Any) -> Kind:
     return kinds[0]
 
 
-def load_model(options: TaskOptions, config: Any, kind: Kind, *, new_head: bool = False) -> Any:
-    """The model in training mode. An image classifier gets a `new_head` if its config has other classes."""
+def most_positions(config: Any) -> int:
+    names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    limits = (getattr(config.get_text_config(), name, None) or 0 for name in names)
+    return next((limit for limit in limits if limit > 0), 2**31)
+
+
+def auto_class(kind: Kind) -> Any:
     import transformers
 
-    auto = getattr(transformers, _AUTO_CLASSES[kind][0])
+    return getattr(transformers, _KINDS[kind][0])
+
+
+def skeleton(config: Any, kind: Kind, dtype: torch.dtype | None = None) -> Any:
+    """The model on the meta device, where it takes no memory."""
+    try:
+        with torch.device("meta"):
+            return auto_class(kind).from_config(config, dtype=dtype or torch.float32, trust_remote_code=False)
+    except Exception as error:
+        raise Error(f"transformers cannot build {config.name_or_path} from its config.json: {error}") from error
+
+
+def load_model(options: TaskOptions, config: Any, kind: Kind, *, new_head: bool = False) -> Any:
+    """The model in training mode. An image classifier gets a `new_head` if its config has other classes."""
+    _log.info("Loading the weights of %s", options.model)
+    is_headless = not kinds_of(config)[0] and (config.architectures or [""])[0].endswith("Model")
     # Small updates vanish in 16-bit weights. Frozen ones get none, and may stay as they were saved.
     if options.on_meta:
-        model = _on_meta(auto, options.model, config, config.dtype if options.lora else torch.float32)
+        model = _on_meta(options.model, config, kind, config.dtype if options.lora else torch.float32)
         if new_head:
             _fill_head(model)
     else:
-        model = _from_files(auto, options.model, config, "auto" if options.lora else torch.float32, kind)
+        model = _from_files(options.model, config, kind, "auto" if options.lora else torch.float32)
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             options.refuse("gradient_checkpointing", because="for which transformers does not offer it")
         # Later releases of transformers 5 have renamed the method.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
-    return (_add_lora(model, options, kind) if options.lora else model).train()
+    if options.lora:
+        model = _add_lora(model, options, kind, _head_names(model) if kind == "image" or is_headless else [])
+    return model.train()
 
 
 def weights(options: TaskOptions) -> str | None:
@@ -90,25 +137,46 @@ def weights(options: TaskOptions) -> str | None:
     return options.model if options.on_meta else None
 
 
-def _from_files(auto: Any, name: str, config: Any, dtype: torch.dtype | str, kind: Kind) -> Any:
+def _from_files(name: str, config: Any, kind: Kind, dtype: torch.dtype | str) -> Any:
     try:
-        return auto.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype,
-            ignore_mismatched_sizes=kind == "image",
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
+        with _without_conversion():
+            model, found = auto_class(kind).from_pretrained(
+                name,
+                config=config,
+                dtype=dtype,
+                ignore_mismatched_sizes=kind == "image",
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
     except Exception as error:
         raise Error(f"Cannot load the weights of {name}, which must be safetensors: {error}") from error
+    # transformers gives what it does not find random values. That is right only for a new head.
+    fresh = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+    body = {id(parameter) for parameter in model.base_model.parameters()}
+    lacking = [key for key, value in model.named_parameters() if key in fresh and id(value) in body]
+    if lacking := [key for key in lacking if "pooler" not in key.split(".")]:
+        raise Error(f"{name} lacks {format_names(lacking)} in the shape of its config.json. Give the whole model.")
+    return model
 
 
-def _on_meta(auto: Any, name: str, config: Any, dtype: torch.dtype | None) -> Any:
+@contextlib.contextmanager
+def _without_conversion() -> Iterator[None]:
+    """Where a model on the hub has no safetensors, transformers would have a bot open a pull request there."""
+    before = os.environ.get(_NO_CONVERSION)
+    os.environ[_NO_CONVERSION] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_CONVERSION]
+        if before is not None:
+            os.environ[_NO_CONVERSION] = before
+
+
+def _on_meta(name: str, config: Any, kind: Kind, dtype: torch.dtype | None) -> Any:
     from transformers import GenerationConfig
 
-    with torch.device("meta"):
-        model = auto.from_config(config, dtype=dtype or torch.float32, trust_remote_code=False)
+    model = skeleton(config, kind, dtype)
     if model.can_generate():
         with contextlib.suppress(OSError):  # Not every model has one. Exported weights take it along.
             model.generation_config = GenerationConfig.from_pretrained(name)
@@ -123,22 +191,43 @@ def _fill_head(model: Any) -> None:
             model._init_weights(module.to_empty(device="cpu"))
 
 
-def _add_lora(model: Any, options: TaskOptions, kind: Kind) -> Any:
+def _head_names(model: Any) -> list[str]:
+    """The outermost modules that have parameters, and share none with the base model."""
+    body = set(model.base_model.parameters())
+    names: list[str] = []
+    for name, module in model.named_modules():
+        own = set(module.parameters())
+        if own and not own & body and not any(name.startswith(f"{outer}.") for outer in names):
+            names.append(name)
+    return names
+
+
+def _add_lora(model: Any, options: TaskOptions, kind: Kind, heads: Sequence[str]) -> Any:
+    """The `heads` train whole."""
     from transformers.pytorch_utils import Conv1D
 
     peft = import_extra("peft", "--lora")
+    layers = {name for name, module in model.named_modules() if list(module.parameters(recurse=False))}
+    targets = [target.strip() for target in (options.lora_targets or "").split(",") if target.strip()]
+    for target in targets if targets != ["all-linear"] else ():
+        if not any(f".{name}".endswith(f".{target}") for name in layers):  # peft objects only if none matches.
+            known = sorted({name.rpartition(".")[2] for name in layers})
+            raise Error(f"{options.model} has no layer `{target}`. Give --lora-targets some of: {', '.join(known)}.")
     config = peft.LoraConfig(
         r=options.lora,
-        lora_alpha=options.lora,
-        target_modules="all-linear",
+        lora_alpha=options.lora_alpha or options.lora,
+        lora_dropout=options.lora_dropout,
+        target_modules="all-linear" if targets in ([], ["all-linear"]) else targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM" if kind == "causal" else None,
-        modules_to_save=["classifier"] if kind == "image" else None,
+        modules_to_save=list(heads) or None,
     )
     try:
         return peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise Error(f"Cannot add LoRA to the linear layers of {options.model}: {error} Leave --lora out.") from error
+    except (ValueError, TypeError) as error:
+        raise Error(
+            f"Cannot add LoRA to {options.model}: {error} Name other layers with --lora-targets, or leave --lora out."
+        ) from error
 
 
 def learning_rate(options: TaskOptions) -> float:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from oddfleet.rows.generators import private_generators
 from oddfleet.rows.loss import LossFunction
 from oddfleet.zoo.tasks.options import TaskOptions
 
@@ -35,6 +36,23 @@ def no_figures(loss: float) -> Mapping[str, float]:
 
 def no_sample(predict: Predict) -> str | None:
     return None
+
+
+def no_check(predict: Predict) -> None:
+    return
+
+
+def call_alone(model: nn.Module) -> Predict:
+    """For a whole model that no trainer has yet."""
+
+    def predict(batch: Any, call: Callable[[Any, Any], Any]) -> Any:
+        try:
+            with private_generators(0, torch.device("cpu")):
+                return call(model.eval(), batch)
+        finally:
+            model.train()
+
+    return predict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,5 +83,11 @@ class Task:
     """What follows from a mean loss, such as perplexity."""
     sample: Callable[[Predict], str | None] = no_sample
     """Text that the model writes, if it writes any. Call it on every rank."""
+    check: Callable[[Predict], None] = no_check
+    """Refuses a model on the meta device that is unfit for the task, once it is filled. Call it on every rank."""
+    length: int | None = None
+    """Of a language model's rows: the one asked for, or else the default that was chosen."""
+    overview: str = ""
+    """What the data was read as, for the user to look over."""
     save_assets: Callable[[Path], None]
     """Writes the tokenizer, word list or class names into the existing folder of exported weights."""
