@@ -34,7 +34,7 @@ with make_trainer() as trainer:
     for _ in range(15):
         trainer.step(torch.randn(64, 2))
     trained = trainer.evaluate(held_out).loss
-    trainer.export("runs/large")
+    trainer.export("runs/large", overwrite=True)  # Each start of this script is another run.
     if trainer.is_main:
         print(trainer.plan)
 

@@ -60,6 +60,18 @@ def test_an_example_runs_and_shows_its_figures(name, tmp_path):
     assert re.search(r"\d\.\d{3}", run(name, tmp_path))
 
 
+def twice(name, folder):
+    printed_by(name, folder)
+    warnings.filterwarnings("ignore", "The checkpoint had come to the end")
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+@pytest.mark.parametrize("name", ["quickstart", "large_model", "resumable"])
+def test_an_example_that_writes_files_runs_twice_in_a_row(name, tmp_path):
+    on_ranks(1, twice, name, tmp_path)
+    assert len(list((tmp_path / "runs").iterdir())) == 1
+
+
 def test_the_readmes_loop_gives_every_rank_the_same_losses(tmp_path, capfd):
     """In new interpreters, as a user starts it."""
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -14,7 +13,6 @@ from torch.optim import Optimizer
 
 from oddfleet.checkpoint.checkpoints import Checkpoints
 from oddfleet.checkpoint.export import export_model
-from oddfleet.checkpoint.recipe import make_recipe
 from oddfleet.checkpoint.state import Progress, Traffic, TrainingState
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.connect import connect
@@ -41,8 +39,8 @@ from oddfleet.rows.batch import Batch, read_batch
 from oddfleet.rows.fingerprint import fingerprint, require_same_batch
 from oddfleet.rows.generators import derive_seed
 from oddfleet.rows.loss import LossFunction
+from oddfleet.spec.disk import new_run
 from oddfleet.spec.errors import PeerError
-from oddfleet.spec.manifest import Recipe
 from oddfleet.spec.options import Options
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.plan_file import fetch_plan
@@ -134,7 +132,7 @@ class Trainer:
                 undo.callback(self._recorder.close)
                 self._tracer, self._weights = Tracer(group), Weights(group, model, means.holdings)
                 seed = derive_seed(checksum(torch.get_rng_state()), list(means.holdings.parameters))
-                self._progress = Progress(*group.exchange("the end", [secrets.token_hex(8), seed])[0])
+                self._progress = Progress(*group.exchange("the end", [new_run(), seed])[0])
                 self._synced_at: float | None = None
                 self._inference = Inference(means, self._pilot, self._weights, self._progress, self._traffic)
                 self._checkpoints = Checkpoints(group)
@@ -170,6 +168,7 @@ class Trainer:
                 with contextlib.suppress(Rearranged):
                     result = self._step(rows, split, self._holdings.trained())
             self._positions.passed(rows)
+            self._weights.note_trained(self._holdings.trained_names())
             self._traffic.add(result.bytes_sent, result.diagnostics["messages_sent"])
             self._recorder.step(progress.steps, result, split, self._pilot.plan)
         return result
@@ -215,7 +214,7 @@ class Trainer:
         with self._group.call("state_dict"), self._inference.using(weights):
             if weights == "local":
                 return self._weights.own_state_dict()
-            return self._weights.state_dict(copy=True)
+            return self._weights.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Set the model's weights and buffers from the main rank's `state`."""
@@ -224,38 +223,58 @@ class Trainer:
             self._weights.load_state_dict(state)
             self._sync.load_state_dict({})
 
-    def save(self, folder: Folder, extra: Any = None, *, background: bool = False) -> None:
+    def save(self, folder: Folder, extra: Any = None, *, background: bool = False, overwrite: bool = False) -> None:
         """Write a checkpoint, on two machines if they share no disk. The main rank's `extra` holds tensors and JSON.
 
         With `background`, training goes on. `save`, `load`, `checkpoints`, `close` and the process's exit wait for it.
+        With `overwrite`, it may replace another run's checkpoint.
         """
         with self._group.call("save"):
             self._inference.settle()
-            self._checkpoints.save(self._state, Path(folder), extra, self._recipe, background=background)
+            self._checkpoints.save(self._state, Path(folder), extra, background=background, overwrite=overwrite)
 
-    def load(self, folder: Folder) -> Any:
-        """Resume from a checkpoint that any rank can read, whatever fleet wrote it. Returns its `extra`."""
+    def load(self, folder: Folder, *, only: Literal["weights"] | None = None) -> Any:
+        """Resume from a checkpoint that any rank can read, whatever fleet wrote it. Returns its `extra`.
+
+        With `only="weights"` it takes just the model, and this trainer stays a run of its own.
+        """
         with self._group.call("load"):
-            extra = self._checkpoints.load(self._state, Path(folder))
-            self._recorder.rewind()
+            extra = self._checkpoints.load(self._state, Path(folder), only)
+            if only is None:
+                self._recorder.rewind()
             return extra
 
     def checkpoints(self, folder: Folder, pattern: str = "*") -> list[Path]:
-        """The complete checkpoints inside `folder` on any machine, oldest first, of the run that saved last."""
+        """The whole checkpoints inside `folder` on any machine, oldest first, of the run that saved last."""
         with self._group.call("checkpoints"):
             self._inference.settle()
             return self._checkpoints.find(Path(folder), pattern)
 
     def prune(self, folder: Folder, keep: int, *, pattern: str = "*", spare: Iterable[Folder] = ()) -> None:
-        """Remove this run's checkpoints inside `folder` on every machine, but for the newest `keep` and `spare`."""
+        """Remove this run's checkpoints inside `folder` on every machine, but for the newest `keep` and `spare`.
+
+        It removes only those whose names differ from the latest one's in their numbers alone.
+        """
         with self._group.call("prune"):
             self._inference.settle()
             self._checkpoints.prune(self._progress.run, Path(folder), keep, pattern, spare)
 
-    def export(self, folder: Folder, *, weights: WeightsName = None) -> None:
-        """Write weights that load without oddfleet: `save_pretrained`'s files, or else `model.safetensors`."""
+    def export(
+        self, folder: Folder, *, weights: WeightsName = None, overwrite: bool = False, assets: Folder | None = None
+    ) -> None:
+        """Write weights that load without oddfleet: `save_pretrained`'s files, or else `model.safetensors`.
+
+        With `overwrite`, it may replace another run's export. The files in the folder `assets` go beside the weights.
+        """
+        beside = None if assets is None else Path(assets)
         with self._group.call("export"), self._inference.using(weights):
-            export_model(self._group, self._weights, Path(folder))
+            export_model(
+                self._group, self._weights, self._progress.run, Path(folder), overwrite=overwrite, assets=beside
+            )
+
+    def log(self, figures: Mapping[str, Any]) -> None:
+        """Add figures of your own to the latest step's line in the run folder. Only the main rank's count."""
+        self._recorder.log(self.steps, figures)
 
     def trace(self, file: Folder, *, steps: int = 3, warmup: int = 1, operators: bool = False) -> None:
         """After `warmup` more steps, record `steps` of all ranks as one Chrome trace, on the main rank's disk.
@@ -327,6 +346,11 @@ class Trainer:
             follow if self._pilot.is_open and not isinstance(settings.sync, Exact) else None,
         )
 
+    def _continue_run(self, run: str) -> None:
+        """For `oddfleet train`, whose folder says which run this is, whether or not that has a checkpoint yet."""
+        self._progress.run = run
+        self._checkpoints.consider_only(run)
+
     def _rehearse(self, rows: Batch) -> None:
         profile, link = self._planner.measure(rows, self._inference.split_of(rows, training=True))
         self._sync.prepare(profile, link)
@@ -395,7 +419,3 @@ class Trainer:
             tallies = sync.finish(tally)
         require_same_batch(sync.peers, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")
         return tally, tallies
-
-    @functools.cached_property
-    def _recipe(self) -> Recipe | None:
-        return make_recipe(self._weights) if self.is_main else None

@@ -83,7 +83,7 @@ def test_replicas_that_step_apart_resume_bit_for_bit_from_the_second_copy(tmp_pa
         first, second = (toy.trainer(sync=sync, shares=(2, 1), ema=0.5) for _ in range(2))
         for step in range(3):
             first.step(toy.batch(step))
-        first.save("last", background=True)
+        first.save("last", background=True, overwrite=True)
         expected = [first.step(toy.batch(step)).loss for step in range(3, 6)]
         first.checkpoints(".")
         if rank() == 0:

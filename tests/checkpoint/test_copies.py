@@ -65,7 +65,7 @@ def test_a_second_copy_goes_to_the_first_rank_that_has_another_disk_and_can_writ
 def test_the_copy_saved_last_is_loaded_unless_it_is_damaged_whatever_the_clocks(tmp_path):
     def save_alone(machine, extra):
         move_to(tmp_path, machine * 2)
-        trainer.save("last", extra)
+        trainer.save("last", extra, overwrite=True)
 
     def load():
         move_to(tmp_path)
@@ -120,7 +120,7 @@ def test_a_run_outlives_each_machine_in_turn_and_prunes_on_all(tmp_path):
 
 
 @settings(max_examples=8)
-@given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=5), st.integers(1, 3), st.sets(st.sampled_from("ab")))
+@given(st.lists(st.sampled_from("1234"), min_size=1, max_size=5), st.integers(1, 3), st.sets(st.sampled_from("12")))
 def test_pruning_leaves_the_newest_the_spared_and_whatever_is_not_the_runs(order, keep, spare):
     with tempfile.TemporaryDirectory() as name, toy.trainer() as trainer:
         folder = Path(name)
@@ -142,7 +142,8 @@ def test_only_complete_checkpoints_are_listed_and_mistakes_are_named(tmp_path):
     for name in "ab":
         trainer.save(tmp_path / name)
     next((tmp_path / "b").glob("state-*")).write_bytes(b"cut")
-    assert trainer.checkpoints(tmp_path) == trainer.checkpoints(tmp_path / "a") == [tmp_path / "a"]
+    with pytest.warns(UserWarning, match="b is kept, but passed over.*has 3 bytes"):
+        assert trainer.checkpoints(tmp_path) == trainer.checkpoints(tmp_path / "a") == [tmp_path / "a"]
     with pytest.raises(oddfleet.Error, match="keep must be a whole number above 0"):
         trainer.prune(tmp_path, 0)
     with pytest.raises(oddfleet.Error, match="directly inside the folder"):

@@ -141,7 +141,7 @@ def test_every_rank_hears_of_damage(checkpoint):
 
 def test_a_save_that_is_refused_spares_what_is_there(checkpoint, tmp_path):
     with pytest.raises(oddfleet.Error, match="extra/model is a Linear, which can't be saved"):
-        toy.trainer().save(checkpoint, {"model": nn.Linear(1, 1)})
+        toy.trainer().save(checkpoint, {"model": nn.Linear(1, 1)}, overwrite=True)
     load(checkpoint)
     (tmp_path / "manifest.json").write_text(json.dumps({"name": "an app"}))
     with pytest.raises(oddfleet.Error, match="belongs to something else"):

@@ -2,14 +2,15 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from torch import nn
 
 import oddfleet
 from oddfleet.checkpoint.export import export_checkpoint
 from tests import hf_models as hf
-from tests import toy
+from tests import mixtures, toy
 from tests.exactness import models
-from tests.ranks import distributed
+from tests.ranks import distributed, rank
 
 MODELS = {
     "gpt2": (hf.gpt2, hf.text),
@@ -78,3 +79,123 @@ def test_an_average_that_was_never_kept_is_refused(tmp_path):
     toy.trainer().save(tmp_path)
     with pytest.raises(oddfleet.Error, match="holds no average"):
         export_checkpoint(tmp_path, tmp_path / "out", average=True)
+
+
+def by_default_loss(net, **options):
+    return toy.trainer(net, None, **options)
+
+
+def tensors_in(folder):
+    return safetensors.torch.load_file(folder / "model.safetensors")
+
+
+def assert_same_logits(loaded, net, batch):
+    inputs = {name: value.float() if value.is_floating_point() else value for name, value in batch.items()}
+    toy.assert_close(loaded.eval()(**inputs).logits, net.eval()(**inputs).logits, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "vit", "gpt2"])
+def test_both_exports_have_the_tensors_of_save_pretrained(tmp_path, name):
+    make, batch = {**MODELS, "mixtral": (mixtures.mixtral, hf.text)}[name]
+    net = make()
+    folders = exported(by_default_loss(net), batch, tmp_path)
+    net.save_pretrained(tmp_path / "theirs")
+    for folder in folders:
+        toy.assert_close(tensors_in(folder), tensors_in(tmp_path / "theirs"), 0)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_compiled_blocks_load_as_they_were_trained(tmp_path, adapted):
+    hf.llama().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    net = hf.lora(base) if adapted else base
+    base.model.layers[0] = torch.compile(base.model.layers[0], backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        for folder in exported(by_default_loss(net), hf.text, tmp_path):
+            assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(folder), net, hf.text(0))
+
+
+def test_a_whole_model_replaces_an_adapter_whole(tmp_path):
+    by_default_loss(hf.lora(hf.llama())).export(tmp_path)
+    by_default_loss(net := hf.llama()).export(tmp_path, overwrite=True)
+    assert not list(tmp_path.glob("adapter*"))
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), net, hf.text(0))
+
+
+def adapted_resnet(folder, labels, **options):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1], num_labels=3)
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    auto = transformers.AutoModelForImageClassification
+    base = auto.from_pretrained(folder, num_labels=labels, ignore_mismatched_sizes=True)
+    lora = peft.LoraConfig(r=2, target_modules=["convolution"], modules_to_save=["classifier"])
+    return peft.get_peft_model(base, lora, **options).train()
+
+
+def float_images(step):
+    return hf.images(step) | {"pixel_values": hf.images(step)["pixel_values"].float() + 1}
+
+
+@pytest.mark.parametrize(("labels", "layout"), [(3, "data"), (5, "data"), (5, "sharded")])
+@distributed(2)
+def test_an_adapter_holds_statistics_thawed_weights_and_a_new_head(tmp_path, labels, layout):
+    net = adapted_resnet(tmp_path / f"base-{rank()}", labels)
+    thawed = net.resnet.embedder.embedder.normalization.weight.requires_grad_()
+    with by_default_loss(net, layout=layout) as trainer:
+        trainer.step(float_images(0))
+        thawed.requires_grad_(False)
+        folders = exported(trainer, float_images, tmp_path)
+    for folder in folders:
+        assert (folder / "base").exists() == (labels != 3)
+        for auto in (transformers.AutoModelForImageClassification, peft.AutoPeftModel):
+            assert_same_logits(auto.from_pretrained(folder), net, float_images(0))
+    if folders:
+        export_checkpoint(tmp_path / "checkpoint", tmp_path / "merged", merge=True)
+        merged = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "merged")
+        assert_same_logits(merged, net, float_images(0))
+
+
+def test_an_adapter_with_a_name_holds_the_statistics_too(tmp_path):
+    net = adapted_resnet(tmp_path / "base", 3, adapter_name="mine")
+    live, stored = exported(by_default_loss(net), float_images, tmp_path)
+    for folder in (live / "mine", stored):
+        assert_same_logits(peft.AutoPeftModel.from_pretrained(folder), net, float_images(0))
+
+
+def test_an_adapter_holds_a_frozen_head_that_its_base_lacks(tmp_path):
+    hf.masked_bert().bert.save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "base")
+    net = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["query"]))
+    for folder in exported(by_default_loss(net), hf.text, tmp_path):
+        for auto in (transformers.AutoModelForMaskedLM, peft.AutoPeftModel):
+            assert_same_logits(auto.from_pretrained(folder), net, hf.text(0))
+
+
+def test_an_export_over_its_own_base_brings_a_new_one(tmp_path):
+    by_default_loss(adapted_resnet(tmp_path / "base", 5)).export(tmp_path / "out")
+    net = peft.AutoPeftModel.from_pretrained(tmp_path / "out", is_trainable=True)
+    by_default_loss(net).export(tmp_path / "out", overwrite=True)
+    assert_same_logits(peft.AutoPeftModel.from_pretrained(tmp_path / "out"), net, float_images(0))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["c_attn"], "use_dora": True},
+        {"target_modules": ["c_attn"], "init_lora_weights": "pissa"},
+        {"target_modules": ["c_attn", "lm_head"]},
+        {"target_modules": ["c_attn"], "modules_to_save": ["lm_head"]},
+    ],
+)
+def test_merging_needs_only_the_checkpoint_and_keeps_tied_weights_right(tmp_path, settings):
+    net = peft.get_peft_model(hf.gpt2(), peft.LoraConfig(r=2, task_type="CAUSAL_LM", fan_in_fan_out=True, **settings))
+    exported(by_default_loss(net), hf.text, tmp_path)
+    names = export_checkpoint(tmp_path / "checkpoint", tmp_path / "merged", merge=True)
+    assert names == ["config.json", "generation_config.json", "model.safetensors"]
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), net, hf.text(0))
+
+
+def test_only_an_adapter_is_merged(tmp_path):
+    toy.trainer().save(tmp_path / "checkpoint")
+    with pytest.raises(oddfleet.Error, match="no adapter to merge"):
+        export_checkpoint(tmp_path / "checkpoint", tmp_path / "out", merge=True)

@@ -70,7 +70,7 @@ def test_weights_optimizer_state_and_the_average_follow_any_cut(tmp_path):
                 assert state.sync.state.tolist() == [group.rank]
             step(state), step(reference)
             state.sync.state = torch.tensor([group.rank])
-            Checkpoints(group).save(state, tmp_path, None, None)
+            Checkpoints(group).save(state, tmp_path, None)
     assert_alike(state, reference)
 
 

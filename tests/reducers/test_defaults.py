@@ -28,14 +28,12 @@ def step(group, feedback, seed):
         ("randomrank", "rank=64", "rank=32"),
     ],
 )
-def test_a_run_keeps_the_defaults_that_it_began_with(name, for_gradients, for_weights):
+def test_gradients_and_weights_have_defaults_of_their_own_also_on_resuming(name, for_gradients, for_weights):
     with ranks() as group:
         for of_gradients, given in {True: for_gradients, False: for_weights}.items():
             by_default, spelt = feedback(group, name, of_gradients=of_gradients), feedback(group, f"{name}:{given}")
             assert torch.equal(step(group, by_default, 0), step(group, spelt, 0))
 
-            # A stored state need not name any defaults.
-            state = {key: value for key, value in by_default.state_dict().items() if key != "defaults" or value}
-            resumed = feedback(group, name)
-            resumed.load_state_dict(state)
+            resumed = feedback(group, name, of_gradients=of_gradients)
+            resumed.load_state_dict(by_default.state_dict())
             assert torch.equal(step(group, resumed, 1), step(group, spelt, 1))

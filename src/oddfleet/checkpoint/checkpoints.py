@@ -11,10 +11,12 @@ from typing import Any
 
 from oddfleet.checkpoint.background import Background, wait_for_folder
 from oddfleet.checkpoint.catalogue import find_checkpoints, prune_checkpoints
-from oddfleet.checkpoint.load import load_checkpoint
+from oddfleet.checkpoint.load import load_checkpoint, load_weights
+from oddfleet.checkpoint.recipe import make_recipe
 from oddfleet.checkpoint.save import Save, begin_save, finish_save
 from oddfleet.checkpoint.staging import Staging
 from oddfleet.checkpoint.state import History, TrainingState
+from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
 from oddfleet.probe.memory import free_host_bytes
@@ -34,12 +36,17 @@ class Checkpoints:
         self._background, self._staging = Background(group), Staging()
         self._obstacle = ""
         self._warned: set[str] = set()
+        self._recipes: dict[frozenset[str], Recipe | None] = {}
+
+    def consider_only(self, run: str) -> None:
+        self._history.only_run = run
 
     def save(
-        self, state: TrainingState, folder: Path, extra: Any, recipe: Recipe | None, *, background: bool = False
+        self, state: TrainingState, folder: Path, extra: Any, *, background: bool = False, overwrite: bool = False
     ) -> None:
         self._wait(folder)
-        save = begin_save(self._group, state, folder, extra, recipe, self._history)
+        recipe = self._recipe(state.weights) if self._group.rank == 0 else None
+        save = begin_save(self._group, state, folder, extra, recipe, self._history, overwrite=overwrite)
         if self._may_stage(save, background):
             staged = dataclasses.replace(save, pieces=self._staging.copy(save.pieces))
             self._background.connect()
@@ -48,14 +55,16 @@ class Checkpoints:
             self._finish(save, self._group, trim=True)
             self._wait()
 
-    def load(self, state: TrainingState, folder: Path) -> Any:
+    def load(self, state: TrainingState, folder: Path, only: str | None = None) -> Any:
+        if only not in (None, "weights"):
+            raise Error(f"Unknown only={only!r}. Pass only='weights' for the model alone, or leave it out to resume.")
         self._wait(folder)
-        return load_checkpoint(self._group, state, folder, self._history)
+        return (load_weights if only else load_checkpoint)(self._group, state, folder, self._history)
 
     def find(self, folder: Path, pattern: str) -> list[Path]:
         _check_pattern(pattern)
         self._wait(folder)
-        return [folder / found.name for found in find_checkpoints(self._group, folder, pattern)]
+        return [folder / name for name in find_checkpoints(self._group, folder, pattern, self._history)]
 
     def prune(self, run: str, folder: Path, keep: int, pattern: str, spare: Iterable[str | os.PathLike[str]]) -> None:
         """It follows a save that is under way, without waiting for it."""
@@ -65,7 +74,13 @@ class Checkpoints:
         facts = {"keep": str(keep), "pattern": pattern, "spare": str(names)}
         require_same(self._group, "their arguments to prune", facts, "Give the same ones on every rank.")
         job = functools.partial(
-            prune_checkpoints, run=run, folder=folder.absolute(), keep=keep, pattern=pattern, spare=names
+            prune_checkpoints,
+            run=run,
+            folder=folder.absolute(),
+            keep=keep,
+            pattern=pattern,
+            spare=names,
+            history=self._history,
         )
         if self._background.pending:
             self._background.start("prune", folder, job)
@@ -84,6 +99,13 @@ class Checkpoints:
             warnings.warn(str(error), stacklevel=2)
         self._background.disconnect()
         self._staging.release()
+
+    def _recipe(self, weights: Weights) -> Recipe | None:
+        """Making one may ask the hub, so it is kept until other tensors have changed."""
+        changed = weights.changed()
+        if changed not in self._recipes:
+            self._recipes = {changed: make_recipe(weights)}
+        return self._recipes[changed]
 
     def _finish(self, save: Save, group: Group, *, trim: bool) -> None:
         self._obstacle = finish_save(group, save, self._history, trim=trim)

@@ -7,15 +7,19 @@ writer is killed, the folder holds the old checkpoint or the new one, whole.
 import contextlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from torch import Tensor
 
+from oddfleet.checkpoint.state import Checked, History
 from oddfleet.checkpoint.tensor_file import verify, write_tensors
 from oddfleet.pieces.tensor_reader import Entry, TensorReader
+from oddfleet.spec import disk
 from oddfleet.spec.errors import Error
-from oddfleet.spec.manifest import DRAFT_FILE, MANIFEST, Manifest, StoredFile, manifest_from_json, manifest_to_json
+from oddfleet.spec.manifest import MANIFEST, Manifest, StoredFile, manifest_from_json, manifest_to_json
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -36,34 +40,51 @@ def open_tensors(folder: Path, manifest: Manifest) -> TensorReader:
     return TensorReader(folder / stored.name for stored in manifest.files)
 
 
-@contextlib.contextmanager
-def explained(what: str, folder: Path) -> Iterator[None]:
+def find_damage(folder: Path, checked: Checked) -> str:
+    """Why the checkpoint would not load, or nothing. A file that is known to be whole isn't read again."""
     try:
-        yield
-    except OSError as error:
-        raise Error(
-            f"The {what} could not be written to {folder}: {error.strerror or error}. What was saved before is "
-            "untouched. Make room, or choose another folder."
-        ) from error
+        for stored in read_manifest(folder).files:
+            if _state_of(folder, stored) not in checked:
+                verify(folder, stored)
+                checked.add(_state_of(folder, stored))
+    except (Error, OSError) as error:
+        return str(error)
+    return ""
+
+
+def _state_of(folder: Path, stored: StoredFile) -> tuple[object, ...]:
+    status = (folder / stored.name).stat()
+    return stored.sha256, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def make_way(folder: Path, run: str, history: History, *, overwrite: bool) -> None:
+    """Raises unless the run may save there. A damaged checkpoint that it has passed over is moved, and so kept."""
+    found = disk.checkpoint_in(folder) if folder.resolve() in history.passed_over else None
+    if found and found.run in (run, "") and find_damage(folder, set()):
+        warnings.warn(f"The damaged checkpoint in {folder} is now in {disk.set_aside(folder)}.", stacklevel=2)
+    history.passed_over.discard(folder.resolve())
+    disk.check_save(folder, run, overwrite=overwrite)
 
 
 class Draft:
-    """A checkpoint that is being written. Files that no manifest names are removed when it starts and ends."""
+    """A checkpoint that is being written. It refuses a folder that the run may not replace, before any change."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, run: str, history: History, *, overwrite: bool) -> None:
         self._folder = folder.absolute()  # The working folder may change while a thread writes.
+        self._run, self._overwrite, self._checked = run, overwrite, history.checked
+        make_way(folder, run, history, overwrite=overwrite)
         folder.mkdir(parents=True, exist_ok=True)
-        manifest = folder / MANIFEST
-        if (
-            manifest.exists()
-            and b"oddfleet-checkpoint" not in (text := manifest.read_bytes())
-            and text.endswith((b"}", b"\n"))
-        ):
-            raise Error(f"{manifest} belongs to something else, and would be overwritten. Save to another folder.")
-        self.sweep()
+        disk.clear_drafts(folder)
+        lock = contextlib.ExitStack()
+        lock.enter_context(disk.locked(folder))
+        self._unlock = weakref.finalize(self, lock.close)
+        self._unlock.atexit = False  # A thread may still be writing.
 
     def write(self, kind: str, entries: Sequence[Entry], tensors: Iterable[Tensor], *, trim: bool = True) -> StoredFile:
-        return write_tensors(self._folder / f"{kind}-{secrets.token_hex(6)}.safetensors", entries, tensors, trim=trim)
+        path = self._folder / f"{kind}-{secrets.token_hex(6)}.safetensors"
+        stored = write_tensors(path, entries, tensors, trim=trim)
+        self._checked.add(_state_of(self._folder, stored))
+        return stored
 
     def link(self, path: Path) -> bool:
         """Share a file of an earlier checkpoint, if the disk allows. Either may then be deleted without the other."""
@@ -76,6 +97,7 @@ class Draft:
             return False
 
     def commit(self, manifest: Manifest) -> None:
+        disk.check_save(self._folder, self._run, overwrite=self._overwrite)  # Another run may have come meanwhile.
         partial = self._folder / f".{MANIFEST}.partial"
         with partial.open("w") as file:
             file.write(manifest_to_json(manifest))
@@ -86,16 +108,10 @@ class Draft:
         sync_folder(self._folder)
         sync_folder(self._folder.parent)
 
-    def sweep(self) -> None:
-        try:
-            kept = (
-                {file.name for file in read_manifest(self._folder).files} if (self._folder / MANIFEST).exists() else ()
-            )
-        except Error:  # Damaged, or of a newer format: there is no telling which files it needs.
-            return
-        for path in self._folder.iterdir():
-            if DRAFT_FILE.fullmatch(path.name) and path.name not in kept:
-                path.unlink(missing_ok=True)
+    def close(self) -> None:
+        """Removes the files that the manifest doesn't name: the old ones, or after a failure the new ones."""
+        self._unlock()
+        disk.clear_drafts(self._folder)
 
 
 def sync_folder(folder: Path) -> None:

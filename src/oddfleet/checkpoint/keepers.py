@@ -4,13 +4,17 @@ Host names and paths can't tell who shares a disk. So the main rank leaves a mar
 """
 
 import contextlib
+import functools
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from oddfleet.checkpoint.folder import Draft, explained
+from oddfleet.checkpoint.folder import Draft, make_way
+from oddfleet.checkpoint.state import History
 from oddfleet.comm.group import Group
+from oddfleet.spec.disk import explained
 from oddfleet.spec.errors import Error
 
 _SHARED = "shared"
@@ -24,19 +28,21 @@ class Keepers(NamedTuple):
     """Why there is one copy, where there should be two."""
 
 
-def choose_keepers(group: Group, folder: Path) -> Keepers:
+def choose_keepers(group: Group, folder: Path, run: str, history: History, *, overwrite: bool) -> Keepers:
+    begin_draft = functools.partial(Draft, folder, run, history, overwrite=overwrite)
+    check = functools.partial(make_way, folder, run, history, overwrite=overwrite)
     draft, name = None, f".mark-{secrets.token_hex(6)}"
     with contextlib.ExitStack() as stack:
         if group.rank == 0:
             with explained("checkpoint", folder):
-                draft = Draft(folder)
+                draft = begin_draft()
                 (folder / name).touch()
             stack.callback((folder / name).unlink, missing_ok=True)
         mark = folder / group.exchange("the mark", name)[0]
         apart = [rank for rank, sees in enumerate(group.exchange("the disks", os.path.lexists(mark))) if not sees]
         obstacle = ""
         for rank in sorted(apart, key=lambda rank: _kinship(group, rank)):
-            own = _try_drafting(mark) if group.rank == rank else None
+            own = _try_drafting(mark, check, begin_draft) if group.rank == rank else None
             refusal = group.exchange("the second copy", own if isinstance(own, str) else "")[rank]
             if not refusal:
                 return Keepers((0, rank), own if isinstance(own, Draft) else draft)
@@ -51,16 +57,17 @@ def _kinship(group: Group, rank: int) -> int:
     return (main.host == other.host) + (main.address == other.address)
 
 
-def _try_drafting(mark: Path) -> Draft | str:
+def _try_drafting(mark: Path, check: Callable[[], None], begin_draft: Callable[[], Draft]) -> Draft | str:
     """Or why not. A network disk may answer a look from its cache, but not the creation of a file."""
     try:
         with explained("checkpoint", mark.parent):
+            check()  # A folder that is refused gets no mark either.
             mark.parent.mkdir(parents=True, exist_ok=True)
             try:
                 mark.touch(exist_ok=False)
             except FileExistsError:
                 return _SHARED
             mark.unlink()
-            return Draft(mark.parent)
+            return begin_draft()
     except Error as error:
         return str(error)

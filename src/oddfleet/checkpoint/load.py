@@ -12,8 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from oddfleet.checkpoint import frozen
-from oddfleet.checkpoint.copies import open_newest
+from oddfleet.checkpoint.catalogue import open_newest
 from oddfleet.checkpoint.optimizers import check_optimizers, put_together
+from oddfleet.checkpoint.recipe import plain_key
 from oddfleet.checkpoint.state import FrozenFile, History, TrainingState
 from oddfleet.checkpoint.weights import check_fit, fill
 from oddfleet.comm.group import Group
@@ -30,13 +31,8 @@ from oddfleet.spec.manifest import Manifest
 
 def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: History) -> Any:
     """Returns the checkpoint's `extra`. One that is refused changes nothing."""
-    source, manifest, reader = open_newest(group, folder)
-    offer = None
-    if manifest and reader:
-        listing = [[name, shape, dtype_name(dtype)] for name, shape, dtype in reader.entries.values()]
-        offer = [listing, manifest.follows, manifest.values]
-    listing, follows, values = group.exchange("the contents", offer)[source]
-    entries = [Entry(name, tuple(shape), dtype_named(dtype)) for name, shape, dtype in listing]
+    source, manifest, reader = open_newest(group, folder, history)
+    entries, follows, values = _share_contents(group, source, manifest, reader)
     _check(f"The checkpoint {folder}", state, entries, values)
     group.exchange("the check of the contents")
 
@@ -44,12 +40,12 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: H
         optimizer.state.clear()  # So that the old state and the new aren't held together.
     for piece in state.weights.holdings.pieces:
         piece.tensor.grad = None
-    same_ranks, layout = len(values["ranks"]) == group.size, decode(values.get("layout"), {}) or {"name": "data"}
+    same_ranks, layout = len(values["ranks"]) == group.size, decode(values["layout"], {})
     if state.follow and same_ranks and values["sync"] == state.sync_name:
         state = state.follow(layout["name"])
     same_pieces = same_ranks and layout["name"] == state.placement_name
     same_sync = same_pieces and values["sync"] == state.sync_name
-    if same_pieces and state.repeats_plan and layout.get("state"):
+    if same_pieces and state.repeats_plan and layout["state"]:
         state.layout.load_state_dict(layout["state"])
     state.weights.holdings.park()
     model = state.pieces()
@@ -84,8 +80,49 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: H
     _restore_pieces(state, values, whole, cut, own["replica"])
     _restore_values(group, state, values, whole, own)
     history.frozen_file = _frozen_file(group, state, folder, manifest, reader)
-    history.saved_at = max(history.saved_at, values.get("saved_at", 0))
+    history.saved_at = max(history.saved_at, values["saved_at"])
+    state.weights.note_trained(name for states in values["optimizer_states"] for name in states)
     return decode(values["extra"], whole)
+
+
+def load_weights(group: Group, state: TrainingState, folder: Path, history: History) -> Any:
+    """Only the parameters and buffers, cast to the model's dtypes. Returns the checkpoint's `extra`."""
+    source, manifest, reader = open_newest(group, folder, history)
+    entries, _, values = _share_contents(group, source, manifest, reader)
+    weights = state.weights
+    stored = {plain_key(e.name.removeprefix("model/")): e for e in entries if e.name.startswith("model/")}
+    own = {piece.name: piece.tensor for piece in weights.pieces()} | weights.holdings.parameters
+    shapes = {plain_key(name): tuple(tensor.shape) for name, tensor in own.items()}
+    check_fit(f"The checkpoint {folder}", {name: entry.shape for name, entry in stored.items()}, shapes)
+    group.exchange("the check of the contents")
+
+    weights.holdings.park()
+    pieces = weights.pieces()
+    held = by_name(pieces)
+    for name, spread in survey(group, pieces).items():
+        tensor = reader.read(stored[plain_key(name)].name).to(spread.dtype) if reader else None
+        fill(group, held.get(name, {}), tensor, source, spread)
+    whole = {}
+    for name, shape, dtype in entries:
+        if name.partition("/")[0] in ("extra", "module_state"):
+            everywhere = Spread(shape, dtype, {whole_box(shape): tuple(range(group.size))})
+            whole[name] = scatter(group, reader.read(name) if reader else None, source, everywhere)[whole_box(shape)]
+    if module_state := decode(values["module_state"], whole):
+        weights.model.load_state_dict(module_state, strict=False)
+    state.sync.load_state_dict({})
+    return decode(values["extra"], whole)
+
+
+def _share_contents(
+    group: Group, source: int, manifest: Manifest | None, reader: TensorReader | None
+) -> tuple[list[Entry], dict[str, str], dict[str, Any]]:
+    """The tensors' entries, and the manifest's `follows` and `values`, from the rank that has them."""
+    offer = None
+    if manifest and reader:
+        listing = [[name, shape, dtype_name(dtype)] for name, shape, dtype in reader.entries.values()]
+        offer = [listing, manifest.follows, manifest.values]
+    listing, follows, values = group.exchange("the contents", offer)[source]
+    return [Entry(name, tuple(shape), dtype_named(dtype)) for name, shape, dtype in listing], follows, values
 
 
 def _receivers(name: str, ranks: int, same_ranks: bool, same_sync: bool) -> tuple[int, ...]:
@@ -124,12 +161,12 @@ def _restore_pieces(
     replica: Mapping[str, Any],
 ) -> None:
     """What this rank's `replica` holds takes the place of what all ranks share."""
-    model = state.pieces()
+    model, copies = state.pieces(), _Copies(whole)
 
     def state_of(index: int, piece: Piece) -> Any:
         if f"optimizer {index}" in replica:
             return replica[f"optimizer {index}"].get(piece.label)
-        tensors = ChainMap(cut.get((piece.name, piece.box), {}), _Copies(whole))
+        tensors = ChainMap(cut.get((piece.name, piece.box), {}), copies)
         return decode(values["optimizer_states"][index].get(piece.name), tensors)
 
     for index, optimizer in enumerate(state.optimizers):

@@ -1,6 +1,8 @@
 """An optimizer's settings and state, keyed by the names of parameters and so free of any layout."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,10 +10,12 @@ from torch.optim import Optimizer
 
 from oddfleet.pieces.piece import Piece
 from oddfleet.pieces.pointing import beside
+from oddfleet.rows.tree import leaves
 from oddfleet.spec.errors import Error
 from oddfleet.spec.text import format_names
 
 _OF_THE_RANK = ("foreach", "fused", "capturable", "param_names")
+_NESTED, _WRAPPED, _PARAMETER = "nested state dict", "wrapped optimizer ", "parameter"
 
 
 def groups_of(optimizer: Optimizer, parameters: Sequence[Piece]) -> list[list[Piece]]:
@@ -24,6 +28,15 @@ def take_apart(
 ) -> tuple[dict[str, Any], dict[Piece, Any]]:
     """What holds for the whole optimizer, and the state of each piece."""
     groups, packed = groups_of(optimizer, parameters), optimizer.state_dict()
+    nested = not {"state", "param_groups"} <= packed.keys()
+    saved = {id(leaf) for _, leaf in leaves(packed, "")}
+    if nested:  # A wrapper's own form, which is stored as it is.
+        numbers = itertools.count()
+        packed = {
+            "state": {},
+            "param_groups": [g | {"params": [next(numbers) for _ in g["params"]]} for g in optimizer.param_groups],
+            _NESTED: _with_keys(packed, {id(piece.tensor): (_PARAMETER, piece.label) for piece in parameters}),
+        }
     numbered = {
         number: piece
         for group, pieces in zip(packed["param_groups"], groups, strict=True)
@@ -35,7 +48,14 @@ def take_apart(
         "state": {key: value for key, value in packed["state"].items() if key not in numbered},
         "rest": {key: value for key, value in packed.items() if key not in ("state", "param_groups")},
     }
-    return settings, {numbered[key]: value for key, value in packed["state"].items() if key in numbered}
+    states = {numbered[key]: value for key, value in packed["state"].items() if key in numbered}
+    # A wrapper may leave the state of the optimizer inside it out of its own, as those for SAM do.
+    for index, inner in enumerate(_wrapped_by(optimizer)):
+        for piece in numbered.values():
+            state = inner.state.get(piece.tensor, {})
+            if any(isinstance(value, Tensor) and id(value) not in saved for value in state.values()):
+                states[piece] = {**states.get(piece, {}), f"{_WRAPPED}{index}": state}
+    return settings, states
 
 
 def check_optimizers(
@@ -44,7 +64,7 @@ def check_optimizers(
     optimizers: Sequence[Optimizer],
     names: Sequence[Sequence[Sequence[str]]],
 ) -> None:
-    advice = "Build the optimizer as it was. For the weights alone, export the checkpoint and load those."
+    advice = "Build the optimizer as it was. For the weights alone, pass only='weights'."
     kinds, stored_kinds = [type(optimizer).__name__ for optimizer in optimizers], [entry["kind"] for entry in stored]
     if kinds != stored_kinds:
         raise Error(f"{source} was saved with {', '.join(stored_kinds)}, not {', '.join(kinds)}. {advice}")
@@ -69,17 +89,67 @@ def put_together(
         groups.append({**stored, **{key: own[key] for key in _OF_THE_RANK if key in own}, "params": numbers})
         numbered += pieces
     states = {number: state for number, piece in enumerate(numbered) if (state := state_of(piece)) is not None}
-    own_groups = list(optimizer.param_groups)
-    optimizer.load_state_dict({**settings["rest"], "state": settings["state"] | states, "param_groups": groups})
-    # Users and schedulers may hold on to the groups, to edit them.
-    for own, loaded in zip(own_groups, optimizer.param_groups, strict=True):
-        own.update(loaded)
-    optimizer.param_groups = own_groups
+    wrapped = _wrapped_by(optimizer)
+    left_out = [
+        (inner, numbered[number].tensor, state.pop(f"{_WRAPPED}{index}"))
+        for number, state in states.items()
+        for index, inner in enumerate(wrapped)
+        if f"{_WRAPPED}{index}" in state
+    ]
+    packed = {**settings["rest"], "state": settings["state"] | states, "param_groups": groups}
+    if _NESTED in packed:
+        packed = _with_keys(packed[_NESTED], {(_PARAMETER, piece.label): piece.tensor for piece in parameters})
+    with _keeping_objects([*wrapped, optimizer]):
+        optimizer.load_state_dict(packed)
     for number, state in states.items():
         tensor = numbered[number].tensor
         for key, value in state.items():
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and key in optimizer.state.get(tensor, ()):
                 # torch casts all state to the parameter's dtype, and leaves it in the stored memory layout.
                 cast = optimizer.state[tensor][key]
                 exact = cast if cast.dtype == value.dtype else value.to(cast.device)
                 optimizer.state[tensor][key] = beside(exact, tensor) if exact.dim() else exact
+    for inner, tensor, state in left_out:
+        on_device = inner.defaults.get("fused") or inner.defaults.get("capturable")
+        inner.state[tensor] = {
+            key: beside(value, tensor) if isinstance(value, Tensor) and (key != "step" or on_device) else value
+            for key, value in state.items()
+        }
+
+
+@contextlib.contextmanager
+def _keeping_objects(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """torch's loading makes new groups and a new state. Users, schedulers and wrappers hold on to the old ones."""
+    before = [(each, each.param_groups, list(each.param_groups), each.state) for each in optimizers]
+    for each in optimizers:
+        each.state.clear()
+    yield
+    for each, listed, groups, state in before:
+        for own, loaded in zip(groups, each.param_groups, strict=True):
+            own.update(loaded)
+        listed[:] = groups
+        state.update(each.state)
+        if each.param_groups is not listed:  # A wrapper's may be properties, which follow the optimizer inside.
+            each.param_groups = listed
+        if each.state is not state:
+            each.state = state
+
+
+def _wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
+    """Those among its attributes, at any depth, the innermost first."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            inner = value if isinstance(value, list | tuple) else [value]
+            found += [each for each in inner if isinstance(each, Optimizer) and each not in found]
+    return found[:0:-1]
+
+
+def _with_keys(tree: Any, keys: Mapping[Any, Any]) -> Any:
+    """Some wrappers key their state by the parameters themselves, which `keys` knows by their `id`."""
+    if not isinstance(tree, Mapping):
+        return tree
+    return {
+        keys.get(id(key) if isinstance(key, Tensor) else key, key): _with_keys(value, keys)
+        for key, value in tree.items()
+    }

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from oddfleet.checkpoint import frozen
 from oddfleet.checkpoint.contents import Contents
-from oddfleet.checkpoint.folder import Draft, explained
+from oddfleet.checkpoint.folder import Draft
 from oddfleet.checkpoint.keepers import Keepers, choose_keepers
 from oddfleet.checkpoint.state import History, TrainingState
 from oddfleet.checkpoint.tensor_file import file_order
@@ -24,8 +24,9 @@ from oddfleet.comm.group import Group
 from oddfleet.pieces.move import Spread, by_name, move, survey
 from oddfleet.pieces.piece import Box, Piece, whole_box
 from oddfleet.pieces.tensor_reader import Entry
-from oddfleet.spec.errors import Error
-from oddfleet.spec.manifest import Manifest, Recipe, StoredFile
+from oddfleet.spec.disk import explained
+from oddfleet.spec.errors import Error, PeerError
+from oddfleet.spec.manifest import Manifest, Recipe, StoredFile, manifest_from_json, manifest_to_json
 
 _TICK_SECONDS = 0.001
 
@@ -45,13 +46,21 @@ class Save:
 
 
 def begin_save(
-    group: Group, state: TrainingState, folder: Path, extra: Any, recipe: Recipe | None, history: History
+    group: Group,
+    state: TrainingState,
+    folder: Path,
+    extra: Any,
+    recipe: Recipe | None,
+    history: History,
+    *,
+    overwrite: bool,
 ) -> Save:
     """The pieces of the result are the live tensors."""
-    keepers = choose_keepers(group, folder)
+    keepers = choose_keepers(group, folder, state.progress.run, history, overwrite=overwrite)
     contents = Contents(group, () if state.sync.local else keepers.ranks)
     values = contents.collect(state, extra)
     history.saved_at = values["saved_at"] = max(time.time(), history.saved_at + _TICK_SECONDS)
+    values["saved_as"] = folder.resolve().name  # Under another name it is a copy, which `prune` leaves.
     manifest = Manifest(state.progress.run, state.progress.steps, [], contents.follows, values, recipe)
 
     checksums, writers = frozen.frozen_checksums(group, state.pieces()), tuple[int, ...]()
@@ -104,7 +113,7 @@ class _Copy:
             with explained("checkpoint", self._save.folder):
                 yield
         except Error as error:
-            if self._essential or not isinstance(error.__cause__, OSError):
+            if self._essential or isinstance(error, PeerError):
                 raise
             self.draft, self.failure = None, str(error)
 
@@ -114,8 +123,7 @@ class _Copy:
             yield
         finally:
             if draft := self._save.keepers.draft:
-                with contextlib.suppress(OSError):
-                    draft.sweep()
+                draft.close()
 
 
 def _is_frozen(name: str, checksums: Mapping[str, object]) -> bool:
@@ -134,6 +142,5 @@ def _main_ranks_manifest(group: Group, save: Save) -> Manifest:
     manifest = save.manifest
     if len(save.keepers.ranks) == 1:
         return manifest
-    mine = None if group.rank else [manifest.values, manifest.recipe and vars(manifest.recipe)]
-    values, recipe = group.exchange("the manifest", mine)[0]
-    return dataclasses.replace(manifest, values=values, recipe=Recipe(**recipe) if recipe else None)
+    text = group.exchange("the manifest", None if group.rank else manifest_to_json(manifest))[0]
+    return manifest_from_json(text, "The main rank's manifest") if group.rank in save.keepers.ranks[1:] else manifest

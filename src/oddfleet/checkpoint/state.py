@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +13,9 @@ from oddfleet.pieces.average import Average
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.manifest import StoredFile
 from oddfleet.sync.protocol import Sync
+
+Checked = set[tuple[object, ...]]
+"""Tensor files that matched their checksums, each in the state that it was then in."""
 
 
 class Stateful(Protocol):
@@ -66,10 +69,15 @@ class FrozenFile:
 
 @dataclass
 class History:
-    """What a rank remembers of the checkpoint that it last saved or loaded."""
+    """What a rank remembers of the checkpoints that it has saved, found or loaded."""
 
     saved_at: float = 0
     frozen_file: FrozenFile | None = None
+    checked: Checked = field(default_factory=set)
+    passed_over: set[Path] = field(default_factory=set)
+    """Damaged ones that a warning has named. A save moves such a one aside, so that the run can go on."""
+    only_run: str | None = None
+    """If the run is known before anything is loaded, other runs' checkpoints are ignored."""
 
 
 @dataclass

@@ -15,7 +15,7 @@ from oddfleet.comm.raw import dtype_name, host_bytes
 from oddfleet.pieces.tensor_reader import DTYPE_CODES, Entry
 from oddfleet.pieces.trim import trim_heap
 from oddfleet.spec.errors import Error
-from oddfleet.spec.manifest import StoredFile
+from oddfleet.spec.manifest import USE_ANOTHER, StoredFile
 
 
 def file_order(entries: Iterable[Entry]) -> list[Entry]:
@@ -56,12 +56,8 @@ def write_tensors(path: Path, entries: Sequence[Entry], tensors: Iterable[Tensor
 
 
 def verify(folder: Path, stored: StoredFile) -> None:
-    path = folder / stored.name
-    advice = "Use another checkpoint, or copy this one again."
-    if not path.is_file():
-        raise Error(f"{path} is missing from its checkpoint. {advice}")
-    if (size_bytes := path.stat().st_size) != stored.size_bytes:
-        raise Error(f"{path} has {size_bytes} bytes in place of {stored.size_bytes}: it was cut or altered. {advice}")
-    with path.open("rb") as file:
+    if problem := stored.size_problem(folder):
+        raise Error(problem)
+    with (folder / stored.name).open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != stored.sha256:
-            raise Error(f"{path} doesn't match its checksum: it was altered or damaged. {advice}")
+            raise Error(f"{folder / stored.name} doesn't match its checksum: it was altered or damaged. {USE_ANOTHER}")

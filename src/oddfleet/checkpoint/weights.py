@@ -1,6 +1,6 @@
 """The model's state dict, gathered from its pieces and dealt out to them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from oddfleet.comm.collectives import all_gather
 from oddfleet.comm.group import Group
+from oddfleet.comm.raw import checksum
 from oddfleet.pieces.buffers import buffer_pieces
 from oddfleet.pieces.holdings import Holdings
 from oddfleet.pieces.move import Spread, by_name, gather, scatter, survey
@@ -22,6 +23,22 @@ class Weights:
         self.model: nn.Module = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
         self._group, self.holdings, self.device, self._wrapped = group, holdings, group.device, model
         self._prefix = "" if self.model is model else "_orig_mod."
+        self._trained: set[str] = set()
+        # Only an adapter's export asks what has changed, and only the main rank writes it.
+        self._first_buffers = self._buffer_checksums() if hasattr(self.model, "peft_config") and not group.rank else {}
+
+    def note_trained(self, names: Iterable[str]) -> None:
+        """Of parameters, which may be frozen later."""
+        self._trained.update(map(self.stored_name, names))
+
+    def changed(self) -> frozenset[str]:
+        """The stored names of the parameters that are or were trained, and of an adapter's buffers that have moved."""
+        self.note_trained(self.holdings.trained_names())
+        now = self._buffer_checksums() if self._first_buffers else {}
+        return frozenset(self._trained | {name for name in now if now[name] != self._first_buffers.get(name)})
+
+    def _buffer_checksums(self) -> dict[str, int]:
+        return {self.stored_name(piece.name): checksum(piece.tensor) for piece in buffer_pieces(self._wrapped, 1)}
 
     def pieces(self) -> list[Piece]:
         return [*self.holdings.pieces, *buffer_pieces(self._wrapped, self._group.size)]
@@ -49,13 +66,13 @@ class Weights:
         keys, others = self.keys()
         return {key: copies[name] for key, name in keys.items()} | others
 
-    def state_dict(self, *, copy: bool) -> dict[str, Any]:
-        """On the main rank, and empty elsewhere. With `copy`, on the CPU and safe from further training."""
+    def state_dict(self) -> dict[str, Any]:
+        """A copy on the main rank's CPU, and empty elsewhere."""
         pieces = self.pieces()
         held, whole = by_name(pieces), {}
         for name, spread in survey(self._group, pieces).items():
             if (tensor := gather(self._group, spread, held.get(name, {}))) is not None:
-                whole[name] = tensor.to("cpu", copy=True) if copy else tensor
+                whole[name] = tensor.to("cpu", copy=True)
         if self._group.rank:
             return {}
         keys, others = self.keys()

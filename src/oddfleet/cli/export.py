@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
+from oddfleet.cli.display import quieten_hugging_face
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.job.checkpoints import checkpoint_at, run_of, saved_steps
-from oddfleet.zoo.job.folder import copy_assets
+from oddfleet.zoo.job.folder import ASSETS
 
 
 def export(
@@ -18,6 +19,10 @@ def export(
     weights: Annotated[
         str | None, typer.Option(metavar="ema", help="Export the average of the weights in their place.")
     ] = None,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Merge a LoRA adapter into its base, and write the whole model.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another run's export in OUT.")] = False,
 ) -> None:
     """Turn a checkpoint into weights that load without oddfleet."""
     if weights not in (None, "ema"):
@@ -28,7 +33,11 @@ def export(
         checkpoint = checkpoint_at(checkpoint, steps[-1])
     from oddfleet.checkpoint.export import export_checkpoint
 
-    paths = export_checkpoint(checkpoint, out, average=weights == "ema")
-    if run := run_of(checkpoint):
-        paths += copy_assets(run, out)
-    print(f"Exported {checkpoint} to {out}: {', '.join(path.name for path in paths)}")
+    if merge:
+        quieten_hugging_face()
+    run = run_of(checkpoint)
+    assets = run / ASSETS if run and (run / ASSETS).is_dir() else None
+    names = export_checkpoint(
+        checkpoint, out, average=weights == "ema", merge=merge, overwrite=overwrite, assets=assets
+    )
+    print(f"Exported {checkpoint} to {out}: {', '.join(names)}")

@@ -26,10 +26,8 @@ _CHECKED_REDUCTIONS = 2  # Of a user's reducer. A check costs a message for each
 
 class Feedback:
     def __init__(self, options: ReducerOptions, reducer: Reducer, group: Group, *, of_gradients: bool = False) -> None:
-        self.reducer, self._options = reducer, options
-        self._first_defaults = options.gradient_defaults() if of_gradients else {}
-        self._defaults: dict[str, Any] = {}
-        self._use_defaults(self._first_defaults)
+        defaults = options.gradient_defaults() if of_gradients else {}
+        self.reducer = make_reducer(dataclasses.replace(options, **defaults)) if defaults else reducer
         self._group, self._decay = group, options.error_decay
         self._on = reducer.error_feedback if options.error_feedback is None else options.error_feedback
         self._custom = isinstance(options, Custom)
@@ -87,23 +85,13 @@ class Feedback:
         return figures | self._step.diagnostics
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "residuals": self._residuals,
-            "reducer": self._state,
-            "number": self._number,
-            "defaults": self._defaults,
-        }
+        return {"residuals": self._residuals, "reducer": self._state, "number": self._number}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """An empty one starts afresh. Any other goes on with the defaults that its run began with."""
-        self._use_defaults(state.get("defaults", {}) if state else self._first_defaults)
+        """An empty one starts afresh."""
         state = on_device(state, self._group.device)
         self._residuals, self._state = state.get("residuals", {}), state.get("reducer", {})
         self._number = state.get("number", 0)
-
-    def _use_defaults(self, defaults: dict[str, Any]) -> None:
-        if defaults != self._defaults:
-            self._defaults, self.reducer = defaults, make_reducer(dataclasses.replace(self._options, **defaults))
 
     def _is_on_trial(self) -> bool:
         return self._custom and self._number < _CHECKED_REDUCTIONS

@@ -1,9 +1,10 @@
 """What a trainer records of itself, if it has a run folder."""
 
+import contextlib
 import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from oddfleet.report.ledger import Account, Ledger
 from oddfleet.report.page.document import draw_report
 from oddfleet.report.run import METRICS, REPORT
 from oddfleet.report.run_folder import RunFolder
+from oddfleet.spec.errors import Error
 from oddfleet.spec.fleet import Fleet
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import Evaluation, StepResult
@@ -20,6 +22,10 @@ from oddfleet.spec.stored import write_whole
 from oddfleet.spec.tally import Tally
 
 _SUMMARY_STEPS = 100
+_OWN_KEYS = {
+    *("step", "rows", "between_seconds", "start", "predicted_seconds", "shares", "ranks"),
+    *StepResult.__annotations__,
+}
 
 
 class Recorder:
@@ -82,6 +88,21 @@ class Recorder:
             self._folder.add_to_step(step, {f"{prefix}_{name}": value for name, value in vars(result).items()})
             self._folder.write_timings()
 
+    def log(self, step: int, figures: Mapping[str, Any]) -> None:
+        """Before the first step there is no line to add them to."""
+        if not isinstance(figures, Mapping):
+            raise Error(f"log takes a dict of figures, not a {type(figures).__name__}.")
+        numbers = {}
+        for name, value in figures.items():
+            if not isinstance(name, str) or name in _OWN_KEYS:
+                raise Error(f"A step's record can't take a figure named {name!r}. Choose another name.")
+            try:
+                numbers[name] = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise Error(f"The figure {name} is a {type(value).__name__}. Give log one number for each.") from None
+        if self._folder and self._open:
+            self._folder.add_to_step(step, numbers)
+
     def close(self) -> None:
         if self._finish:
             self._finish()
@@ -108,4 +129,5 @@ def _finish(folder: RunFolder, process: int) -> None:
         if os.getpid() == process and (folder.path / METRICS).exists():  # Not in a fork, such as a loader's worker.
             write_whole(folder.path / REPORT, draw_report([folder.finish()]))
     except Exception as error:
-        print(f"oddfleet could not write {folder.path / REPORT}: {error}. Try `oddfleet report`.", file=sys.stderr)
+        with contextlib.suppress(OSError):  # It may go to the same full disk.
+            print(f"oddfleet could not write {folder.path / REPORT}: {error}. Try `oddfleet report`.", file=sys.stderr)

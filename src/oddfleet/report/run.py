@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from oddfleet.report.history import History, merged, number
 from oddfleet.spec import stored
+from oddfleet.spec.disk import Identity
 from oddfleet.spec.errors import Error
 from oddfleet.spec.fleet import Fleet
 from oddfleet.spec.plan import Plan
@@ -17,13 +18,6 @@ from oddfleet.spec.plan import Plan
 T = TypeVar("T")
 
 METRICS, REPORT = "metrics.jsonl", "report.html"
-
-
-@dataclass(frozen=True)
-class Identity:
-    """What `run.json` holds. Its version is also that of `metrics.jsonl`."""
-
-    id: str
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import secrets
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,21 +20,30 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oddfleet"
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str | bytes) -> None:
     """A kill leaves the old file or the new one, and several processes may write it at once."""
+    content = text.encode() if isinstance(text, str) else text
     if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
-        path.write_text(text, encoding="utf-8")
+        path.write_bytes(content)
         return
     path = path.resolve()
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def clear_partials(folder: Path, names: Collection[str]) -> None:
+    """Remove what kills have left of `write_whole` on these files."""
+    for path in folder.glob(".*.partial"):
+        match = re.fullmatch(r"\.(.+)\.[0-9a-f]{8}\.partial", path.name)
+        if match and match[1] in names:
+            path.unlink(missing_ok=True)
 
 
 def to_json(value: Any, kind: str, version: int) -> str:

@@ -92,7 +92,7 @@ def _resumed(folder, layout, shares, first, last):
         if first:
             fleet.load(folder / str(first))
         losses = [fleet.step(mixtures.batch(step)).loss for step in range(first, last)]
-        fleet.save(folder / str(last))
+        fleet.save(folder / str(last), overwrite=True)
     return losses
 
 

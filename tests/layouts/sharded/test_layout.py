@@ -303,7 +303,7 @@ def test_replicas_take_any_sync(tmp_path):
         with make(sync) as trainer:
             for batch in BATCHES[:3]:
                 trainer.step(batch)
-            trainer.save(tmp_path)
+            trainer.save(tmp_path, overwrite=True)
             whole = finish(trainer)
         with make(sync) as trainer:
             trainer.load(tmp_path)

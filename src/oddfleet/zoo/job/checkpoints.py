@@ -6,8 +6,6 @@ from pathlib import Path
 from oddfleet.spec.manifest import MANIFEST
 from oddfleet.zoo.job.folder import CHECKPOINTS
 
-FIGURES = "figures.json"
-
 
 def checkpoint_at(folder: Path, step: int) -> Path:
     return folder / CHECKPOINTS / f"step-{step:08}"

@@ -6,31 +6,31 @@ import fcntl
 import itertools
 import os
 import re
-import shutil
 import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from oddfleet.report.run_folder import replace_file
+from oddfleet.spec import disk
 from oddfleet.spec.errors import Error
 from oddfleet.spec.parse import parse_sync
+from oddfleet.spec.stored import write_whole
 
 CONFIG, EPOCHS, COMPARISON = "config.toml", "epochs.jsonl", "comparison.json"
 ASSETS, CHECKPOINTS, MODEL, TENSORBOARD = "assets", "checkpoints", "model", "tensorboard"
-RECORDS = ("run.json", "metrics.jsonl")
+METRICS = "metrics.jsonl"
 _LONGEST_NAME = 80
 
 
-def check_unused(folder: Path) -> None:
+def check_unused(folder: Path, *, but_for_checkpoints: bool = False) -> None:
+    """A machine may hold second copies of the run's checkpoints, and nothing else of it."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise Error(f"Can't write a run to {folder}: {nearest} is no folder that you may write to. Choose another.")
     if (folder / CONFIG).exists():
         raise Error(f"{folder} already holds a run's {CONFIG}. Continue it with --resume, or choose another --out.")
-    for name in (*RECORDS, EPOCHS, COMPARISON, ASSETS, CHECKPOINTS, MODEL, TENSORBOARD):
-        if (folder / name).exists():
-            raise Error(f"{folder} already holds {name}, which a run would overwrite. Choose another --out.")
+    names = [name for name in (*disk.TRAINER_FILES, *disk.JOB_FILES) if name != CHECKPOINTS or not but_for_checkpoints]
+    disk.check_absent(folder, names, "Choose another --out.")
 
 
 def make_fresh(model: str) -> Path:
@@ -72,35 +72,35 @@ def start_over(folder: Path) -> None:
     if (folder / MODEL).exists():
         raise Error(f"The run in {folder} has finished, and its checkpoints are gone. Start another in a new folder.")
     with writing(folder):
-        for name in RECORDS:
-            (folder / name).unlink(missing_ok=True)
+        (folder / METRICS).unlink(missing_ok=True)
 
 
 def keep_epochs(folder: Path, count: int) -> None:
-    """Drop the lines of epochs that ended after the checkpoint."""
+    """Drop the lines of epochs that ended after the checkpoint, and one that was cut short."""
     path = folder / EPOCHS
     if path.exists():
-        replace_text(path, "".join(path.read_text(encoding="utf-8").splitlines(keepends=True)[:count]))
+        lines = re.findall(r'^(\{"epoch": ([0-9]+),.*\}\n)', path.read_text(encoding="utf-8"), re.MULTILINE)
+        replace_log(path, "".join(line for line, epoch in lines if int(epoch) <= count))
 
 
 def add_epoch(folder: Path, line: str) -> None:
-    with writing(folder), (folder / EPOCHS).open("a", encoding="utf-8") as file:
-        file.write(line + "\n")
+    with disk.Log(folder).writing(), (folder / EPOCHS).open("ab", buffering=0) as file:
+        start, content = file.tell(), f"{line}\n".encode()
+        if file.write(content) < len(content):  # Half a line would spoil the next.
+            file.truncate(start)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def copy_assets(folder: Path, target: Path) -> list[Path]:
-    """Put the run's tokenizer, word list or class names beside exported weights."""
-    if not (assets := folder / ASSETS).is_dir() or assets.samefile(target):
-        return []
-    with writing(target):
-        shutil.copytree(assets, target, dirs_exist_ok=True)
-    return [target / path.name for path in sorted(assets.iterdir())]
+def replace_log(path: Path, text: str) -> None:
+    with disk.Log(path.parent).writing():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, text)
 
 
 def replace_text(path: Path, text: str) -> None:
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, text)
+        write_whole(path, text)
 
 
 @contextlib.contextmanager

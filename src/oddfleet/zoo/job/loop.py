@@ -22,15 +22,16 @@ from oddfleet.comm.group import Group, Posted
 from oddfleet.data.batches import Batches
 from oddfleet.inference import WeightsName
 from oddfleet.rows.tree import leaves
+from oddfleet.spec.disk import FIGURES
 from oddfleet.spec.errors import Error
 from oddfleet.spec.local_syncs import LOCAL_SYNCS
 from oddfleet.spec.parse import parse_sync
 from oddfleet.spec.results import Evaluation
 from oddfleet.trainer import Trainer
-from oddfleet.zoo.job.checkpoints import FIGURES, checkpoint_at, names_like
+from oddfleet.zoo.job.checkpoints import checkpoint_at, names_like
 from oddfleet.zoo.job.config import Config, Epochs
 from oddfleet.zoo.job.events import EpochEnded, Evaluated, Figures, Planned, Speed, Stepped, Watch, as_json
-from oddfleet.zoo.job.folder import add_epoch, replace_text
+from oddfleet.zoo.job.folder import add_epoch, replace_log
 from oddfleet.zoo.job.optimizers import Optimization
 from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, Stopwatch, merged
 from oddfleet.zoo.job.records import copy_records
@@ -269,7 +270,7 @@ class Loop:
                 "eval_ema": self.evaluation and self.evaluation.ema_figures,
                 "eval_local": self.evaluation and self.evaluation.local_figures,
             }
-            replace_text(checkpoint_at(self.folder, self.trainer.steps) / FIGURES, as_json(figures, indent=1) + "\n")
+            replace_log(checkpoint_at(self.folder, self.trainer.steps) / FIGURES, as_json(figures, indent=1) + "\n")
 
 
 def _is_finite(carry: Any) -> bool:

@@ -2,12 +2,14 @@
 
 import itertools
 import os
-import secrets
+import warnings
 import zlib
 from pathlib import Path
 
 from oddfleet.comm.group import Group
-from oddfleet.zoo.job.folder import CONFIG, EPOCHS, RECORDS, writing
+from oddfleet.spec.disk import RUN_FILE
+from oddfleet.spec.stored import write_whole
+from oddfleet.zoo.job.folder import CONFIG, EPOCHS, METRICS, writing
 
 _BLOCK_BYTES = 1 << 16
 
@@ -18,11 +20,12 @@ def speaks_for_machine() -> bool:
 
 def copy_records(group: Group, folder: Path, source: int = 0) -> None:
     """Make every machine's files like those of the rank `source`. Only what follows a common beginning travels."""
-    names = (CONFIG, *RECORDS, EPOCHS)
+    names = (CONFIG, RUN_FILE, METRICS, EPOCHS)  # Each is of use only with those before it.
     takes_part = group.rank == source or speaks_for_machine()
     with writing(folder):
         own = {name: (folder / name).read_bytes() for name in names if takes_part and (folder / name).is_file()}
     sums = group.exchange("the records", {name: _sums(own[name]) for name in own} if takes_part else None)
+    problem = ""
     for name in sums[source]:
         wanted = sums[source][name]
         starts = {
@@ -32,9 +35,18 @@ def copy_records(group: Group, folder: Path, source: int = 0) -> None:
             continue
         start = min(behind.values())
         tail = group.exchange_bytes(f"the record {name}", None, own[name][start:] if group.rank == source else b"")
-        if group.rank in behind:
-            _write(folder / name, start, tail[source].body)
-    group.exchange("the copied records")
+        if group.rank in behind and not problem:
+            try:
+                _write(folder / name, start, tail[source].body)
+            except OSError as error:
+                problem = error.strerror or str(error)
+    for rank, cause in enumerate(group.exchange("the copied records", problem)):
+        if cause and group.rank == 0:
+            warnings.warn(
+                f"Rank {group.name(rank)} can't keep a copy of the run's records in {folder}: {cause}. Training goes "
+                "on without that copy.",
+                stacklevel=2,
+            )
 
 
 def _sums(content: bytes) -> list[int]:
@@ -52,12 +64,12 @@ def _first_difference(wanted: list[int], present: list[int] | None) -> int | Non
 
 def _write(path: Path, start: int, tail: bytes) -> None:
     """Machines that share a disk may do this at once, and a kill leaves at least the old beginning."""
-    with writing(path.parent):
+    if not start:
         path.parent.mkdir(parents=True, exist_ok=True)
-        target = path if start else path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-        with target.open("r+b" if start else "wb") as file:
-            file.seek(start)
-            file.write(tail)
-            file.truncate()
-            os.fsync(file.fileno())
-        target.replace(path)
+        write_whole(path, tail)
+        return
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(tail)
+        file.truncate()
+        os.fsync(file.fileno())

@@ -3,23 +3,27 @@
 from pathlib import Path
 from typing import Any
 
-from oddfleet.checkpoint.catalogue import find_checkpoints
 from oddfleet.comm.group import Group
+from oddfleet.spec.disk import checkpoint_in
 from oddfleet.spec.errors import Error, PeerError
 from oddfleet.trainer import Trainer
 from oddfleet.zoo.job import folder as files
 from oddfleet.zoo.job.checkpoints import checkpoint_at, saved_steps, step_of
+from oddfleet.zoo.job.identity import is_same_data, run_held_by
 from oddfleet.zoo.job.progress import Progress
 from oddfleet.zoo.job.records import copy_records, speaks_for_machine
 
 
-def find_saved_steps(group: Group, folder: Path, elastic: bool) -> list[int]:
+def find_saved_steps(group: Group, trainer: Trainer, folder: Path, elastic: bool) -> list[int]:
     """Those of the run's checkpoints, oldest first. The main rank's folder is then fit to go on from the last."""
-    found = find_checkpoints(group, folder / files.CHECKPOINTS, "step-*")
-    steps = {step for each in found if (step := step_of(each.name)) is not None}
-    on_main = group.exchange("the main rank's checkpoints", saved_steps(folder))[0]
+    if run := next(filter(None, group.exchange("the run", run_held_by(folder))), None):
+        trainer._continue_run(run)
     # Loading refuses a damaged one by name. An elastic run, which nobody watches, rather takes the one before.
-    saved = sorted(steps if elastic and steps else {*steps, *on_main})
+    if elastic:
+        found = trainer.checkpoints(folder / files.CHECKPOINTS, "step-*[0-9]")
+        saved = sorted(step for path in found if (step := step_of(path.name)) is not None)
+    else:
+        saved = sorted({step for steps in group.exchange("the checkpoints", saved_steps(folder)) for step in steps})
     if elastic and saved:
         copy_records(group, folder, source=_keepers(group, folder, saved[-1])[0])
     if group.rank == 0 and not saved:
@@ -39,12 +43,12 @@ def resume(trainer: Trainer, folder: Path, saved: list[int], data: str) -> dict[
         raise Error(f"{error}\nTo resume from step {saved[-2]}, move {checkpoint} away.") from error
     if not isinstance(extra, dict) or extra.get("version") != Progress.version:
         raise Error(f"{checkpoint} was not saved by this version of `oddfleet train`. Resume with what saved it.")
-    if extra["data"] != data:
+    if not is_same_data(extra["data"], data):
         raise Error(
             f"The run in {folder} was trained on other data: {extra['data']}, where now there are {data}. Give --data "
             "the same data, or start a new run in another folder."
         )
-    return extra
+    return extra | {"data": data}
 
 
 def restore_second_copy(group: Group, trainer: Trainer, folder: Path, progress: Progress) -> None:
@@ -55,5 +59,6 @@ def restore_second_copy(group: Group, trainer: Trainer, folder: Path, progress: 
 
 def _keepers(group: Group, folder: Path, step: int) -> list[int]:
     """A rank of each machine that has that checkpoint."""
-    answers = group.exchange("the keepers", speaks_for_machine() and step in saved_steps(folder))
+    found = checkpoint_in(checkpoint_at(folder, step)) if speaks_for_machine() else None
+    answers = group.exchange("the keepers", found is not None and not found.damage)
     return [rank for rank, has_it in enumerate(answers) if has_it]

@@ -20,6 +20,7 @@ from oddfleet.zoo.job.checkpoints import checkpoint_at
 from oddfleet.zoo.job.config import Config
 from oddfleet.zoo.job.config_file import to_toml
 from oddfleet.zoo.job.events import Event, Rehearsed, Started, Summary, Watch
+from oddfleet.zoo.job.identity import describe_data, files_checksum
 from oddfleet.zoo.job.loop import Loop, epoch_batches, training_batches
 from oddfleet.zoo.job.optimizers import Optimization, make_optimization, warn_of_misfits, with_optimizer_defaults
 from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, merged
@@ -59,9 +60,11 @@ def prepare(group: Group, config: Config) -> Run:
     config = with_optimizer_defaults(config, task)
     config = with_schedule_defaults(config, epoch_batches(task))
     warn_of_misfits(config)
-    run = Run(config, task, make_optimization(task.model, config), _fingerprint(task), start)
+    data = describe_data(_fingerprint(task), config.data)
+    run = Run(config, task, make_optimization(task.model, config), data, start)
     facts = {name: str(value) for name, value in vars(config).items() if name not in _OF_THE_MACHINE}
-    require_same(group, "their settings", facts | {"the data": run.data}, "Give every rank the same ones.")
+    facts |= {"the data": run.data, "the checksum of --eval-data": files_checksum(config.eval_data)}
+    require_same(group, "their settings", facts, "Give every rank the same ones.")
     return run
 
 
@@ -89,8 +92,8 @@ def train(group: Group, request: Request, run: Run, signals: Signals, watch: Wat
     config, task = run.config, run.task
     with contextlib.ExitStack() as stack:
         folder = claim_folder(group, request, config, stack)
-        saved = find_saved_steps(group, folder, request.elastic) if request.resume else []
         trainer = stack.enter_context(make_trainer(run, config.sync[0], folder, request.timeout_seconds))
+        saved = find_saved_steps(group, trainer, folder, request.elastic) if request.resume else []
         progress = Progress(run.data, [Account() for _ in range(group.size)])
         if saved:
             progress = Progress.from_extra(resume(trainer, folder, saved, run.data), group.size)
@@ -221,9 +224,7 @@ def _finish(loop: Loop, is_complete: bool, started: Started, start: float) -> Su
     trainer, weights, last = loop.trainer, loop.folder / files.MODEL, loop.evaluation
     if is_complete:
         _log.info("Exporting the weights")
-        trainer.export(weights)
-        if trainer.is_main:
-            files.copy_assets(loop.folder, weights)
+        trainer.export(weights, assets=loop.folder / files.ASSETS)
     return Summary(
         folder=loop.folder,
         steps=trainer.steps,

@@ -15,6 +15,7 @@ from oddfleet.zoo.job.comparison import Comparison
 from oddfleet.zoo.job.config import Config
 from oddfleet.zoo.job.events import Event, Prepared, Rehearsed, Summary, Watch
 from oddfleet.zoo.job.folder import check_unused
+from oddfleet.zoo.job.identity import require_one_run
 from oddfleet.zoo.job.request import Request, check_folder, check_same_run, settle, stored_settings
 from oddfleet.zoo.job.run import dry_run, prepare, train
 from oddfleet.zoo.job.stop import Signals
@@ -49,12 +50,15 @@ def _take_up(group: Group, request: Request) -> Request:
     """An elastic run resumes if any machine has begun it. All machines write to its folder, so each checks its own."""
     assert request.out is not None
     has_begun = stored_settings(dataclasses.replace(request, resume=True)) is not None
+    resume = any(group.exchange("the runs so far", has_begun)) or request.resume
     if not has_begun:
-        check_unused(request.out)
-    return dataclasses.replace(request, resume=any(group.exchange("the runs so far", has_begun)) or request.resume)
+        check_unused(request.out, but_for_checkpoints=resume)
+    return dataclasses.replace(request, resume=resume)
 
 
 def _agree(group: Group, request: Request) -> Config:
+    if request.resume and request.out:
+        require_one_run(group, request.out)
     own = stored_settings(request)
     stored = next(filter(None, group.exchange("the stored settings", own)), None)
     if group.rank == 0:
