@@ -23,6 +23,13 @@ def test_every_contender_gets_the_same_model_and_batch(name, tmp_path):
     assert not torch.equal(first, later)
 
 
+def test_whispers_encoder_is_built_and_run(tmp_path):
+    workload = workload_of("hf-whisper", tmp_path, vocabulary=32)
+    model = workload.model()
+    loss(model, workload.batch(0)).backward()
+    assert model.model.model.encoder.layers[0].fc1.weight.grad.any()
+
+
 @pytest.mark.parametrize("name", ["gpt", "hf-llama"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_parameters_stay_finite(name, dtype, tmp_path):

@@ -1,1 +1,1 @@
-from tests.zoo.tasks.conftest import image_folder, text_file  # noqa: F401
+from tests.zoo.tasks.conftest import chat_file, image_folder, text_file  # noqa: F401

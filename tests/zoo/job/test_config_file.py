@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.fleet_file import read_fleet
 from oddfleet.zoo.job.config import Config
 from oddfleet.zoo.job.config_file import checked, read_settings, to_toml
 
@@ -94,3 +95,20 @@ def test_a_stored_config_reads_back_as_it_was(tmp_path_factory, config):
 def test_the_manual_names_every_setting():
     manual = (Path(__file__).parents[3] / "docs" / "train.md").read_text(encoding="utf-8")
     assert [field.name for field in dataclasses.fields(Config) if f"`{field.name}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a = " + "[" * 100_000, "nested too deeply"),
+        ("a = " + "{a = " * 100_000, "nested too deeply"),
+        ("a" + ".a" * 100_000 + " = 1", "nested too deeply"),
+        ("#" * 3_000_000, "the most for TOML"),
+    ],
+    ids=range(4),
+)
+def test_a_file_beyond_the_limits_is_refused(tmp_path, text, message):
+    (tmp_path / "run.toml").write_text(text)
+    for read in (read_settings, read_fleet):
+        with pytest.raises(Error, match=message):
+            read(tmp_path / "run.toml")

@@ -60,6 +60,14 @@ def test_a_pretrained_model_is_filled_from_its_files_and_resumes_under_another_l
     assert (first.weights / "adapter_model.safetensors").exists()
 
 
+@distributed(2)
+def test_conversations_train_and_are_sampled_alike_under_every_layout(tmp_path, chat_file, gpt2):
+    flags = FLAGS | {"model": str(gpt2), "data": chat_file, "length": None, "batch_size": 2, "eval_every": 1}
+    expected = job(tmp_path / "data", layout="data", **flags)
+    for layout in ("pipeline", "sharded", "spmd"):
+        assert_alike(job(tmp_path / layout, layout=layout, **flags), expected)
+
+
 @pytest.mark.filterwarnings("ignore:classifier")
 def test_a_pretrained_classifier_on_the_meta_device_gets_a_new_head(tmp_path, image_folder):
     config = transformers.ViTConfig(image_size=8, patch_size=4, num_labels=5, **SMALL)

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 from oddfleet.spec.errors import Error
 from tests.zoo.tasks.running import batch_of, load, losses_while_training, sample
@@ -68,3 +69,13 @@ def test_data_that_is_not_several_classes_of_images_is_refused(image_folder, tex
     shutil.rmtree(image_folder / "dark")
     with pytest.raises(Error, match="of one class, `light`"):
         load("vit", image_folder)
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_left_and_right_stay_unless_flipping_is_asked_for(tmp_path, flip):
+    for name in ("left/a.png", "left/b.png", "right/a.png", "right/b.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.linear_gradient("L").resize((20, 20)).rotate(90).save(tmp_path / name)
+    rows = load("mlp", tmp_path, flip=flip).train
+    images = [rows[0][0] for _ in range(20)]
+    assert {bool(image[0, 10, 5] < image[0, 10, 15]) for image in images} == {True, not flip}

@@ -33,16 +33,17 @@ class Text:
     """None if the end of `corpus` is held out."""
 
     def sampler(self, logits: Callable[[Any, Tensor], Tensor], count: int) -> Sampler:
-        """For the starts of held-out rows; of conversations, all before the first reply. Short ones cost least."""
+        """For the starts of held-out rows; of conversations, all before the first reply."""
         prompts, stops = [], set()
         for index in range(min(len(self.held_out), max(count, _CANDIDATE_PROMPTS))):
             ids, labels = self.held_out[index]
             first_reply = int((labels != IGNORED).int().argmax())
-            if first_reply or not index or len(ids) >= PROMPT_TOKENS:
-                prompts.append(ids[: first_reply or PROMPT_TOKENS])
+            prompts.append(ids[: first_reply or PROMPT_TOKENS])
             if first_reply and isinstance(self.tokenizer, HubTokenizer):
                 stops |= self.tokenizer.stops_among(labels[labels != IGNORED][-2:].tolist())
-        return Sampler(logits, self.tokenizer, sorted(prompts, key=len)[:count], self.length, stops)
+        if isinstance(self.held_out, Conversations):
+            prompts.sort(key=len)  # Short ones cost least.
+        return Sampler(logits, self.tokenizer, prompts[:count], self.length, stops)
 
     def overview(self, example: Row | None = None) -> str:
         other = self.held_out_corpus
