@@ -1,6 +1,6 @@
 """A script that goes on where it was, whenever a machine leaves or joins and its ranks start again.
 
-oddfleet run --nodes 2:4 --join gpu-box:29400 examples/resumable.py
+oddfleet run --nodes 2:4 --join gpu-box:29400 examples/resumable.py    # outside a VPN, add --trusted-network
 oddfleet run --ray auto examples/resumable.py
 """
 

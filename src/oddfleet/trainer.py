@@ -127,7 +127,7 @@ class Trainer:
                 self._pilot = Pilot(means, identity, given if shares is None else None)
                 undo.callback(self._pilot.close)
                 self._scale = GradientScale(dynamic=precision == "fp16")
-                self._positions, self._traffic = Positions(), Traffic()
+                self._positions, self._traffic = Positions(group), Traffic()
                 self._recorder = Recorder(group, run_dir, means.instruments.fleet, str(settings.sync))
                 undo.callback(self._recorder.close)
                 self._tracer, self._weights = Tracer(group), Weights(group, model, means.holdings)
@@ -158,6 +158,7 @@ class Trainer:
         group, progress = self._group, self._progress
         with group.call(f"step {progress.steps + 1}"), self._tracer.step(progress.steps + 1), torch.enable_grad():
             rows = read_batch(batch)
+            self._positions.check(rows)
             self._recorder.begin(progress.run, progress.steps)
             result = None
             while result is None:

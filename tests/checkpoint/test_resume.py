@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import safetensors
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
@@ -172,3 +173,74 @@ def test_a_run_folder_is_continued_by_its_own_run_alone(tmp_path):
     second.load(tmp_path / "checkpoint")
     second.step(toy.batch(2))
     assert [line[:40] for line in metrics.read_text().splitlines()] == [line[:40] for line in written.splitlines()[:3]]
+
+
+class Wrapper(torch.optim.Optimizer):
+    """Shares the groups of the optimizer inside it, and leaves that one's state out of its own, as SAM's do."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.param_groups = inner, inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+
+class Sharing(Wrapper):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.state = inner.state
+
+
+class Delegating(Sharing):
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+
+
+class Lookahead(Wrapper):
+    """With a state dict of its own form, keyed by the parameters themselves."""
+
+    def step(self):
+        self.inner.step()
+        for parameter in self.param_groups[0]["params"]:
+            slow = self.state[parameter].setdefault("slow", parameter.detach().clone())
+            parameter.data.copy_(slow.lerp_(parameter.detach(), 0.5))
+
+    def state_dict(self):
+        return {"slow": dict(self.state), "fast": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.state.update(state["slow"])
+        self.inner.load_state_dict(state["fast"])
+
+
+@distributed(2)
+def test_an_optimizer_that_wraps_another_resumes_exactly_and_still_follows_its_scheduler(tmp_path):
+    def start(wrap, inner):
+        optimizer = wrap(inner(net := toy.model()))
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return toy.trainer(net, optimizer=lambda _: optimizer, scheduler=scheduler, shares=(2, 1))
+
+    for wrap in (Wrapper, Sharing, Delegating, Lookahead, lambda inner: Delegating(Lookahead(inner))):
+        for inner in (toy.sgd, lambda net: torch.optim.Adam(net.parameters(), 0.1)):
+            with start(wrap, inner) as first, start(wrap, inner) as second:
+                for step in range(2):
+                    first.step(toy.batch(step))
+                first.save(tmp_path, overwrite=True)
+                second.load(tmp_path)
+                expected, got = ([each.step(toy.batch(step)).loss for step in range(4)] for each in (first, second))
+                assert got == expected, wrap
+
+
+def test_loading_reads_each_files_header_once_however_many_tensors_it_has(tmp_path, monkeypatch):
+    trainer = toy.trainer(toy.model(*(nn.Linear(8, 8) for _ in range(20))))
+    trainer.step(toy.batch())
+    trainer.save(tmp_path)
+    opened, safe_open = [], safetensors.safe_open
+    monkeypatch.setattr(safetensors, "safe_open", lambda *arguments: opened.append(1) or safe_open(*arguments))
+    trainer.load(tmp_path)
+    assert len(opened) == 1

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping
@@ -52,11 +51,12 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: H
     spreads = survey(group, model)
     held, whole = by_name(model), dict[str, Tensor]()
     cut: dict[tuple[str, Box], dict[str, Tensor]] = {}
-    for name, shape, dtype in entries:
+    for entry in entries:
+        name, shape, dtype = entry
         if not (receivers := _receivers(name, group.size, same_ranks, same_sync)):
             continue
         tensor = None  # The last one goes first.
-        trim_heap(math.prod(shape) * dtype.itemsize)
+        trim_heap(entry.size_bytes)
         tensor = reader.read(name) if reader else None
         if name.startswith("model/"):
             fill(group, held.get(follows[name], {}), tensor, source, spreads[follows[name]])

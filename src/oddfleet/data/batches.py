@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import math
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from numbers import Integral
 from typing import Any
@@ -13,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import checksum
-from oddfleet.data.compare import require_same_rows
-from oddfleet.data.loading import Portion, Source, from_indexed, from_iterable
+from oddfleet.data.compare import Marks, first_difference, is_steady, marks_of, require_same_rows, require_same_start
+from oddfleet.data.loading import CHANGED_DATA, Portion, Read, Source, from_indexed, from_iterable
 from oddfleet.rows.batch import Batch, LoadedRows, Position
 from oddfleet.spec.errors import Error
 from oddfleet.spec.options import check_positive
@@ -23,9 +25,31 @@ from oddfleet.spec.options import check_positive
 class Positions:
     """A stream moves on when a batch is stepped on, not when it is loaded, so prefetching loses no rows."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._reached: dict[str, Position] = {}
         self.to_resume: dict[str, Position] = {}
+        self.marks: dict[str, Marks] = {}
+        """Of each indexed stream's data, from the first save on."""
+        self._sources = weakref.WeakValueDictionary[str, Source]()
+        self._latest: Source | None = None
+        """It is kept alive, since a loop often ends before it saves."""
+        self._compared: set[str] = set()
+
+    def begin(self, stream: str, source: Source) -> None:
+        """Of a dataset that can be indexed, whose marks a save will need."""
+        if self._sources.get(stream) is not source and stream not in self.to_resume:
+            self.marks.pop(stream, None)
+        self._sources[stream] = self._latest = source
+
+    def check(self, batch: Batch) -> None:
+        """Before a step, on all ranks."""
+        for end in (loaded.end for loaded in batch.loaded):
+            if isinstance(end, Read) and end.stream not in self._compared:
+                require_same_start(self._group, end.mark)
+                self._compared.add(end.stream)
+            if end.stream not in self._reached and self._group.rank == 0:
+                self._warn_of_other_length(end.stream)
 
     def passed(self, batch: Batch) -> None:
         for loaded in batch.loaded:
@@ -33,11 +57,36 @@ class Positions:
             self.to_resume.pop(loaded.end.stream, None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {stream: [position.epoch, position.row] for stream, position in self._reached.items()}
+        state = {}
+        for stream, position in self._reached.items():
+            if stream not in self.marks and (source := self._sources.get(stream)) is not None:
+                self.marks[stream] = marks_of(source)
+            marks = position.mark if isinstance(position, Read) else self.marks.get(stream)
+            state[stream] = [position.epoch, position.row, *([marks] if marks else [])]
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._reached = {stream: Position(stream, *place) for stream, place in state.items()}
+        self._reached, self.marks = {}, {}
+        for stream, place in state.items():
+            self._reached[stream] = Position(stream, *place[:2])
+            match place:
+                case [epoch, row, list() as mark]:
+                    self._reached[stream] = Read(stream, epoch, row, mark[0], mark)
+                case [_, _, dict() as marks]:
+                    self.marks[stream] = marks
         self.to_resume = dict(self._reached)
+
+    def _warn_of_other_length(self, stream: str) -> None:
+        """It may be another dataset on purpose, so this is no error."""
+        rows, _, order = stream.partition(", ")
+        for other in self.to_resume:
+            if other.partition(", ")[2] == order:
+                warnings.warn(
+                    f"The checkpoint has a place in a dataset of {other.partition(', ')[0]}, and this one has {rows}. "
+                    "So these batches begin at their first row. If that is meant, pass another seed.",
+                    stacklevel=4,
+                )
+                return
 
 
 class Batches:
@@ -85,6 +134,9 @@ class Batches:
         first = self._positions.to_resume.get(self._stream, Position(self._stream, 0, 0))
         epochs = itertools.count(first.epoch) if self._epochs is None else range(first.epoch, self._epochs)
         starts = (first if epoch == first.epoch else Position(self._stream, epoch, 0) for epoch in epochs)
+        if self._indexed:
+            self._check_resumed(first)
+            self._positions.begin(self._stream, self._source)
         loaded = None
         for loaded in self._load(self._source, starts, training=True):
             self._epoch = loaded.end.epoch
@@ -95,6 +147,17 @@ class Batches:
                 "a loop that makes batches for each epoch, pass seed=epoch.",
                 stacklevel=2,
             )
+
+    def _check_resumed(self, first: Position) -> None:
+        stored = self._positions.marks.get(self._stream) if self._stream in self._positions.to_resume else None
+        is_over = first.epoch + (first.row == self._size) >= (self._epochs or math.inf)
+        if stored is None or is_over:
+            return
+        difference = first_difference(self._source, marks_of(self._source), stored)
+        if difference and is_steady(self._source, *difference):
+            error = Error(CHANGED_DATA.format(f"row {difference[1]}, or one soon after, is not the same"))
+            self._group.fail(error)
+            raise error
 
     def _every_row_once(self) -> Iterator[LoadedRows]:
         source = dataclasses.replace(self._source, drop_last=False)

@@ -6,21 +6,37 @@ The global generators are seeded for each row by its place in the stream, so aug
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from oddfleet.data.marks import Mark, alike, mark_of
 from oddfleet.data.order import shuffled_index, shuffled_stream
 from oddfleet.rows.batch import LoadedRows, Position, cut_collated
 from oddfleet.rows.generators import derive_seed, drew_since, generator_states, private_generators, seed_generators
+from oddfleet.spec.errors import Error
 from oddfleet.spec.shares import Split, rows_of
 
 T = TypeVar("T")
 
 _CPU = torch.device("cpu")
 _PREFETCH = 2  # Batches a worker.
+
+CHANGED_DATA = (
+    "The checkpoint's place in these batches belongs to other data: {}. Give the run the data that it had, or pass "
+    "another seed to go through the new data from its start."
+)
+
+
+@dataclass(frozen=True)
+class Read(Position):
+    """A place in a dataset that can only be iterated, with the mark of the epoch's rows before it."""
+
+    checksum: int
+    """The mark's exact part. A step compares it between the ranks, as it does the rest of the place."""
+    mark: Mark = field(repr=False, compare=False)
 
 
 class Portion(NamedTuple):
@@ -103,21 +119,33 @@ def from_indexed(
 def from_iterable(source: Source, starts: Iterable[Position], split: Callable[[int], Portion]) -> Iterator[LoadedRows]:
     """Every rank goes through all rows, and collates its own."""
     for start in starts:
-        rows = _seeded(source, start.epoch)
-        if source.shuffle:
-            rows = shuffled_stream(rows, derive_seed(source.seed, start.epoch))
-        rows, row = itertools.islice(rows, start.row, None), start.row
+        rows, mark = _skipped_to(source, start)
+        differs = isinstance(start, Read) and not alike(start.mark, mark)
+        # A dataset with a generator of its own gives other rows each time, which say nothing about the data.
+        if differs and (isinstance(source.dataset, Iterator) or alike(mark, _skipped_to(source, start)[1])):
+            raise Error(CHANGED_DATA.format(f"the first {start.row} rows are not the same"))
+        row = start.row
         while True:
             with private_generators(0, _CPU):
                 items = list(itertools.islice(rows, source.batch_size))
             if len(items) < (source.batch_size if source.drop_last else 1):
                 break
-            yield source.assemble(
-                Request(Position(start.stream, start.epoch, row), *split(len(items))), items.__getitem__
+            request = Request(Position(start.stream, start.epoch, row), *split(len(items)))
+            row, mark = row + len(items), mark_of(items, mark)
+            yield replace(
+                source.assemble(request, items.__getitem__), end=Read(start.stream, start.epoch, row, mark[0], mark)
             )
-            row += len(items)
         if not row:  # Empty or used up, and endless epochs would never return.
             return
+
+
+def _skipped_to(source: Source, start: Position) -> tuple[Iterator[Any], Mark]:
+    """The epoch's rows from that place on, and the mark of those before it."""
+    rows = _seeded(source, start.epoch)
+    if source.shuffle:
+        rows = shuffled_stream(rows, derive_seed(source.seed, start.epoch))
+    with private_generators(0, _CPU):
+        return rows, mark_of(itertools.islice(rows, start.row))
 
 
 def _seeded(source: Source, epoch: int) -> Iterator[Any]:
