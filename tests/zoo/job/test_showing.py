@@ -11,7 +11,7 @@ from oddfleet.cli import display
 from oddfleet.zoo.job.events import Evaluated, Prepared, Started, Stepped
 from oddfleet.zoo.job.request import Request
 from oddfleet.zoo.job.start import run_job
-from tests.zoo.job.running import job
+from tests.zoo.job.running import job, lines
 
 
 def events_of(out, **flags):
@@ -27,6 +27,12 @@ def test_the_data_is_shown_before_training_and_samples_at_each_evaluation(tmp_pa
     samples = [event.sample for event in events if isinstance(event, Evaluated)]
     assert [sample.count("· · ·") for sample in samples] == [1, 1]
     assert events[-1].sample == samples[-1]
+
+
+def test_each_steps_line_has_its_learning_rate(tmp_path, text_file):
+    job(tmp_path / "run", text_file, steps=4, lr=0.004, schedule="linear")
+    rates = [line["lr"] for line in lines(tmp_path / "run" / "metrics.jsonl")]
+    assert rates == pytest.approx([0.004, 0.003, 0.002, 0.001])
 
 
 def test_a_dry_run_shows_the_classes_and_the_plan_and_writes_nothing(tmp_path, image_folder):
@@ -76,7 +82,10 @@ def test_wandb_gets_the_figures_and_goes_on_in_the_same_run(tmp_path, text_file,
     summary = job(tmp_path / "run", resume=True, steps=3)
     assert [start["id"] for start in wandb.starts] == [None, "abc123"]
     assert [line["steps"] for line in wandb.logged if "train/lr" in line] == [1, 2, 3]
-    assert (wandb.logged[-1]["eval/loss"], wandb.logged[-1]["sample"]["data"]) == (summary.eval["loss"], [[summary.sample]])
+    assert (wandb.logged[-1]["eval/loss"], wandb.logged[-1]["sample"]["data"]) == (
+        summary.eval["loss"],
+        [[summary.sample]],
+    )
 
 
 def test_a_tracker_that_fails_costs_one_warning_and_no_step(tmp_path, text_file, wandb):

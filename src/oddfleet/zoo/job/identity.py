@@ -48,9 +48,13 @@ def describe_data(sample: str, data: str | None) -> str:
     return f"{sample}{_WITH_FILES}{checksum}" if checksum else sample
 
 
+def has_checksum(description: str) -> bool:
+    return _WITH_FILES in description
+
+
 def is_same_data(stored: str, present: str) -> bool:
     """Where either has no checksum of files, the samples decide."""
-    if _WITH_FILES in stored and _WITH_FILES in present:
+    if has_checksum(stored) and has_checksum(present):
         return stored == present
     return stored.partition(_WITH_FILES)[0] == present.partition(_WITH_FILES)[0]
 

@@ -142,7 +142,9 @@ class Loop:
         if account.skips >= MOST_SKIPS and self._diverged_at is None:
             self._diverged_at = trainer.steps
         self.speed = self._stopwatch.add(time.perf_counter() - start, len(batch) * self.task.units_per_row)
-        self.watch(Stepped(trainer.steps, result, factor * (self.config.lr or 0), self.speed))
+        lr = factor * (self.config.lr or 0)
+        trainer.log({"lr": lr})
+        self.watch(Stepped(trainer.steps, result, lr, self.speed))
         timed = self._stopwatch.steps
         if timed == MEASURING_STEPS or (timed < MEASURING_STEPS and self._is_over()):
             self.watch(Planned(trainer.plan))

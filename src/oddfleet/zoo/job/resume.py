@@ -1,5 +1,6 @@
 """Taking a run up again, from the newest checkpoint that any machine has."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from oddfleet.spec.errors import Error, PeerError
 from oddfleet.trainer import Trainer
 from oddfleet.zoo.job import folder as files
 from oddfleet.zoo.job.checkpoints import checkpoint_at, saved_steps, step_of
-from oddfleet.zoo.job.identity import is_same_data, run_held_by
+from oddfleet.zoo.job.identity import has_checksum, is_same_data, run_held_by
 from oddfleet.zoo.job.progress import Progress
 from oddfleet.zoo.job.records import copy_records, speaks_for_machine
 
@@ -32,8 +33,8 @@ def find_saved_steps(group: Group, trainer: Trainer, folder: Path, elastic: bool
     return saved
 
 
-def resume(trainer: Trainer, folder: Path, saved: list[int], data: str) -> dict[str, Any]:
-    """Returns the checkpoint's `extra`."""
+def resume(trainer: Trainer, folder: Path, saved: list[int], data: str, *, relabelled: bool = False) -> dict[str, Any]:
+    """Returns the checkpoint's `extra`. The same data may give other rows if it is `relabelled`."""
     checkpoint = checkpoint_at(folder, saved[-1])
     try:
         extra = trainer.load(checkpoint)
@@ -43,7 +44,13 @@ def resume(trainer: Trainer, folder: Path, saved: list[int], data: str) -> dict[
         raise Error(f"{error}\nTo resume from step {saved[-2]}, move {checkpoint} away.") from error
     if not isinstance(extra, dict) or extra.get("version") != Progress.version:
         raise Error(f"{checkpoint} was not saved by this version of `oddfleet train`. Resume with what saved it.")
-    if not is_same_data(extra["data"], data):
+    if relabelled and not has_checksum(extra["data"]) and not is_same_data(extra["data"], data):
+        warnings.warn(
+            "The conversations give other rows than when this run began: either they have changed, or only their "
+            "replies, which now come from the chat template's marks. The run goes on with these.",
+            stacklevel=2,
+        )
+    elif not is_same_data(extra["data"], data):
         raise Error(
             f"The run in {folder} was trained on other data: {extra['data']}, where now there are {data}. Give --data "
             "the same data, or start a new run in another folder."

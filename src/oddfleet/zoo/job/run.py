@@ -96,7 +96,11 @@ def train(group: Group, request: Request, run: Run, signals: Signals, watch: Wat
         saved = find_saved_steps(group, trainer, folder, request.elastic) if request.resume else []
         progress = Progress(run.data, [Account() for _ in range(group.size)])
         if saved:
-            progress = Progress.from_extra(resume(trainer, folder, saved, run.data), group.size)
+            # Runs from before the templates' marks were read have their conversations split.
+            extra = resume(
+                trainer, folder, saved, run.data, relabelled=task.has_template and config.overflow == "split"
+            )
+            progress = Progress.from_extra(extra, group.size)
         _ask_for_trace(group, trainer, run)
         watches = [watch]
         if trainer.is_main:

@@ -51,6 +51,7 @@ def preset_task(options: TaskOptions, preset: str) -> Task:
         figures=perplexity,
         sample=text.sampler(_recurrent_logits if recurrent else _logits, options.samples),
         length=length,
+        has_template=text.has_template,
         overview=text.overview(),
         save_assets=text.tokenizer.save,
     )
@@ -93,6 +94,7 @@ def pretrained_task(options: TaskOptions, config: Any, kind: pretrained.Kind) ->
         sample=text.sampler(_transformers_logits, options.samples) if causal else no_sample,
         check=check if options.on_meta else no_check,
         length=text.length,
+        has_template=text.has_template,
         overview=text.overview(None if causal else held_out[0]),
         save_assets=text.tokenizer.save,
     )

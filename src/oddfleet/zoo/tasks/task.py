@@ -87,6 +87,8 @@ class Task:
     """Refuses a model on the meta device that is unfit for the task, once it is filled. Call it on every rank."""
     length: int | None = None
     """Of a language model's rows: the one asked for, or else the default that was chosen."""
+    has_template: bool = False
+    """Whether the rows are conversations that a chat template rendered."""
     overview: str = ""
     """What the data was read as, for the user to look over."""
     save_assets: Callable[[Path], None]

@@ -32,6 +32,14 @@ class Text:
     held_out_corpus: Corpus | None
     """None if the end of `corpus` is held out."""
 
+    @property
+    def has_template(self) -> bool:
+        return (
+            self.corpus.is_chat
+            and isinstance(self.tokenizer, HubTokenizer)
+            and bool(self.tokenizer.inner.chat_template)
+        )
+
     def sampler(self, logits: Callable[[Any, Tensor], Tensor], count: int) -> Sampler:
         """For the starts of held-out rows; of conversations, all before the first reply."""
         prompts, stops = [], set()
