@@ -214,6 +214,7 @@ def test_a_file_is_private_and_outlasts_a_killed_run_or_an_earlier_release(tmp_p
     arrive(tmp_path / "new", terms="version 2", limits=replace(LIMITS, silence_seconds=1))
     dist.FileStore(str(tmp_path / "old"), -1).set("generation", "0")
     arrive(tmp_path / "old")
+    assert not (tmp_path / "old").stat().st_mode & stat.S_IRWXO
 
 
 class Payload:

@@ -36,6 +36,7 @@ def test_machines_that_share_a_home_and_all_come_first_make_one_private_secret(s
 def test_the_line_that_the_first_machine_prints_gives_another_the_secret(tmp_path, monkeypatch, capsys):
     secret = stored_secret(is_first=True, first_host="box")
     (line,) = (line for line in capsys.readouterr().err.splitlines() if "scp" in line)
+    assert "box:" in line
     monkeypatch.delenv("XDG_CONFIG_HOME")
     monkeypatch.setenv("HOME", str(tmp_path / "another home"))
     subprocess.run(["sh", "-c", 'scp() { cp "$1" "${2#*:}" "$3"; }; ' + line], check=True)

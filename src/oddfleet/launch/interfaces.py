@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from oddfleet.comm.address import ADDRESS_VARIABLE, interface_of, is_loopback, named_address, way_to
+from oddfleet.comm.address import ADDRESS_VARIABLE, LOOPBACK, interface_of, is_loopback, named_address, way_to
 from oddfleet.launch.store import LOOPBACK_ONLY
 from oddfleet.spec.errors import Error
 
@@ -83,7 +83,7 @@ def interface_variables(main_address: str, trusted: bool) -> dict[str, str]:
     Left to themselves they would look for the route to their store, which is a tunnel on loopback.
     """
     if is_loopback(main_address):
-        return LOOPBACK_ONLY
+        return LOOPBACK_ONLY | {ADDRESS_VARIABLE: LOOPBACK}
     way = way_to(main_address)
     if way is None:
         raise Error(f"No route leads from {socket.gethostname()} to {main_address}. Check its network or its VPN.")

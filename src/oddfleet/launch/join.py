@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from oddfleet.comm.address import LOOPBACK, explain_no_connection, way_to
 from oddfleet.launch.endpoint import Endpoint, is_loopback, listen, resolve
-from oddfleet.launch.failure import Failure, from_exception
+from oddfleet.launch.failure import Failure
 from oddfleet.launch.forks import Forks
 from oddfleet.launch.gate import CALL_SECONDS, Gate, Tunnel, forward
 from oddfleet.launch.interfaces import check_address, interface_variables, own_interfaces, shared_address
@@ -26,7 +26,7 @@ from oddfleet.launch.rounds import Limits, Referee, Report, Round, Verdict, name
 from oddfleet.launch.secret import Secret
 from oddfleet.launch.store import store_variables
 from oddfleet.launch.supervise import Interruption, Outcome, announce, catching_signals
-from oddfleet.spec.errors import Error, MismatchError, PeerError
+from oddfleet.spec.errors import Error, PeerError
 from oddfleet.spec.version import __version__
 
 if TYPE_CHECKING:
@@ -180,7 +180,7 @@ class _Agent:
         try:
             network = self._connect(round_, round_end)
         except Error as error:
-            failure = from_exception(MismatchError(str(error), round_.ranks_of(board.place)))
+            failure = round_.failure_to_connect(board.place, str(error))
         board.post("connected", asdict(Report(running=False, failure=failure)))
         if (answers := board.read("connected", silence + CALL_SECONDS)) is None:
             return None
@@ -199,9 +199,8 @@ class _Agent:
         if listener is None:
             raise Error(f"The others reach {self.me.host} at {address}, which is not its own. Put all on one VPN.")
         port: int = listener.getsockname()[1]
-        round_end.callback(
-            Gate([listener], self.rendezvous.secret, forward(lambda: socket.create_connection(store))).close
-        )
+        gate = Gate([listener], self.rendezvous.secret, forward(lambda: socket.create_connection(store)))
+        round_end.callback(gate.close)
         return port
 
     def _connect(self, round_: Round, round_end: contextlib.ExitStack) -> dict[str, str]:

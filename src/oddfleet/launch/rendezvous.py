@@ -82,7 +82,7 @@ class Rendezvous:
     @property
     def secret(self) -> Secret:
         if self._secret is None:
-            host = self._where.host if isinstance(self._where, Endpoint) else "FIRST-MACHINE"
+            host = self._where.host if isinstance(self._where, Endpoint) else None
             self._secret = stored_secret(is_first=self._is_first, first_host=host)
         return self._secret
 
@@ -152,13 +152,13 @@ class Rendezvous:
         self._enter(remote(connection))
 
     def _open_file(self, path: Path) -> None:
-        self.ask(lambda: os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600)))  # torch would let everyone read it.
+        self.ask(lambda: _touch_privately(path))
         backend = functools.partial(execute, self.ask(lambda: dist.FileStore(str(path), -1)))
         self._is_first = not self.ask(lambda: backend(["get", "generation"]))
         try:
             self._enter(backend)
         except WrongSecret as error:
-            raise Error(f"{error} For another run, name a new file. {how_to_copy('FIRST-MACHINE')}") from None
+            raise Error(f"{error} For another run, name a new file. {how_to_copy(None)}") from None
         _begin(self._renew_terms)
 
     def _enter(self, backend: Backend) -> None:
@@ -207,6 +207,13 @@ class Board:
         if proposal is None and not self._ask(lambda: self._store.check([topic])):
             return None
         return json.loads(self._ask(lambda: self._store.compare_set(topic, "", json.dumps(proposal))))
+
+
+def _touch_privately(path: Path) -> None:
+    """torch would let everyone read the hosts and tracebacks in it. One that is made for a group stays the group's."""
+    os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+    with contextlib.suppress(PermissionError):  # It is another member's.
+        path.chmod(path.stat().st_mode & 0o770)
 
 
 def _begin(request: Callable[[], T]) -> Future[T]:

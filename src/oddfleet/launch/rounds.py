@@ -11,8 +11,8 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from oddfleet.launch.failure import Failure, first_cause
-from oddfleet.spec.errors import Error
+from oddfleet.launch.failure import Failure, first_cause, from_exception
+from oddfleet.spec.errors import Error, MismatchError, PeerError
 
 ROUND_VARIABLE = "ODDFLEET_ROUND"
 DEFAULT_RESTARTS = 10
@@ -66,6 +66,12 @@ class Round:
     def ranks_of(self, machine: int) -> range:
         first = sum(map(len, self.devices[:machine]))
         return range(first, first + len(self.devices[machine]))
+
+    def failure_to_connect(self, machine: int, message: str) -> Failure:
+        """Among machines that have all worked together, the network has only faltered, which is worth a restart."""
+        if self.number and not self.newcomers:
+            return from_exception(PeerError(message))
+        return from_exception(MismatchError(message, self.ranks_of(machine)))
 
     def __str__(self) -> str:
         machines = (f"{host} ({', '.join(devices)})" for host, devices in zip(self.hosts, self.devices, strict=True))

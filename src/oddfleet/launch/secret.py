@@ -48,13 +48,16 @@ def given_secret(file: Path | None) -> Secret | None:
     return None if text is None else _checked(os.fsencode(text), SECRET_VARIABLE)
 
 
-def stored_secret(*, is_first: bool, first_host: str) -> Secret:
-    """That in the user's config folder. Only the first machine makes one, since the others need the same."""
+def stored_secret(*, is_first: bool, first_host: str | None) -> Secret:
+    """That in the user's config folder. Only the first machine makes one, since the others need the same.
+
+    `first_host` is the name by which the others reach that machine, if it is known.
+    """
     path = _stored_path()
     if not os.path.lexists(path):
         if not is_first:
             raise Error(f"{socket.gethostname()} has no secret to join with. {how_to_copy(first_host)}")
-        _create(path)
+        _create(path, first_host or socket.gethostname())
     secret = _read(path)
     if _is_exposed(path):
         with contextlib.suppress(OSError):
@@ -63,7 +66,9 @@ def stored_secret(*, is_first: bool, first_host: str) -> Secret:
     return secret
 
 
-def how_to_copy(host: str, source: Path | None = None) -> str:
+def how_to_copy(host: str | None, source: Path | None = None) -> str:
+    host = host or "FIRST-MACHINE"
+    host = f"[{host}]" if ":" in host else host
     remote = shlex.quote(f"{host}:{source or '.config/oddfleet/secret'}")
     folder = '"${XDG_CONFIG_HOME:-$HOME/.config}/oddfleet"'
     return (
@@ -76,7 +81,7 @@ def _stored_path() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config").absolute() / "oddfleet" / "secret"
 
 
-def _create(path: Path) -> None:
+def _create(path: Path, host: str) -> None:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".secret-") as draft:  # For its owner only.
@@ -93,7 +98,7 @@ def _create(path: Path) -> None:
         ) from None
     announce(
         f"Made a secret in {path}. Machines that share this home folder need nothing more.\n"
-        f"Each other one needs it before it joins. {how_to_copy(socket.gethostname(), path)}"
+        f"Each other one needs it before it joins. {how_to_copy(host, path)}"
     )
 
 
