@@ -57,28 +57,27 @@ def _state_of(folder: Path, stored: StoredFile) -> tuple[object, ...]:
     return stored.sha256, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def make_way(folder: Path, run: str, history: History, *, overwrite: bool) -> None:
-    """Raises unless the run may save there. A damaged checkpoint that it has passed over is moved, and so kept."""
-    found = disk.checkpoint_in(folder) if folder.resolve() in history.passed_over else None
-    if found and found.run in (run, "") and find_damage(folder, set()):
-        warnings.warn(f"The damaged checkpoint in {folder} is now in {disk.set_aside(folder)}.", stacklevel=2)
-    history.passed_over.discard(folder.resolve())
-    disk.check_save(folder, run, overwrite=overwrite)
-
-
 class Draft:
     """A checkpoint that is being written. It refuses a folder that the run may not replace, before any change."""
 
     def __init__(self, folder: Path, run: str, history: History, *, overwrite: bool) -> None:
         self._folder = folder.absolute()  # The working folder may change while a thread writes.
         self._run, self._overwrite, self._checked = run, overwrite, history.checked
-        make_way(folder, run, history, overwrite=overwrite)
+        # A damaged checkpoint that the run has passed over must neither be lost nor stop the run.
+        found = disk.checkpoint_in(folder) if folder.resolve() in history.passed_over else None
+        if found and found.run in (run, "") and find_damage(folder, set()):
+            warnings.warn(f"The damaged checkpoint in {folder} is now in {disk.set_aside(folder)}.", stacklevel=2)
+        history.passed_over.discard(folder.resolve())
+        disk.check_save(folder, run, overwrite=overwrite)
+        self._is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
-        disk.clear_drafts(folder)
-        lock = contextlib.ExitStack()
-        lock.enter_context(disk.locked(folder))
-        self._unlock = weakref.finalize(self, lock.close)
-        self._unlock.atexit = False  # A thread may still be writing.
+        self._lock = contextlib.ExitStack()
+        weakref.finalize(self, self._lock.close).atexit = False  # At exit, a thread may still be writing.
+
+    def begin(self) -> None:
+        """Once it is sure that no other rank writes to this folder."""
+        disk.clear_drafts(self._folder)
+        self._lock.enter_context(disk.locked(self._folder))
 
     def write(self, kind: str, entries: Sequence[Entry], tensors: Iterable[Tensor], *, trim: bool = True) -> StoredFile:
         path = self._folder / f"{kind}-{secrets.token_hex(6)}.safetensors"
@@ -110,8 +109,10 @@ class Draft:
 
     def close(self) -> None:
         """Removes the files that the manifest doesn't name: the old ones, or after a failure the new ones."""
-        self._unlock()
+        self._lock.close()
         disk.clear_drafts(self._folder)
+        if self._is_new:
+            disk.remove_if_empty(self._folder)
 
 
 def sync_folder(folder: Path) -> None:

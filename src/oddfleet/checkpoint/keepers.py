@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from oddfleet.checkpoint.folder import Draft, make_way
+from oddfleet.checkpoint.folder import Draft
 from oddfleet.checkpoint.state import History
 from oddfleet.comm.group import Group
 from oddfleet.spec.disk import explained
@@ -29,20 +29,20 @@ class Keepers(NamedTuple):
 
 
 def choose_keepers(group: Group, folder: Path, run: str, history: History, *, overwrite: bool) -> Keepers:
-    begin_draft = functools.partial(Draft, folder, run, history, overwrite=overwrite)
-    check = functools.partial(make_way, folder, run, history, overwrite=overwrite)
+    make_draft = functools.partial(Draft, folder, run, history, overwrite=overwrite)
     draft, name = None, f".mark-{secrets.token_hex(6)}"
     with contextlib.ExitStack() as stack:
         if group.rank == 0:
             with explained("checkpoint", folder):
-                draft = begin_draft()
+                draft = make_draft()
+                draft.begin()
                 (folder / name).touch()
             stack.callback((folder / name).unlink, missing_ok=True)
         mark = folder / group.exchange("the mark", name)[0]
         apart = [rank for rank, sees in enumerate(group.exchange("the disks", os.path.lexists(mark))) if not sees]
         obstacle = ""
         for rank in sorted(apart, key=lambda rank: _kinship(group, rank)):
-            own = _try_drafting(mark, check, begin_draft) if group.rank == rank else None
+            own = _try_drafting(mark, make_draft) if group.rank == rank else None
             refusal = group.exchange("the second copy", own if isinstance(own, str) else "")[rank]
             if not refusal:
                 return Keepers((0, rank), own if isinstance(own, Draft) else draft)
@@ -57,17 +57,17 @@ def _kinship(group: Group, rank: int) -> int:
     return (main.host == other.host) + (main.address == other.address)
 
 
-def _try_drafting(mark: Path, check: Callable[[], None], begin_draft: Callable[[], Draft]) -> Draft | str:
+def _try_drafting(mark: Path, make_draft: Callable[[], Draft]) -> Draft | str:
     """Or why not. A network disk may answer a look from its cache, but not the creation of a file."""
     try:
         with explained("checkpoint", mark.parent):
-            check()  # A folder that is refused gets no mark either.
-            mark.parent.mkdir(parents=True, exist_ok=True)
+            draft = make_draft()  # First, since a folder that it refuses gets no mark either.
             try:
                 mark.touch(exist_ok=False)
             except FileExistsError:
                 return _SHARED
             mark.unlink()
-            return begin_draft()
+            draft.begin()
+            return draft
     except Error as error:
         return str(error)

@@ -192,6 +192,10 @@ def remove_checkpoint(folder: Path, run: str) -> None:
         (folder / FIGURES).unlink(missing_ok=True)
         stored.clear_partials(folder, [FIGURES])
     clear_drafts(folder)
+    remove_if_empty(folder)
+
+
+def remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError), locked(folder, alone=True):
         folder.rmdir()
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from oddfleet.spec import disk
 from oddfleet.spec.errors import Error
 from oddfleet.spec.parse import parse_sync
-from oddfleet.spec.stored import write_whole
+from oddfleet.spec.stored import clear_partials, write_whole
 
 CONFIG, EPOCHS, COMPARISON = "config.toml", "epochs.jsonl", "comparison.json"
 ASSETS, CHECKPOINTS, MODEL, TENSORBOARD = "assets", "checkpoints", "model", "tensorboard"
@@ -93,14 +93,18 @@ def add_epoch(folder: Path, line: str) -> None:
 
 def replace_log(path: Path, text: str) -> None:
     with disk.Log(path.parent).writing():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, text)
+        _replace(path, text)
 
 
 def replace_text(path: Path, text: str) -> None:
     with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, text)
+        _replace(path, text)
+
+
+def _replace(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    clear_partials(path.parent, [path.name])
+    write_whole(path, text)
 
 
 @contextlib.contextmanager
