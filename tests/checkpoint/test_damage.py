@@ -91,10 +91,11 @@ DAMAGE = {
     "one bit": (edit("frozen-*", lambda data: data[:-1] + bytes([data[-1] ^ 1])), "frozen-.* match its checksum"),
     "a huge header": (edit("state-*", lambda data: b"\xff" * 7 + data[7:]), "doesn't match its checksum"),
     "a missing file": (lambda folder: next(folder.glob("state-*")).unlink(), "is missing"),
-    "half a manifest": (edit("*.json", lambda data: data[:500]), "manifest.json is cut short"),
-    "an edited manifest": (edit("*.json", lambda data: data.replace(b'"lr": 0.1', b'"lr": 0.2')), "was altered"),
-    "a missing field": (edit("*.json", lambda data: data.replace(b'"files"', b'"fils"')), "is damaged at files"),
-    "a newer format": (edit("*.json", lambda data: data.replace(b'"version": 1', b'"version": 2')), "has version 2"),
+    "no manifest": (lambda folder: (folder / "manifest.json").unlink(), "manifest.json is missing"),
+    "half a manifest": (edit("manifest.json", lambda data: data[:500]), "manifest.json is cut short"),
+    "an edited manifest": (edit("manifest.json", lambda data: data.replace(b'"lr": 0.1', b'"lr": 0.2')), "was altered"),
+    "a missing field": (edit("manifest.json", lambda data: data.replace(b'"files"', b'"fils"')), "is damaged at files"),
+    "a newer format": (edit("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 2')), "has version 2"),
     "no folder": (shutil.rmtree, "holds no checkpoint"),
 }
 

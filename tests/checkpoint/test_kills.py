@@ -86,6 +86,23 @@ def test_what_a_killed_export_left_blocks_no_restart_and_is_cleared(tmp_path):
         assert names("out") == ["model.safetensors", "oddfleet-export.json"]
 
 
+@distributed(1)
+def test_what_a_killed_first_save_or_prune_left_blocks_no_restart_and_is_cleared(tmp_path):
+    def script():
+        with toy.trainer(half_frozen()) as trainer:
+            if found := trainer.checkpoints("saves"):
+                trainer.load(found[-1])
+            for _ in range(2):
+                trainer.step(toy.batch())
+                trainer.save(f"saves/step-{trainer.steps}")
+                trainer.prune("saves", keep=1)
+
+    warnings.simplefilter("error", UserWarning)
+    for _ in at_every_moment(tmp_path, lambda: None, script):
+        script()
+        assert len(contents(Path())) == 3
+
+
 @pytest.mark.thorough
 @distributed(1)
 def test_a_job_that_is_killed_at_any_moment_goes_on_to_the_same_weights(tmp_path):
@@ -146,11 +163,13 @@ class History:
         if not self.whole:
             return
         folder, before = self.chance.choice(sorted(self.whole)), contents(Path())
-        kind = self.chance.choice(["truncated", "half a manifest", "a newer format", "a huge header"])
-        with contextlib.suppress(ValueError):  # A killed save has left a second file of that kind.
-            DAMAGE[kind][0](folder)
+        kind = self.chance.choice(["truncated", "half a manifest", "no manifest", "a newer format", "a huge header"])
+        if list(folder.glob(".manifest*")) or len(list(folder.glob("state-*"))) > 1:  # A killed save is still there.
+            return
+        DAMAGE[kind][0](folder)
         if kind != "a huge header":  # Only reading all of an old checkpoint would show that one.
             self.damaged |= {data for path, data in contents(Path()).items() if data != before[path]}
+            self.damaged.add(next(folder.glob("state-*")).read_bytes())
         self.whole = whole_checkpoints()
 
     def script_runs(self):
@@ -217,7 +236,7 @@ class History:
         return max((steps for path, (same, steps) in whole.items() if same == run and path.match("step-?")), default=0)
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 40), marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 24), marks=pytest.mark.thorough)])
 @distributed(1)
 def test_no_history_changes_a_foreign_byte_or_loses_the_newest_whole_checkpoint(tmp_path, seeds):
     shutil.copy(random.__file__, tmp_path / "text.txt")

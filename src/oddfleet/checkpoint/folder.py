@@ -19,7 +19,7 @@ from oddfleet.checkpoint.tensor_file import verify, write_tensors
 from oddfleet.pieces.tensor_reader import Entry, TensorReader
 from oddfleet.spec import disk
 from oddfleet.spec.errors import Error
-from oddfleet.spec.manifest import MANIFEST, Manifest, StoredFile, manifest_from_json, manifest_to_json
+from oddfleet.spec.manifest import MANIFEST, UNFINISHED, Manifest, StoredFile, manifest_from_json, manifest_to_json
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -78,6 +78,7 @@ class Draft:
         """Once it is sure that no other rank writes to this folder."""
         disk.clear_drafts(self._folder)
         self._lock.enter_context(disk.locked(self._folder))
+        (self._folder / UNFINISHED).touch()
 
     def write(self, kind: str, entries: Sequence[Entry], tensors: Iterable[Tensor], *, trim: bool = True) -> StoredFile:
         path = self._folder / f"{kind}-{secrets.token_hex(6)}.safetensors"
@@ -97,7 +98,7 @@ class Draft:
 
     def commit(self, manifest: Manifest) -> None:
         disk.check_save(self._folder, self._run, overwrite=self._overwrite)  # Another run may have come meanwhile.
-        partial = self._folder / f".{MANIFEST}.partial"
+        partial = self._folder / UNFINISHED
         with partial.open("w") as file:
             file.write(manifest_to_json(manifest))
             file.flush()

@@ -18,9 +18,19 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import safetensors
+
 from oddfleet.spec import stored
 from oddfleet.spec.errors import Error
-from oddfleet.spec.manifest import DRAFT_FILE, MANIFEST, TENSOR_FILE, Manifest, manifest_from_json
+from oddfleet.spec.manifest import (
+    DRAFT_FILE,
+    MANIFEST,
+    TENSOR_FILE,
+    UNFINISHED,
+    USE_ANOTHER,
+    Manifest,
+    manifest_from_json,
+)
 from oddfleet.spec.text import format_names
 
 RUN_FILE, EXPORT_RECORD, FIGURES = "run.json", "oddfleet-export.json", "figures.json"
@@ -131,14 +141,14 @@ class StoredCheckpoint:
 
 
 def checkpoint_in(folder: Path) -> StoredCheckpoint | None:
-    """None if the folder has no manifest, or another program's."""
+    """None if the folder holds none, or only what a cut-off save left, or another program's manifest."""
     path = folder / MANIFEST
     text = b""
     try:
         text = path.read_bytes()
         manifest = manifest_from_json(text, str(path))
     except (FileNotFoundError, NotADirectoryError):
-        return None
+        return _without_manifest(folder)
     except (OSError, Error) as error:
         if b"oddfleet-checkpoint" not in text and not _files_like(folder, TENSOR_FILE):
             return None
@@ -149,6 +159,18 @@ def checkpoint_in(folder: Path) -> StoredCheckpoint | None:
         return StoredCheckpoint(run[1].decode() if run else "", when, None, str(error))
     damage = next(filter(None, (file.size_problem(folder) for file in manifest.files)), "")
     return StoredCheckpoint(manifest.run, manifest.saved_at, manifest, damage)
+
+
+def _without_manifest(folder: Path) -> StoredCheckpoint | None:
+    if (folder / UNFINISHED).exists():
+        return None
+    for path in _files_like(folder, re.compile(r"state-[0-9a-f]{12}\.safetensors")):
+        with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy"):
+            if (folder / MANIFEST).exists():  # Another process has just ended its save.
+                return None
+            damage = f"{folder / MANIFEST} is missing from its checkpoint. {USE_ANOTHER}"
+            return StoredCheckpoint("", path.stat().st_mtime, None, damage)
+    return None
 
 
 def check_save(folder: Path, run: str, *, overwrite: bool) -> None:
@@ -174,7 +196,7 @@ def clear_drafts(folder: Path) -> None:
         if found and (found.damage or found.manifest is None):  # There is no telling which files would mend it.
             return
         needed = {file.name for file in found.manifest.files} if found and found.manifest else set()
-        for path in _files_like(folder, DRAFT_FILE):
+        for path in sorted(_files_like(folder, DRAFT_FILE), key=lambda path: path.name == UNFINISHED):
             if path.name not in needed:
                 path.unlink(missing_ok=True)
 
@@ -187,7 +209,8 @@ def remove_checkpoint(folder: Path, run: str) -> None:
     if not found and not _files_like(folder, DRAFT_FILE):
         return
     if found:
-        (folder / MANIFEST).unlink(missing_ok=True)  # First, so that a kill leaves nothing that passes for damaged.
+        with contextlib.suppress(FileNotFoundError):  # Another rank on this disk came first.
+            (folder / MANIFEST).replace(folder / UNFINISHED)  # So that a kill leaves nothing that passes for damaged.
     if _run_around(folder) == run:
         (folder / FIGURES).unlink(missing_ok=True)
         stored.clear_partials(folder, [FIGURES])
@@ -204,7 +227,7 @@ def set_aside(folder: Path) -> Path:
     """Move a damaged checkpoint out of the way of the next save, and return where to."""
     target = _unused(folder, "damaged")
     target.mkdir()
-    for path in [*_files_like(folder, TENSOR_FILE), folder / MANIFEST]:  # Without it, they would pass for drafts.
+    for path in [*_files_like(folder, TENSOR_FILE), *folder.glob(MANIFEST)]:
         shutil.move(path, target)
     return target
 

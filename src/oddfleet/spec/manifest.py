@@ -11,8 +11,10 @@ from oddfleet.spec import stored
 from oddfleet.spec.errors import Error
 
 MANIFEST = "manifest.json"
+UNFINISHED = ".manifest.json.partial"
+"""It stands in a folder while a save or a removal is under way. Tensors without it or a manifest have lost theirs."""
 TENSOR_FILE = re.compile(r"(state|frozen)-[0-9a-f]{12}\.safetensors")
-DRAFT_FILE = re.compile(rf"{TENSOR_FILE.pattern}|\.mark-[0-9a-f]{{12}}|\.manifest\.json\.partial")
+DRAFT_FILE = re.compile(rf"{TENSOR_FILE.pattern}|\.mark-[0-9a-f]{{12}}|{re.escape(UNFINISHED)}")
 """Whatever a save writes before its manifest."""
 USE_ANOTHER = "Use another checkpoint, or copy this one again."
 _KIND, _VERSION = "checkpoint", 1

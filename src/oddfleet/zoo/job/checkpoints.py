@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from oddfleet.spec.manifest import MANIFEST
+from oddfleet.spec.disk import checkpoint_in
 from oddfleet.zoo.job.folder import CHECKPOINTS
 
 
@@ -27,6 +27,6 @@ def run_of(checkpoint: Path) -> Path | None:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Those with a whole checkpoint on this machine, oldest first. The manifest is what a save writes last."""
-    names = (path.parent.name for path in (folder / CHECKPOINTS).glob(f"step-*/{MANIFEST}"))
+    """Those whose save was completed on this machine, oldest first. They may have been damaged since."""
+    names = (path.name for path in (folder / CHECKPOINTS).glob("step-*") if checkpoint_in(path))
     return sorted(step for name in names if (step := step_of(name)) is not None)
