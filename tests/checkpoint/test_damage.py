@@ -95,7 +95,10 @@ DAMAGE = {
     "half a manifest": (edit("manifest.json", lambda data: data[:500]), "manifest.json is cut short"),
     "an edited manifest": (edit("manifest.json", lambda data: data.replace(b'"lr": 0.1', b'"lr": 0.2')), "was altered"),
     "a missing field": (edit("manifest.json", lambda data: data.replace(b'"files"', b'"fils"')), "is damaged at files"),
-    "a newer format": (edit("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 2')), "has version 2"),
+    "a newer format": (
+        edit("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 2')),
+        "has version 2",
+    ),
     "no folder": (shutil.rmtree, "holds no checkpoint"),
 }
 

@@ -17,6 +17,7 @@ from tests import toy
 from tests.checkpoint.machines import half_frozen, move_to
 from tests.checkpoint.test_copies import names, warnings_of
 from tests.checkpoint.test_damage import DAMAGE
+from tests.checkpoint.test_released import RELEASED
 from tests.ranks import distributed, rank
 from tests.zoo.job.running import contents
 
@@ -70,6 +71,19 @@ def test_pruning_leaves_notes_exports_copies_and_other_series(tmp_path):
     assert names(tmp_path / "step-2") == ["model.safetensors", "oddfleet-export.json"]
     for name in ("best", "step-01", "step-1-good"):
         toy.trainer(half_frozen()).load(tmp_path / name)
+
+
+def test_pruning_leaves_both_names_of_a_save_from_before_manifests_had_theirs(tmp_path):
+    for name in ("step-3", "step-03"):
+        shutil.copytree(RELEASED / "1/exact", tmp_path / name)
+    trainer = toy.trainer(toy.model(torch.nn.BatchNorm1d(8)), optimizer=lambda net: torch.optim.Adam(net.parameters()))
+    trainer.load(tmp_path / "step-3")
+    trainer.save(tmp_path / "step-4")
+    trainer.prune(tmp_path, keep=1)
+    assert names(tmp_path) == ["step-03", "step-3", "step-4"]
+    shutil.rmtree(tmp_path / "step-03")
+    trainer.prune(tmp_path, keep=1)
+    assert names(tmp_path) == ["step-4"]
 
 
 def test_pruning_leaves_a_save_that_another_run_has_under_way(tmp_path, monkeypatch):

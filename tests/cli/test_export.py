@@ -2,6 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests import toy
 from tests.zoo.job.running import job, terminate
 from tests.zoo.tasks.conftest import text_file  # noqa: F401
 from tests.zoo.tasks.running import batch_of, load
@@ -20,6 +21,15 @@ def test_a_run_folder_exports_its_newest_checkpoint_with_its_words(oddfleet, tex
     assert names[0] == names[1] == names[2] != ["model.safetensors"]
 
 
+def test_another_runs_export_is_replaced_only_with_overwrite(oddfleet, tmp_path):
+    for name in ("first", "second"):
+        toy.trainer().save(tmp_path / name)
+    assert oddfleet("export", "first", "out").status == 0
+    status, _, err = oddfleet("export", "second", "out")
+    assert (status, "--overwrite" in err, "the weights are in out." in err) == (2, True, True)
+    assert oddfleet("export", "second", "out", "--overwrite").status == 0
+
+
 @pytest.mark.parametrize("lora", [None, 2])
 def test_a_hugging_face_model_resumes_and_gives_its_loss_without_oddfleet(oddfleet, text_file, tmp_path, lora):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
@@ -30,11 +40,13 @@ def test_a_hugging_face_model_resumes_and_gives_its_loss_without_oddfleet(oddfle
     job(tmp_path / "run", text_file, steps=4, lr=0.05, at={2: terminate}, **flags)
     summary = job(tmp_path / "run", resume=True)
     assert oddfleet("export", "run", "out").status == 0
+    assert oddfleet("export", "run", "merged", "--merge").status == (0 if lora else 2)
 
     task = load(data=text_file, **flags)
-    for folder in ("run/model", "out"):
-        model = transformers.AutoModelForCausalLM.from_pretrained("gpt2" if lora else folder, local_files_only=True)
-        model = peft.PeftModel.from_pretrained(model, folder) if lora else model
+    for folder in ("run/model", "out", *["merged"] * bool(lora)):
+        is_adapter = lora and folder != "merged"
+        model = transformers.AutoModelForCausalLM.from_pretrained("gpt2" if is_adapter else folder)
+        model = peft.PeftModel.from_pretrained(model, folder) if is_adapter else model
         loss = model.eval()(**batch_of(task, task.held_out)).loss.item()
         assert loss == pytest.approx(summary.eval["loss"], rel=1e-5)
 

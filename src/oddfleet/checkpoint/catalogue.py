@@ -89,7 +89,7 @@ def prune_checkpoints(
         paths = {}
     everything = _survey(group, paths)
     own = [each for each in everything if each.run == run and each.saved_as in (None, each.name)]
-    series = _series(own[-1].name) if own else None
+    series = _series(own[-1].name) if own and own[-1] in _without_twins(own) else None
     own = _without_twins([each for each in own if _series(each.name) == series])
     # An old checkpoint goes only for newer ones that would load.
     whole, damaged = _verify_newest(group, folder, own, keep if len({each.name for each in own}) > keep else 0, history)

@@ -22,7 +22,7 @@ from oddfleet.spec.errors import MismatchError
 
 _BLOCKS = 256
 _MOST_LISTED_ROWS = 40  # Of a block. Python looks at each.
-_MOST_TABLE_BYTES = 1 << 21  # Of a block, since a table may be larger than memory.
+_MOST_TABLE_BYTES = 1 << 19  # Of a block, since a table may be larger than memory.
 _LEAST_SAMPLE, _MOST_SAMPLE, _SAMPLE_BYTES = 8, 256, 1 << 23
 _REPEATS = 12
 _LOADED = "loaded"
@@ -122,8 +122,9 @@ def _blocks(dataset: Any) -> Iterator[list[Any]]:
             yield [dataset[rows[index]] for index in _spread(len(rows), _MOST_LISTED_ROWS)]
     elif kind.__module__ == "datasets.arrow_dataset":
         table = dataset.with_format("arrow")
+        # By a power of two, since the bytes depend a little on how a machine has cut the table into chunks.
+        most = max(_MOST_TABLE_BYTES >> (dataset.data.nbytes // dataset.data.num_rows).bit_length(), 1)
         for rows in _ranges(len(dataset)):
-            most = max(_MOST_TABLE_BYTES // max(table[rows.start : rows.start + 1].nbytes, 1), 1)
             block = table[rows.start : min(rows.stop, rows.start + most)]
             yield [{name: list(_values(block[name].combine_chunks())) for name in block.column_names}]
 

@@ -7,6 +7,7 @@ belongs to nobody, and is cleared. A writer holds a lock on its folder, so that 
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import itertools
 import os
@@ -111,20 +112,20 @@ class Log:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.has_failed = False
+        self._has_failed = False
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if not self.has_failed:
+            if not self._has_failed:
                 warnings.warn(
                     f"Can't write to {self._path}: {error.strerror or error}. Training goes on, and the records there "
                     "are incomplete until there is room.",
                     stacklevel=3,
                 )
-            self.has_failed = True
+            self._has_failed = True
 
 
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
@@ -250,21 +251,11 @@ def exporting(folder: Path, run: str, names: Collection[str], *, overwrite: bool
     """
     with explained("weights", folder):
         owner, replaceable = _earlier_export(folder, names)
-        is_allowed = overwrite or owner in (None, run)
-
-        def refusal_of(wanted: Collection[str]) -> str:
-            if foreign := _in_the_way(folder, wanted, replaceable):
-                return f"{folder} holds {format_names(foreign)}, which no export wrote. Move that, or choose another."
-            return (
-                ""
-                if is_allowed
-                else f"{folder} is another run's. Replace its export with overwrite=True or --overwrite."
-            )
-
+        refusal_of = functools.partial(_refusal, folder, replaceable, is_allowed=overwrite or owner in (None, run))
         refusal = refusal_of(names)
         target = _unused(folder, run[:8]) if refusal else folder
         target.mkdir(parents=True, exist_ok=True)
-        _clear_stages(target, keep=EXPORT_RECORD)
+        _clear_stages(target, but_for_recorded=True)
         stage = target / f".export-{secrets.token_hex(4)}"
         with locked(target):
             stage.mkdir()
@@ -315,15 +306,20 @@ def _unchanged(folder: Path, record: ExportRecord) -> set[str]:
     }
 
 
-def _in_the_way(folder: Path, names: Collection[str], replaceable: Collection[str]) -> list[str]:
+def _refusal(folder: Path, replaceable: Collection[str], names: Collection[str], *, is_allowed: bool) -> str:
+    """Why files of these names can't go there, or nothing."""
     if os.path.lexists(folder) and not folder.is_dir():
-        return ["data"]
+        return f"{folder} is no folder. Choose another."
     taken = {name for name in (*names, EXPORT_RECORD) if os.path.lexists(folder / name)}
     taken |= {path.name for path in _files_like(folder, _MODEL_FILE)}
     for parent in {parent for name in names for parent in Path(name).parents[:-1]}:
         if (folder / parent).is_symlink() or (folder / parent).is_file():
             taken.add(str(parent))
-    return sorted(taken.difference(replaceable))
+    if foreign := sorted(taken.difference(replaceable)):
+        return f"{folder} holds {format_names(foreign)}, which this run did not write. Move that, or choose another."
+    if not is_allowed:
+        return f"{folder} is another run's. Replace its export with overwrite=True or --overwrite."
+    return ""
 
 
 def _install(stage: Path, target: Path, names: Collection[str], stale: Collection[str]) -> None:
@@ -339,10 +335,11 @@ def _install(stage: Path, target: Path, names: Collection[str], stale: Collectio
     shutil.rmtree(stage)
 
 
-def _clear_stages(folder: Path, keep: str = "") -> None:
+def _clear_stages(folder: Path, *, but_for_recorded: bool = False) -> None:
+    """One with a record may account for files in the folder, until another export has replaced those."""
     with contextlib.suppress(OSError), locked(folder, alone=True):
         for stage in _files_like(folder, _STAGE):
-            if not (keep and (stage / keep).exists()):
+            if not (but_for_recorded and (stage / EXPORT_RECORD).exists()):
                 shutil.rmtree(stage)
 
 
