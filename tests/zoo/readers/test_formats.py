@@ -211,6 +211,7 @@ def test_a_cell_of_70_megabytes_loads(tmp_path):
     [
         ("a.jsonl.gz", '{"text": "', "a", "at most 1,000,000 characters"),
         ("a.json.gz", '[{"text": [', "{},", "brackets"),
+        ("a.json.gz", '{"text": [', "0.5,", "commas"),
         ("a.json.gz", '{"text": ', "[", "nested"),
         ("a.csv.gz", "text\n", "a", "at most 1,000,000 characters"),
         ("a.csv.gz", "", "a", "at most 1,000,000 characters"),

@@ -165,6 +165,34 @@ def test_a_model_that_would_learn_to_copy_is_refused(tmp_path, text_file, name, 
     assert not (tmp_path / "run" / "config.toml").exists()
 
 
+def test_a_model_that_looks_ahead_is_refused_in_16_bits_too(tmp_path, text_file):
+    hf.BertLMHeadModel(hf.BertConfig(**LAYERS, **TOKENS)).bfloat16().save_pretrained(tmp_path)
+    with pytest.raises(Error, match="can see the token"):
+        load(tmp_path, text_file, tokens="bytes", lora=2)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("lora", "layout"), [(None, "auto"), (2, "auto"), (None, "sharded")])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_a_model_that_also_sees_images_trains_as_auto_loads_it(tmp_path, text_file, name, lora, layout):
+    text = DECODER | TOKENS | {"layer_types": ["full_attention"]}
+    vision = PATCHES if name == "gemma3" else {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 16}
+    settings = {"text_config": text, "vision_config": vision} | ({"mm_tokens_per_image": 4} if name == "gemma3" else {})
+    base = save_model(tmp_path / "base", hf.AutoModelForImageTextToText, name, settings)
+    summary = job(tmp_path / "run", text_file, model=base, tokens="bytes", lora=lora, layout=layout, steps=2, lr=0.03)
+
+    task = load(base, text_file, length=8, tokens="bytes")
+    for model in exports(summary, hf.AutoModelForCausalLM, peft.AutoPeftModelForCausalLM, lora):
+        assert model(**batch_of(task, task.held_out)).loss.item() == pytest.approx(summary.eval["loss"], rel=1e-4)
+
+
+def test_an_image_model_saved_in_16_bits_takes_lora(tmp_path, image_folder):
+    config = hf.ResNetConfig(**IMAGE["resnet"][0])
+    hf.ResNetForImageClassification(config).bfloat16().save_pretrained(tmp_path)
+    task = load(tmp_path, image_folder, lora=2, lora_targets="convolution")
+    assert task.loss(task.model, batch_of(task, task.held_out)).mean.isfinite()
+
+
 def test_lora_takes_its_alpha_dropout_and_targets(tmp_path, text_file):
     base = save_model(tmp_path, hf.AutoModelForCausalLM, "llama", DECODER | TOKENS)
     options = {"tokens": "bytes", "lora": 2, "lora_alpha": 8, "lora_dropout": 0.25}

@@ -33,7 +33,12 @@ def turns(*texts):
 
 CONVERSATIONS = {
     "plain": {"messages": turns("think: hi", "hi", "Again?", "hi")},
-    "reasoning": {"messages": [*turns("Why?"), {"role": "assistant", "content": "So.", "reasoning_content": "Hm."}]},
+    "reasoning": {
+        "messages": [
+            *turns("Why?"),
+            {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "thinking": "Hm."},
+        ]
+    },
     "tools": {
         "tools": [{"type": "function", "function": TOOL}],
         "messages": [

@@ -6,6 +6,7 @@ Older encodings are refused: they can only be guessed, and a wrong guess would t
 import io
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -17,6 +18,7 @@ from oddfleet.zoo.readers.files import open_bytes
 CHUNK_CHARACTERS = 2**16
 MOST_RECORD_CHARACTERS = 100_000_000
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_LINE = re.compile(r".*+\n|.+")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 
 
@@ -40,7 +42,9 @@ def read_chunks(path: Path) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    return _read(path, lambda file: file.readline(MOST_RECORD_CHARACTERS + 1))
+    """Many are checked at once, which is several times faster than one by one."""
+    blocks = _read(path, lambda file: file.read(CHUNK_CHARACTERS) + file.readline(MOST_RECORD_CHARACTERS + 1))
+    return chain.from_iterable(map(_LINE.findall, blocks))
 
 
 def too_large(where: str) -> Error:
@@ -59,6 +63,7 @@ def _read(path: Path, take: Callable[[TextIO], str]) -> Iterator[str]:
         try:
             while text := take(file):
                 if len(text) > MOST_RECORD_CHARACTERS:
+                    line += text.count("\n", 0, CHUNK_CHARACTERS)
                     raise too_large(f"{path}, line {line}")
                 text.encode()  # A bad byte has become a lone surrogate, whose line can so be named.
                 if "\0" in text:

@@ -20,7 +20,7 @@ Records = Iterator[tuple[str, Any]]
 
 ARROW_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather")
 MOST_TITLE_LINES = 20
-MOST_JSON_VALUES = 5_000_000
+MOST_JSON_VALUES = 10_000_000
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # A file of one column has none: its commas and semicolons belong to the text.
 _LIKE_JSON = re.compile(r"""\s*\[?\s*\{\s*["'][^"'\n]*["']\s*:""")
@@ -66,8 +66,10 @@ def read_json(path: Path, fields: Fields) -> Records:
             if len(text) - position > MOST_RECORD_CHARACTERS:
                 raise too_large(where) from None
             text, start = text[position:] + more, 0
-            if sum(map(text.count, '{["')) > MOST_JSON_VALUES:
-                raise Error(f"{where}: a record may have at most {MOST_JSON_VALUES:,} brackets and quotes.") from None
+            if sum(map(text.count, '{[",')) > MOST_JSON_VALUES:
+                raise Error(
+                    f"{where}: a record may have at most {MOST_JSON_VALUES:,} brackets, quotes and commas."
+                ) from None
         except (RecursionError, ValueError) as error:
             raise Error(f"{where}: cannot read this JSON ({error}). A record may be nested 200 levels deep.") from None
         else:

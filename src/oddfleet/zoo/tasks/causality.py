@@ -17,7 +17,7 @@ _LENGTH = 8
 _ADVICE = "It would learn to copy its input. Choose another model, or train it from Python with a loss of your own."
 
 
-def check_causal(name: str, tokens: int, length: int, dtype: torch.dtype, predict: Predict) -> None:
+def check_causal(name: str, model: Any, tokens: int, length: int, predict: Predict) -> None:
     """`tokens` is the size of the vocabulary, and `length` the most that the model reads."""
     length = min(length, _LENGTH)
     place = max(length // 4, 1)
@@ -35,11 +35,12 @@ def check_causal(name: str, tokens: int, length: int, dtype: torch.dtype, predic
         return logits[0, :, :tokens].cpu(), float(loss)
 
     logits = run(ids, 0)[0]
-    is_16_bit = 2 in (dtype.itemsize, logits.dtype.itemsize)  # The latter under mixed precision.
+    is_16_bit = 2 in (model.dtype.itemsize, logits.dtype.itemsize)  # The latter under mixed precision.
     logits = logits.float()
     change = (run(others, 0)[0] - logits).abs()
     # Experts' batches change with later tokens, and with them the rounding of earlier ones.
-    if change[:place].max() > change[place:].max() * (0.2 if is_16_bit else 1e-4):
+    is_rough = is_16_bit and any("expert" in name for name, _ in model.named_parameters())
+    if change[:place].max() > change[place:].max() * (0.2 if is_rough else 1e-4):
         raise Error(f"{name} can see the token that it is to predict. {_ADVICE}")
 
     # In the difference of two losses, any auxiliary term cancels.

@@ -139,9 +139,10 @@ def pretrained_task(options: TaskOptions, config: Any) -> Task:
         for name, neutral in (("image_mean", 0.0), ("image_std", 1.0))
     )
     model = pretrained.load_model(options, config, "image", new_head=new_head)
+    in_dtype = partial(collate, dtype=model.dtype)  # Under LoRA, the weights stay as they were saved.
     if not options.on_meta:
         try:
-            call_alone(model)(collate([plain[0]]), torch.no_grad()(classification_loss))
+            call_alone(model)(in_dtype([plain[0]]), torch.no_grad()(classification_loss))
         except Exception as error:  # A model may raise anything.
             raise Error(f"{options.model} cannot classify what its image processor gives: {error}") from error
 
@@ -155,7 +156,7 @@ def pretrained_task(options: TaskOptions, config: Any) -> Task:
         loss=classification_loss,
         train=replace(plain, part=train, augment=options.augment, flip=options.flip),
         held_out=plain,
-        collate=collate,
+        collate=in_dtype,
         batch_size=options.batch_size or min(32, len(train.indices)),
         learning_rate=pretrained.learning_rate(options),
         unit="images",
@@ -290,8 +291,8 @@ def _save(pictures: Pictures, preparation: Preparation, folder: Path) -> None:
     (folder / "images.json").write_text(json.dumps(facts, indent=2))
 
 
-def collate(rows: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
-    return torch.stack([image for image, _ in rows]), torch.tensor([label for _, label in rows])
+def collate(rows: list[tuple[Tensor, int]], dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    return torch.stack([image for image, _ in rows]).to(dtype), torch.tensor([label for _, label in rows])
 
 
 def classification_loss(model: Any, batch: tuple[Tensor, Tensor]) -> Loss:

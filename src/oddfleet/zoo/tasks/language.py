@@ -76,7 +76,7 @@ def pretrained_task(options: TaskOptions, config: Any, kind: pretrained.Kind) ->
         )
     train, held_out = (text.train, text.held_out) if causal else _mask(text, options)
     model = pretrained.load_model(options, config, kind)
-    check = partial(check_causal, options.model, text.tokenizer.size, most, model.dtype) if causal else no_check
+    check = partial(check_causal, options.model, model, text.tokenizer.size, most) if causal else no_check
     if not options.on_meta:
         check(call_alone(model))
     return Task(
