@@ -266,6 +266,7 @@ def test_clear_splits_are_found_and_notes_are_just_notes(tmp_path, training, hel
         ["dev-diary.txt", "test-results.txt", "training-plan.txt"],
         ["wiki.txt", "wiki_test.txt"],
         ["test.txt", "valid.txt"],
+        ["corpus.markdown", "test.markdown"],
     ],
 )
 def test_unclear_splits_are_named_with_the_ways_to_choose(tmp_path, names):

@@ -136,9 +136,17 @@ def test_splits_without_classes_and_unclear_ones_are_refused(tmp_path):
     write_images(tmp_path, "flat/train/a.png", "flat/test/a.png")
     with pytest.raises(Error, match="has no class"):
         open_images(str(tmp_path / "flat"))
-    write_images(tmp_path, *(f"more/{split}/{name}/a.png" for split in ("train", "test", "spare") for name in "ab"))
+    write_images(tmp_path, "more/cat/a.png", "more/dog/a.png", "more/test/cat/a.png")
     with pytest.raises(Error, match="unclear what to train on"):
         open_images(str(tmp_path / "more"))
+
+
+def test_a_class_may_be_named_like_a_split_and_a_folder_in_no_split_is_skipped(tmp_path, caplog):
+    write_images(tmp_path, *(f"a/{split}/{name}/a.png" for split in ("train", "test") for name in ("bus", "train")))
+    write_images(tmp_path, "a/spare/a.png", "b/flask/a.png", "b/test_tube/old/a.png")
+    assert [each.classes for each in open_images(str(tmp_path / "a"))] == [("bus", "train")] * 2
+    assert "spare, in no split" in caplog.text
+    assert open_images(str(tmp_path / "b"))[0].classes == ("flask", "test_tube")
 
 
 def test_labels_may_come_from_a_metadata_file(tmp_path):

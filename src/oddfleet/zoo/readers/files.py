@@ -17,7 +17,7 @@ HELD_OUT_NAMES = ("validation", "valid", "val", "dev", "eval", "evaluation", "te
 
 _SPLIT = re.compile(rf"(?<![a-z])({'|'.join(TRAINING_NAMES + HELD_OUT_NAMES)})(?=set|data|[^a-z]|$)")
 # What a split's name may hold besides, and still mean nothing else: endings, a shard's number, and a few words.
-_FILLER = re.compile(r"(\.\w{1,6})?(\.gz)?$|-\d+-of-\d+.*|data|sets?|split|images|part|[\W\d_]")
+_FILLER = re.compile(r"(\.[a-z]\w*)+$|-\d+-of-\d+.*|data|sets?|split|images|part|[\W\d_]")
 _STRAY = re.compile(
     r"\..*|~\$.*|.*~|thumbs\.db|desktop\.ini|__macosx|__pycache__|(readme|licen[cs]e)(\.(md|txt|rst|html))?"
     r"|dataset_(dict|infos?)\.json",

@@ -21,6 +21,7 @@ Records = Iterator[tuple[str, Any]]
 ARROW_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather")
 MOST_TITLE_LINES = 20
 MOST_JSON_VALUES = 10_000_000
+_BATCH_ROWS = 64
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # A file of one column has none: its commas and semicolons belong to the text.
 _LIKE_JSON = re.compile(r"""\s*\[?\s*\{\s*["'][^"'\n]*["']\s*:""")
@@ -162,7 +163,10 @@ def _rows(path: Path, header_line: int, widths: range, dialect: dict[str, Any]) 
 
 
 def read_arrow(path: Path, fields: Fields) -> Records:
-    return arrow_records(str(path), (row for batch in arrow_batches(path) for row in batch.to_pylist()))
+    slices = (
+        batch.slice(start, _BATCH_ROWS) for batch in arrow_batches(path) for start in range(0, len(batch), _BATCH_ROWS)
+    )
+    return arrow_records(str(path), (row for each in slices for row in each.to_pylist()))
 
 
 def arrow_records(name: str, rows: Iterable[dict[str, Any]]) -> Records:
@@ -189,7 +193,7 @@ def arrow_batches(path: Path) -> Iterator[Any]:
             for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
                 if group.total_byte_size > MOST_RECORD_CHARACTERS * max(group.num_rows, 1):
                     raise too_large(str(path))
-            yield from parquet.iter_batches(64, use_threads=False)
+            yield from parquet.iter_batches(_BATCH_ROWS, use_threads=False)
         elif magic == b"ARRO":
             reader = pyarrow.ipc.open_file(pyarrow.memory_map(str(path)))
             yield from map(reader.get_batch, range(reader.num_record_batches))

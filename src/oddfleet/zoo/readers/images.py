@@ -12,10 +12,11 @@ import numpy as np
 from PIL import Image
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.text import format_names
 from oddfleet.zoo.readers import hub
 from oddfleet.zoo.readers.cache import cached, fingerprint
 from oddfleet.zoo.readers.cifar import is_cifar, read_cifar
-from oddfleet.zoo.readers.files import list_files, split_files, split_of
+from oddfleet.zoo.readers.files import TRAINING_NAMES, list_files, split_files, split_of
 from oddfleet.zoo.readers.formats import ARROW_SUFFIXES, arrow_batches, read_json, read_table
 from oddfleet.zoo.readers.idx import is_idx_images, read_idx
 from oddfleet.zoo.readers.pictures import SUFFIXES, Pictures, decode, survey
@@ -82,10 +83,18 @@ def _open_folder(
     are_outer = any(split_of(name) for names in parts.values() for name in names[:-1])
     if not are_outer and not all(names and split_of(names[-1]) for names in parts.values()):
         return _read_classes(files, parts, labels), None
+    splits = {parent: next(filter(split_of, names), "") for parent, names in parts.items()}
+    unnamed = [parent for parent, split in splits.items() if not split]
+    if unnamed and any(split_of(split) in TRAINING_NAMES for split in splits.values()):
+        logging.getLogger(__name__).warning("Skipped %s, in no split.", format_names(map(str, unnamed)))
+        parts, unnamed = {parent: parts[parent] for parent in parts if splits[parent]}, []
     training, held_out = split_files(list(parts), folder, strict=strict)
+    if unnamed and strict:  # No name clearly means a split, so `test_tube` is a class.
+        return _read_classes(files, parts, labels), None
     for parent, names in parts.items():
-        split = next(filter(split_of, names), None)
-        parts[parent] = tuple(name for name in names if name != split)
+        # Archives repeat a split's folder inside it. Only the innermost `train` of `train/train` may be a class.
+        outer = tuple(name for name in names[:-1] if name != splits[parent])
+        parts[parent] = outer + names[-1:] if splits[parent] in ("", *names[:-1]) else outer
     pictures = _read_classes(files, {parent: parts[parent] for parent in training}, labels)
     has_labels = any(file in labels or parts[file.parent] for file in files if file.parent in held_out)
     return pictures, _read_classes(files, {each: parts[each] for each in held_out}, labels) if has_labels else None
