@@ -153,6 +153,11 @@ class Trainer:
     def is_main(self) -> bool:
         return self._group.rank == 0
 
+    @property
+    def device(self) -> torch.device:
+        """This rank's device, for a teacher or class weights that the loss closes over."""
+        return self._group.device
+
     def step(self, batch: Any) -> StepResult:
         """One update from a global batch, which is the same on every rank, or from one of `batches`."""
         group, progress = self._group, self._progress

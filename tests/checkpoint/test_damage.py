@@ -34,7 +34,9 @@ def save_and_die(folder, stage):
 
     def count(frame, event, function):
         nonlocal calls
-        ours = frame.f_code.co_filename.endswith(("checkpoint/folder.py", "tensor_file.py", "pathlib.py", "_local.py"))
+        ours = frame.f_code.co_filename.endswith(
+            ("checkpoint/folder.py", "tensor_file.py", "stored.py", "pathlib.py", "_local.py")
+        )
         touches_disk = getattr(function, "__name__", "") in ("open", "write", "flush", "fsync", "replace", "unlink")
         if event == "c_call" and ours and touches_disk and (calls := calls + 1) == stage:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -20,6 +20,7 @@ from oddfleet.pieces.tensor_reader import Entry, TensorReader
 from oddfleet.spec import disk
 from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import MANIFEST, UNFINISHED, Manifest, StoredFile, manifest_from_json, manifest_to_json
+from oddfleet.spec.stored import flush_to_disk
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -102,7 +103,7 @@ class Draft:
         with partial.open("w") as file:
             file.write(manifest_to_json(manifest))
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file.fileno())
         sync_folder(self._folder)
         partial.replace(self._folder / MANIFEST)
         sync_folder(self._folder)
@@ -120,6 +121,6 @@ def sync_folder(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Some network file systems can't.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            flush_to_disk(descriptor)
         finally:
             os.close(descriptor)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 import struct
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from oddfleet.pieces.tensor_reader import DTYPE_CODES, Entry
 from oddfleet.pieces.trim import trim_heap
 from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import USE_ANOTHER, StoredFile
+from oddfleet.spec.stored import flush_to_disk
 
 
 def file_order(entries: Iterable[Entry]) -> list[Entry]:
@@ -51,7 +51,7 @@ def write_tensors(path: Path, entries: Sequence[Entry], tensors: Iterable[Tensor
             del tensor  # Before the next one arrives.
             trim_heap(size_bytes * trim)
         file.flush()
-        os.fsync(file.fileno())
+        flush_to_disk(file.fileno())
         return StoredFile(path.name, file.tell(), digest.hexdigest())
 
 

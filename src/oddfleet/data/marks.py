@@ -37,7 +37,7 @@ def mark_of(rows: Iterable[Any], before: Mark | None = None, *, exact_bytes: boo
                 if is_pixels or values.dtype.kind in "fc":
                     fields[path] = _projected(values, *fields.get(path, (0, 0.0, 0.0)))
                 else:
-                    exact = zlib.crc32(numpy.ascontiguousarray(values, numpy.int64), exact)
+                    exact = zlib.crc32(numpy.ascontiguousarray(values, numpy.int64).data, exact)
     return [exact, fields]
 
 
@@ -63,7 +63,7 @@ def _as_array(leaf: Any) -> NDArray[Any] | None:
         if leaf.layout != torch.strided:
             return None
         leaf = leaf.detach().cpu()
-        return (leaf.float() if leaf.is_floating_point() else leaf).numpy(force=True)
+        leaf = (leaf.float() if leaf.is_floating_point() else leaf).numpy(force=True)
     if not isinstance(leaf, numpy.ndarray | numpy.generic | list | int | float):
         return None
     try:

@@ -1,5 +1,7 @@
 """Dataclasses as versioned JSON files. Every stored document names its format and that format's version."""
 
+import contextlib
+import fcntl
 import json
 import os
 import re
@@ -20,6 +22,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oddfleet"
 
 
+def flush_to_disk(descriptor: int) -> None:
+    """So that it outlasts a power cut. On macOS, `fsync` only reaches the drive's own cache."""
+    os.fsync(descriptor)
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with contextlib.suppress(OSError):  # Not every file system has it.
+            fcntl.fcntl(descriptor, full_sync)
+
+
 def write_whole(path: Path, text: str | bytes) -> None:
     """A kill leaves the old file or the new one, and several processes may write it at once."""
     content = text.encode() if isinstance(text, str) else text
@@ -32,7 +42,7 @@ def write_whole(path: Path, text: str | bytes) -> None:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

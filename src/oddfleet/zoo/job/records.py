@@ -8,7 +8,7 @@ from pathlib import Path
 
 from oddfleet.comm.group import Group
 from oddfleet.spec.disk import RUN_FILE
-from oddfleet.spec.stored import write_whole
+from oddfleet.spec.stored import flush_to_disk, write_whole
 from oddfleet.zoo.job.folder import CONFIG, EPOCHS, METRICS, writing
 
 _BLOCK_BYTES = 1 << 16
@@ -72,4 +72,4 @@ def _write(path: Path, start: int, tail: bytes) -> None:
         file.seek(start)
         file.write(tail)
         file.truncate()
-        os.fsync(file.fileno())
+        flush_to_disk(file.fileno())

@@ -9,7 +9,7 @@ from oddfleet.spec.disk import checkpoint_in
 from oddfleet.spec.errors import Error, PeerError
 from oddfleet.trainer import Trainer
 from oddfleet.zoo.job import folder as files
-from oddfleet.zoo.job.checkpoints import checkpoint_at, saved_steps, step_of
+from oddfleet.zoo.job.checkpoints import checkpoint_at, names_like, saved_steps, step_of
 from oddfleet.zoo.job.identity import has_checksum, is_same_data, run_held_by
 from oddfleet.zoo.job.progress import Progress
 from oddfleet.zoo.job.records import copy_records, speaks_for_machine
@@ -55,6 +55,8 @@ def resume(trainer: Trainer, folder: Path, saved: list[int], data: str, *, relab
             f"The run in {folder} was trained on other data: {extra['data']}, where now there are {data}. Give --data "
             "the same data, or start a new run in another folder."
         )
+    # This removes no checkpoint, only what a kill has left. A finished run would have no later save to do that.
+    trainer.prune(checkpoint.parent, len(saved), pattern=names_like(checkpoint))
     return extra | {"data": data}
 
 
