@@ -197,3 +197,11 @@ def test_ranks_with_no_shared_disk_stop_for_a_signal_to_one_and_resume_exactly(s
     kept = [path.relative_to(hosts[1]) for path in hosts[1].rglob("*") if path.is_file()]
     assert kept
     assert all("checkpoints" in path.parts for path in kept)  # Copies, and no records.
+
+
+def test_a_dry_run_prints_the_data_and_the_plan_and_leaves_no_folder(oddfleet, text_file):
+    status, out, _ = oddfleet("train", "--ranks", 1, "--data", text_file, "--dry-run", "--out", "run")
+    assert status == 0
+    assert "[[line 0 of the text" in out
+    assert "Layout data" in out
+    assert not (text_file.parent / "run").exists()

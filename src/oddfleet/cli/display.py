@@ -121,8 +121,8 @@ class Display:
     def show(self, event: Event) -> None:
         """In a comparison, the table is the only result, and all else is progress."""
         match event:
-            case Prepared(overview):
-                self._print(f"{overview}\n")
+            case Prepared(overview, is_dry_run):
+                self._print(f"{overview}\n", is_result=is_dry_run)
             case Rehearsed():
                 text = f"{_parameters(event)}\n{event.total_steps:,} steps of {event.batch_size} rows\n\n{event.plan}"
                 self._end(event, f"{text}\n\nThis was a dry run: no run folder was written.", is_result=True)

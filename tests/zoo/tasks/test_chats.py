@@ -22,7 +22,8 @@ TEMPLATES = {
     for path in sorted((resources.files("trl") / "chat_templates").iterdir())
     if path.name.endswith(".jinja")
 }
-USUAL = ["qwen3", "llama3_1", "glm4moe", "gemma3", "gptoss", "smollm2"]
+USUAL = ["qwen3", "llama3_1", "glm4moe", "gemma3", "gptoss", "smollm2", "smolvlm"]
+ONLY_PARTS = ["idefics2", "idefics3", "llava_next", "smolvlm"]
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
 TOOL = {"name": "add", "description": "Adds", "parameters": {"type": "object", "properties": {}}}
 
@@ -83,8 +84,11 @@ def test_the_learned_tokens_are_those_of_trl(name):
         return
     for kind, record in CONVERSATIONS.items():
         options = {"chat_template": template, "tools": record.get("tools"), "return_assistant_tokens_mask": True}
+        messages = record["messages"]
+        if name.removesuffix("_training") in ONLY_PARTS:  # As TRL prepares them for these models' processors.
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         try:
-            expected = inner.apply_chat_template(record["messages"], **options)
+            expected = inner.apply_chat_template(messages, **options)
         except Exception:  # The template has no use for this kind of conversation.
             with pytest.raises(Error, match="chat template"):
                 encode(inner, record)

@@ -19,6 +19,7 @@ class Prepared:
     """The data is read, and the model is built."""
 
     overview: str
+    is_dry_run: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

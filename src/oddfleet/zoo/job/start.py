@@ -35,7 +35,7 @@ def run_job(request: Request, watch: Watch = _ignore) -> Summary | Comparison | 
             result = compare(group, request, config, watch)
         else:
             run = prepare(group, config)
-            watch(Prepared(run.task.overview))
+            watch(Prepared(run.task.overview, request.dry_run))
             if request.dry_run:
                 result = dry_run(run, request.timeout_seconds)
                 watch(result)

@@ -40,6 +40,11 @@ class ChatTemplate:
             self._has_marks = True
         except ValueError:
             self._template, self._has_marks = None, False
+        # Some templates of models that also see images write out only content that is a list of parts.
+        self._wants_parts = False
+        if not self._writes_content():
+            self._wants_parts = True
+            self._wants_parts = self._writes_content()
 
     def encode(self, chat: Chat, notes: Counter[str]) -> list[Dialogue]:
         dialogues = self._encode(chat)
@@ -56,6 +61,12 @@ class ChatTemplate:
         if self._template is None and self._missing_stop is not None:
             return [self._with_stops(*dialogue, self._missing_stop) for dialogue in dialogues]
         return dialogues
+
+    def _writes_content(self) -> bool:
+        try:
+            return "placeholder" in self._render(_PROBE, _PROBE.messages)
+        except Error:
+            return False
 
     def _encode(self, chat: Chat) -> list[Dialogue]:
         return [self._by_marks(chat)] if self._has_marks else list(self._by_growth(chat))
@@ -156,6 +167,8 @@ class ChatTemplate:
     def _apply(self, chat: Chat, messages: Sequence[Message], **options: bool) -> Any:
         # Templates read reasoning under either name.
         named = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+        if self._wants_parts:
+            named = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in named]
         try:
             return self._tokenizer.apply_chat_template(
                 named, chat_template=self._template, tokenizer_kwargs={"verbose": False}, **chat.options, **options
