@@ -29,7 +29,7 @@ def go_on(trainer):
 def store(folder):
     """On two ranks, before a format changes. The checkpoint's `extra` is what the run went on to get."""
     for sync in SYNCS:
-        with trainer(sync) as ahead, trainer(sync, run_dir=folder / "run" if sync == "exact" else None) as saved:
+        with trainer(sync) as ahead, trainer(sync, run_dir=folder / "exact-run" if sync == "exact" else None) as saved:
             for step in range(3):
                 ahead.step(toy.batch(step)), saved.step(toy.batch(step))
             saved.save(folder / sync, go_on(ahead))
@@ -37,7 +37,7 @@ def store(folder):
 
 def resume(folder):
     for sync in SYNCS:
-        with trainer(sync, run_dir=folder / "run" if sync == "exact" else None) as resumed:
+        with trainer(sync, run_dir=folder / "exact-run" if sync == "exact" else None) as resumed:
             expected, got = resumed.load(folder / sync), go_on(resumed)
             if resumed.is_main:  # Under DiLoCo each rank has losses of its own.
                 toy.assert_close(got, expected)
@@ -46,7 +46,7 @@ def resume(folder):
 @pytest.mark.parametrize("release", sorted(path.name for path in RELEASED.glob("*")))
 def test_its_checkpoints_and_run_folder_resume(release, tmp_path):
     on_ranks(2, resume, shutil.copytree(RELEASED / release, tmp_path / release))
-    assert len((tmp_path / release / "run" / "metrics.jsonl").read_text().splitlines()) == 6
+    assert len((tmp_path / release / "exact-run" / "metrics.jsonl").read_text().splitlines()) == 6
 
 
 @distributed(2)
