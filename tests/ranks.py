@@ -2,22 +2,52 @@
 
 import functools
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import time
 import traceback
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
 
 import oddfleet
 from oddfleet.launch.store import LoopbackStore
+from tests import hostcuda
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or an import that asks for a GPU would start CUDA in the server.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.preload"])
 _SECONDS = 280  # Just short of a test's own limit, so that the rank that hangs is named.
+
+
+@functools.cache
+def _server(stand_in):
+    """`stand_in` is "cuda", "mps" or None."""
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(["tests.preload"])
+    variables = hostcuda.environment() | {"HOSTCUDA_MPS": str(int(stand_in == "mps"))} if stand_in else {}
+    with mock.patch.dict(os.environ, variables):
+        server.ensure_running()
+    return server, variables
+
+
+def _lacking(devices):
+    """The kind of GPU among these devices that this machine has too few of, if any."""
+    if "mps" in devices:
+        return None if torch.backends.mps.is_available() else "mps"
+    highest = max((int(device.partition(":")[2]) for device in devices if device != "cpu"), default=-1)
+    return "cuda" if highest >= torch.cuda.device_count() else None
+
+
+def needs_gpus(devices):
+    """Real ones, or else the stand-in."""
+    reason = _lacking(devices) and hostcuda.why_unavailable()
+    return pytest.mark.skipif(bool(reason), reason=f"this machine lacks {', '.join(devices)}, and {reason}")
+
+
+needs_the_stand_in = pytest.mark.skipif(bool(hostcuda.why_unavailable()), reason=str(hostcuda.why_unavailable()))
 
 
 def rank():
@@ -40,8 +70,12 @@ def attempt(function, *args, **kwargs):
         return Failure(str(error), isinstance(error, oddfleet.Error), traceback.format_exc())
 
 
-def outcomes(count, function, *args, silent=(), devices=None):
-    """What `function(*args)` gives on each rank: a result, a `Failure`, or None on `silent` ranks, which never end."""
+def outcomes(count, function, *args, silent=(), devices=None, variables=None):
+    """What `function(*args)` gives on each rank: a result, a `Failure`, or None on `silent` ranks, which never end.
+
+    GPUs among `devices` that this machine lacks are the stand-in's.
+    """
+    server, inherited = _server(_lacking(devices or []))
     with LoopbackStore() as store:
         store.serve()
         pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(count)]
@@ -51,8 +85,10 @@ def outcomes(count, function, *args, silent=(), devices=None):
                 device = devices[index] if devices else "cpu"
                 env = store.variables() | {"RANK": str(index), "WORLD_SIZE": str(count), "ODDFLEET_DEVICE": device}
                 env["ODDFLEET_CACHE"] = os.environ["ODDFLEET_CACHE"]  # The server has that of an earlier test.
+                env |= inherited | (variables or {})
                 processes.append(_CONTEXT.Process(target=_main, args=(env, writer, function, args)))
-                processes[-1].start()
+                with mock.patch("multiprocessing.forkserver.connect_to_new_process", server.connect_to_new_process):
+                    processes[-1].start()
                 writer.close()
             deadline = time.monotonic() + _SECONDS
             return [None if index in silent else _receive(index, pipe[0], deadline) for index, pipe in enumerate(pipes)]
@@ -82,15 +118,17 @@ def assert_refused(results, *words):
             assert word in result.message, result.traceback
 
 
-def distributed(count):
-    """Makes a test run on `count` ranks, each of which asserts for itself."""
+def distributed(fleet, **variables):
+    """Makes a test run on so many CPU ranks, or on these devices, each of which asserts for itself."""
+
+    devices = ["cpu"] * fleet if isinstance(fleet, int) else fleet.split(",")
 
     def decorate(body):
         @functools.wraps(body)
         def test(**fixtures):
-            on_ranks(count, _run_body, test, fixtures)
+            on_ranks(len(devices), _run_body, test, fixtures, devices=devices, variables=variables)
 
-        return test
+        return needs_gpus(devices)(test)
 
     return decorate
 

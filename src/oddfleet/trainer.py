@@ -17,6 +17,7 @@ from oddfleet.checkpoint.state import Progress, Traffic, TrainingState
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.connect import connect
 from oddfleet.comm.raw import checksum
+from oddfleet.comm.timeline import Stopwatch
 from oddfleet.data.batches import Batches, Positions
 from oddfleet.data.collate import collate_rows
 from oddfleet.data.loading import Source
@@ -133,7 +134,8 @@ class Trainer:
                 self._tracer, self._weights = Tracer(group), Weights(group, model, means.holdings)
                 seed = derive_seed(checksum(torch.get_rng_state()), list(means.holdings.parameters))
                 self._progress = Progress(*group.exchange("the end", [new_run(), seed])[0])
-                self._synced_at: float | None = None
+                self._lead: Stopwatch | None = None
+                """Runs from one step's gradients to the next one's first pass."""
                 self._inference = Inference(means, self._pilot, self._weights, self._progress, self._traffic)
                 self._checkpoints = Checkpoints(group)
                 undo.callback(self._checkpoints.close)
@@ -415,12 +417,14 @@ class Trainer:
         group, sync, progress = self._group, self._sync, self._progress
         marks = fingerprint(group, rows)
         sync.begin(trained, factor, progress.seed)
-        start = group.working_seconds()
+        lead, start = self._lead, group.working_seconds()
+        if lead:
+            lead.stop()
         with self._inference.private("step", progress.batches):
             tally = self._layout.backward(rows, split, trained, factor, sync)
-        tally.fingerprint, tally.lead_seconds = marks, self._synced_at and start - self._synced_at
-        tally.totals, self._synced_at = self._recorder.totals, group.working_seconds()
-        meter.add(forward=tally.forward_seconds, backward=self._synced_at - start - tally.forward_seconds)
+        tally.fingerprint, tally.lead_seconds = marks, lead.read() if lead else None
+        tally.totals, self._lead = self._recorder.totals, group.stopwatch().start()
+        meter.add(forward=tally.forward_seconds, backward=group.working_seconds() - start - tally.forward_seconds)
         with meter.phase("sync"):
             tallies = sync.finish(tally)
         require_same_batch(sync.peers, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")

@@ -2,7 +2,6 @@ import os
 from unittest import mock
 
 import pytest
-import torch
 
 from oddfleet import Error
 from oddfleet.cli.ranks import become_rank
@@ -12,7 +11,7 @@ SECOND_HOST = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_S
 
 @pytest.fixture(autouse=True)
 def one_gpu_and_a_private_environment(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("oddfleet.accelerator.visible_gpus", lambda: {"cuda:0": None})
     with mock.patch.dict(os.environ, clear=True):
         yield
 

@@ -96,7 +96,7 @@ def test_a_rank_that_never_joins_is_named():
     ("variables", "message"),
     [
         ({"WORLD_SIZE": "2"}, "but not RANK, MASTER_ADDR, MASTER_PORT"),
-        ({"ODDFLEET_DEVICE": "cuda:99"}, "this machine has"),
+        ({"ODDFLEET_DEVICE": "cuda:99"}, "cuda:99 can't be used"),
         ({"ODDFLEET_DEVICE": "cpu", "ODDFLEET_BACKEND": "nccl"}, "needs a CUDA device of its own"),
         ({"ODDFLEET_BACKEND": "mpi"}, "Give all gloo, or all nccl"),
     ],

@@ -15,9 +15,11 @@ from oddfleet.rows.tree import map_leaves
 from oddfleet.spec.shares import normalise
 from tests import toy
 from tests.exactness.table import JOBS, OPTIMIZERS
-from tests.ranks import assert_refused, attempt, on_ranks, rank, succeeded
+from tests.ranks import assert_refused, attempt, needs_gpus, on_ranks, rank, succeeded
 
 STEPS = 4
+# On a GPU, `make test` runs these cases of a fleet and its first, and `make test-all` all of them.
+_SPREAD = "^(batch norm/fused|(contrastive|out of memory in backward|gpt2|lora.*|deep tied|mixtral)/sgd)$"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,9 +42,10 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.tab
     """
 
     @functools.cache
-    def results(fleet):
+    def results(fleet, quick):
         named = import_module(home).JOBS
-        chosen = {case: None if jobs[case[0]] is named.get(case[0]) else jobs[case[0]] for case in cases(fleet, jobs)}
+        some = [case for case in cases(fleet, jobs) if is_quick(fleet, case, jobs) == quick]
+        chosen = {case: None if jobs[case[0]] is named.get(case[0]) else jobs[case[0]] for case in some}
         try:
             return on_ranks(len(devices(fleet)), all_cases, fleet, chosen, home, devices=devices(fleet))
         except BaseException as error:  # Or each of the fleet's cases would start it again.
@@ -51,13 +54,15 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.tab
     @pytest.mark.parametrize(
         ("fleet", "case"),
         [
-            pytest.param(fleet, case, id=f"{name}-{'/'.join(case)}", marks=marks(name, fleet))
+            pytest.param(
+                fleet, case, id=f"{name}-{'/'.join(case)}", marks=marks(name, fleet, is_quick(fleet, case, jobs))
+            )
             for name, fleet in fleets.items()
             for case in cases(fleet, jobs)
         ],
     )
     def test(fleet, case):
-        if isinstance(outcome := results(fleet), BaseException):
+        if isinstance(outcome := results(fleet, is_quick(fleet, case, jobs)), BaseException):
             raise outcome
         got, job = [result[case] for result in outcome], jobs[case[0]]
         if words := [words for pattern, words in (refused or {}).items() if re.search(pattern, "/".join(case))]:
@@ -82,13 +87,13 @@ def devices(fleet):
     return ["cpu"] * fleet.devices if isinstance(fleet.devices, int) else fleet.devices
 
 
-def marks(name, fleet):
-    return [needs_gpus(devices(fleet)), pytest.mark.xdist_group(f"{fleet.layout} on {name}".replace("]", ""))]
+def is_quick(fleet, case, jobs):
+    return isinstance(fleet.devices, int) or bool(re.search(_SPREAD, "/".join(case))) or case == cases(fleet, jobs)[0]
 
 
-def needs_gpus(devices):
-    gpus = len(set(devices) - {"cpu"})
-    return pytest.mark.skipif(torch.cuda.device_count() < gpus, reason=f"needs {gpus} GPU")
+def marks(name, fleet, quick):
+    group = pytest.mark.xdist_group(f"{fleet.layout} on {name}".replace("]", ""))
+    return [needs_gpus(devices(fleet)), group, *[pytest.mark.thorough] * (not quick)]
 
 
 def build(job, optimizer):

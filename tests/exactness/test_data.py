@@ -15,5 +15,8 @@ test_a_fleet_gets_what_one_process_gets = exactness_test(
         "a GPU and a CPU": Fleet("data", ["cuda:0", "cpu"], (3, 1)),
         "a GPU and a CPU, offloaded": Fleet("data:activations=offload", ["cuda:0", "cpu"], (3, 1), only=_RECOMPUTED),
         "2 GPUs": Fleet("data", ["cuda:0", "cuda:1"], (1, 2)),
+        "2 GPUs and a CPU": Fleet(
+            "data", ["cuda:0", "cpu", "cuda:1"], [(3, 1, 1), (0, 1, 2), (1, 0, 0), (1, 2, 0)], "sgd|fused"
+        ),
     }
 )

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oddfleet.launch import warden
-from oddfleet.launch.local import run_local, share_cores, usable_cores
+from oddfleet.launch.local import run_local, share_cores
+from oddfleet.spec.limits import core_count
 from tests.launch.scripts import is_alive, write_script
 
 TWO = ["cpu", "cpu"]
@@ -32,7 +33,7 @@ def test_ranks_get_torchruns_variables_and_their_devices(tmp_path, monkeypatch):
     assert run_local([script], ["cuda:0", "cpu"]).status == 0
     assert notes(tmp_path, "env*") == [
         ["0", "0", "2", "2", "127.0.0.1", "cuda:0", None, "1"],
-        ["1", "1", "2", "2", "127.0.0.1", "cpu", None, str(max(1, len(usable_cores()) - 1))],
+        ["1", "1", "2", "2", "127.0.0.1", "cpu", None, str(max(1, core_count() - 1))],
     ]
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     assert run_local([script], TWO, backend="gloo").status == 0

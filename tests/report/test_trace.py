@@ -257,7 +257,7 @@ def trace_on_gpus(path):
 @pytest.mark.parametrize("devices", [["cuda:0"], ["cuda:0", "cuda:0"], ["cuda:0", "cuda:1"]], ids=" ".join)
 def test_on_a_gpu_a_pass_spans_its_kernels(tmp_path, devices):
     if torch.cuda.device_count() < len(set(devices)):
-        pytest.skip(f"needs {len(set(devices))} GPU")
+        pytest.skip("needs real kernels, for the profiler to see")
     on_ranks(len(devices), trace_on_gpus, tmp_path / "run.json", devices=devices)
     trace = json.loads((tmp_path / "run.json").read_text())
     for pid in range(len(devices)):

@@ -17,7 +17,7 @@ from oddfleet.bench.nursery import Child, Nursery
 from oddfleet.bench.setup import Setup
 from oddfleet.comm.group import Group
 from oddfleet.launch.failure import Failure, first_cause, from_exit
-from oddfleet.probe.memory import host_memory
+from oddfleet.spec.limits import host_memory
 from oddfleet.spec.text import format_bytes
 
 _GLANCE_SECONDS = 0.05

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from oddfleet.report.ledger import peak_bytes
+from oddfleet.accelerator import allocator_bytes, peak_allocator_bytes, peak_bytes
 
 _SAMPLE_SECONDS = 0.002
 _SAMPLING_SHARE = 0.1  # Of the time, since a reading walks the heap.
@@ -92,16 +92,16 @@ class MemoryGauge:
     def readings(self) -> dict[str, Reading]:
         resident = peak_bytes(torch.device("cpu"))
         peak = self._peak._replace(host=resident)
-        if self._device.type == "cuda":
-            peak = Reading(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), resident)
+        if on_device := peak_allocator_bytes(self._device):
+            peak = Reading(*on_device, resident)
         for reading in self._phases.values():
             peak = peak.most(reading)
         return self._phases | {"peak": peak}
 
     def _read(self) -> Reading:
         host = self._process.memory_info().rss
-        if self._device.type == "cuda":
-            return Reading(torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), host)
+        if on_device := allocator_bytes(self._device):
+            return Reading(*on_device, host)
         if heap := self._heap():
             allocated = max(0, heap[0] - self._imports[0])
             return Reading(allocated, max(allocated, heap[1] - self._imports[1]), host)

@@ -1,10 +1,12 @@
 """A process that imports torch once, and forks a fresh worker whenever its rank asks for one.
 
 A rank can't fork them itself, since threads and CUDA don't survive a fork, and importing anew takes seconds. The
-nursery ends its workers when its socket closes, so none outlives a rank that was killed.
+nursery ends its workers when its socket closes, so none outlives a rank that was killed. Only Linux can fork a process
+that has loaded torch, so elsewhere each worker imports it for itself.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import json
@@ -77,14 +79,14 @@ class Nursery:
             raise Error("The process that starts the contenders has died. Check this machine's memory.") from None
 
 
-def _serve(rank: socket.socket, worker: Any) -> None:
+def _serve(rank: socket.socket, model: str) -> None:
     children: set[int] = set()
     with contextlib.suppress(OSError):
         while (request := socket.recv_fds(rank, _MESSAGE_BYTES, 1))[0]:
             if descriptors := request[1]:
                 if (answer := os.fork()) == 0:
                     rank.close()
-                    _become(worker, descriptors[0])
+                    _become(model, descriptors[0])
                 os.close(descriptors[0])
                 children.add(answer)
             else:
@@ -95,11 +97,18 @@ def _serve(rank: socket.socket, worker: Any) -> None:
         _end(pid)
 
 
-def _become(worker: Any, descriptor: int) -> NoReturn:
+def _become(model: str, descriptor: int) -> NoReturn:
     try:
-        worker.obey(Connection(descriptor))
+        _load(model).obey(Connection(descriptor))
     finally:
         os._exit(1)
+
+
+@functools.cache
+def _load(model: str) -> Any:
+    worker = importlib.import_module(_WORKER)
+    worker.preload(model)
+    return worker
 
 
 def _end(pid: int) -> int:
@@ -110,9 +119,9 @@ def _end(pid: int) -> int:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The rank gets Ctrl-C too, and closes the socket.
     gc.disable()
-    _worker = importlib.import_module(_WORKER)
-    _worker.preload(sys.argv[2])
+    if sys.platform == "linux":
+        _load(sys.argv[2])
     gc.freeze()  # Or a worker's collections would walk all that was imported, and so copy its pages.
     gc.enable()
-    _serve(socket.socket(fileno=int(sys.argv[1])), _worker)
+    _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])
     os._exit(0)  # Unloading torch takes a second.

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from oddfleet import accelerator
 from oddfleet.bench.contenders import Alone, find_contender
 from oddfleet.bench.entrants.arena import Arena, Cost
 from oddfleet.bench.entrants.choose import enter
@@ -74,9 +75,8 @@ class Worker:
 
     def enter(self, contender: str, backend: str, meta: bool, budgets: list[int] | None) -> dict[str, float]:
         chosen, device = find_contender(contender), choose_device()
-        if device.type == "cuda" and budgets:
-            total_bytes = torch.cuda.get_device_properties(device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, budgets[self._rank] / total_bytes))
+        if budgets:
+            accelerator.limit_memory(device, budgets[self._rank])
         if isinstance(chosen, Alone):
             self._rank, self._size, os.environ["WORLD_SIZE"] = 0, 1, "1"
         else:
@@ -142,5 +142,5 @@ class Worker:
         return time.perf_counter() - start, cost
 
     def _drain(self) -> None:
-        if self._arena.device.type == "cuda":
-            torch.cuda.synchronize()
+        if self._arena.device.type != "cpu":  # Of all streams, unlike `accelerator.synchronize`.
+            torch.get_device_module(self._arena.device).synchronize()

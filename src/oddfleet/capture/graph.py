@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from oddfleet.accelerator import copies_in_background
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.loss import Loss
 from oddfleet.rows.tree import leaves
@@ -125,7 +126,7 @@ class Graph:
         if names := {v.source.name: v.index for v in sources if v.source and v.source.kind == "batch"}:
             for path, leaf in leaves(batch.take(rows, torch.device("cpu"), copy=False), "batch"):
                 if path in names:
-                    bound[names[path]] = leaf.detach().to(device, copy=True, non_blocking=device.type == "cuda")
+                    bound[names[path]] = leaf.detach().to(device, copy=True, non_blocking=copies_in_background(device))
         return bound
 
 

@@ -15,12 +15,20 @@ from oddfleet.capture.tracer import Tracer
 @contextlib.contextmanager
 def tracing(tracer: Tracer, model: nn.Module, autocast_device: torch.device | None) -> Iterator[None]:
     names = {module: name for name, module in model.named_modules()}
+    exporting: list[bool] = []
 
     def enter(module: nn.Module, _: Any) -> None:
         tracer.modules.append(names.get(module, tracer.modules[-1]))
+        # transformers' layers leave out their Triton kernels only for an export. Its whole models would then build
+        # attention masks that they can do without, so to them it is none.
+        exporting.append(torch.compiler._is_exporting_flag)
+        torch.compiler._is_exporting_flag = type(module).__module__.startswith("transformers") and not hasattr(
+            module, "save_pretrained"
+        )
 
     def leave(*_: Any) -> None:
         tracer.modules.pop()
+        torch.compiler._is_exporting_flag = exporting.pop()
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))

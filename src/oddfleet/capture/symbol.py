@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from oddfleet.capture.graph import Value
 
+NO_ADDRESS = "it hands a tensor's address to a kernel from outside torch, such as Triton's"
+
 
 class Maker(Protocol):
     def contents(self, value: Value) -> Tensor:
@@ -26,6 +28,8 @@ class Symbol(Tensor):
     def of(value: Value, maker: Maker) -> "Symbol":
         shape, strides, dtype, device, _ = value.kind
         symbol = Tensor._make_wrapper_subclass(Symbol, shape, strides, dtype=dtype, device=device)
+        # Its address would be 0, and a Triton or C++ kernel that was given that would destroy the CUDA context.
+        torch._C._set_throw_on_mutable_data_ptr(symbol)
         symbol.value, symbol.maker = value, maker
         return symbol
 
@@ -54,6 +58,11 @@ class Symbol(Tensor):
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
         self.maker.hook(self.value, hook)
+
+    def data_ptr(self) -> int:
+        raise RuntimeError(NO_ADDRESS)
+
+    const_data_ptr = data_ptr
 
     def tolist(self) -> Any:
         return self.maker.contents(self.value).tolist()

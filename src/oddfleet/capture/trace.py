@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddfleet.accelerator import posing_as
 from oddfleet.capture.contents import Unknown
 from oddfleet.capture.graph import Graph, Source, is_value, needed
 from oddfleet.capture.switches import tracing
-from oddfleet.capture.symbol import Symbol
+from oddfleet.capture.symbol import NO_ADDRESS, Symbol
 from oddfleet.capture.tracer import Tracer
 from oddfleet.pieces.buffers import Slot, buffer_slots
+from oddfleet.pieces.piece import hollow
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.coupling import gathering
 from oddfleet.rows.generators import private_generators
@@ -56,7 +58,12 @@ def capture(objective: Objective, batch: Batch, rows: range, seed: int) -> Graph
     }
     try:
         with private_generators(seed, _CPU), gathering(couple), shared_by(topics.append), with_forwards(norms):
-            with _refusing(), tracing(tracer, model, objective.device if autocasts else None):
+            with (
+                _refusing(),
+                _as_if_placed(model, objective.device),
+                posing_as(objective.least_capability),
+                tracing(tracer, model, objective.device if autocasts else None),
+            ):
                 loss = as_loss(objective.answer(symbols))
             result = map_leaves(lambda _, x: tracer.value_of(x) if isinstance(x, Tensor) else x, loss)
     finally:
@@ -109,6 +116,19 @@ def _refuse_changes(changed: Sequence[Source]) -> None:
 
 
 @contextlib.contextmanager
+def _as_if_placed(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    """Models ask their weights for the device, and before a plan, those are wherever the user left them."""
+    elsewhere = [(p, p.data) for p in model.parameters() if p.device != device and not p.is_meta]
+    try:
+        for parameter, values in elsewhere:
+            parameter.data = hollow(values.shape, values.dtype, device)
+        yield
+    finally:
+        for parameter, values in elsewhere:
+            parameter.data = values
+
+
+@contextlib.contextmanager
 def _refusing() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
@@ -127,6 +147,8 @@ def _refusing() -> Iterator[None]:
         )
         if any(frame.name == "pack_padded_sequence" for frame in frames):
             cause, fix = "it packs sequences", "Run the layer on the padded rows, and mask or index its output."
+        elif NO_ADDRESS in cause or "data pointer" in cause:
+            cause, fix = NO_ADDRESS, "Switch that kernel off, or register it with torch.library.custom_op."
         elif isinstance(error, Unknown):
             fix = "Keep it a tensor there: use torch.where or a mask, and return metrics without .item()."
         elif any(frame.name in ("grad", "backward") for frame in frames):

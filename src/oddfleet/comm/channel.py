@@ -2,7 +2,7 @@
 
 Each has a lane of its own, so no order holds between channels, and receives can be posted long before they are due.
 They go through the host's memory over Gloo, also between GPUs: NCCL's early receives would occupy the GPU, and can
-deadlock with its allocator.
+deadlock with its allocator. Gloo copies a CUDA tensor to the host on a stream and a thread of its own.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
+from oddfleet import accelerator
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import split_bytes
 
 Kinds = Sequence[tuple[Sequence[int], torch.dtype]]
 """The shapes and dtypes of a message's tensors, which both ends know."""
-
-_CPU = torch.device("cpu")
 
 
 class Channel(NamedTuple):
@@ -40,8 +39,9 @@ class Arrival(NamedTuple):
     def wait(self) -> list[Tensor | None]:
         self.group.wait(self.work)
         present = self.message[len(self.message) - len(self.like) :].tolist()
-        data = self.message[: len(self.message) - len(self.like)].to(self.group.device, non_blocking=True)
-        return [t if there else None for t, there in zip(split_bytes(data, self.like), present, strict=True)]
+        data, device = self.message[: len(self.message) - len(self.like)], self.group.device
+        tensors = split_bytes(data.to(device, non_blocking=accelerator.copies_in_background(device)), self.like)
+        return [tensor if there else None for tensor, there in zip(tensors, present, strict=True)]
 
 
 class Channels:
@@ -60,11 +60,16 @@ class Channels:
     def send(self, channel: Channel, kinds: Kinds, tensors: Sequence[Tensor | None]) -> None:
         """A None, such as the gradient of something unused, arrives as None."""
         like = _blanks(kinds)
-        message = self._message(like)
+        device = self._group.device if accelerator.gloo_takes(self._group.device) else accelerator.CPU
+        message = torch.empty(_size_bytes(like), dtype=torch.uint8, device=device)
         *parts, present = split_bytes(message, [*like, torch.empty(len(like), dtype=torch.uint8, device="meta")])
-        present.copy_(torch.tensor([tensor is not None for tensor in tensors], device=_CPU))
-        for part, tensor in zip(parts, tensors, strict=True):
-            part.zero_() if tensor is None else part.copy_(tensor.detach().to_dense())
+        present.fill_(1)  # A copy from the host would wait for the GPU.
+        for index, (part, tensor) in enumerate(zip(parts, tensors, strict=True)):
+            if tensor is None:
+                part.zero_()
+                present[index].zero_()
+            else:
+                part.copy_(tensor.detach().to_dense())
         self._group.count(message.nbytes)
         self._sending = [work for work in self._sending if not work.is_completed()]
         self._sending.append(self._start(channel, message.new_empty(0), message))
@@ -72,13 +77,9 @@ class Channels:
     def receive(self, channel: Channel, kinds: Kinds) -> Arrival:
         """The next message."""
         like = _blanks(kinds)
-        message = self._message(like)
+        pinned = accelerator.copies_in_background(self._group.device)
+        message = torch.empty(_size_bytes(like), dtype=torch.uint8, device=accelerator.CPU, pin_memory=pinned)
         return Arrival(self._group, self._start(channel, message, message.new_empty(0)), message, like)
-
-    def _message(self, like: Sequence[Tensor]) -> Tensor:
-        """The tensors' bytes, and then a byte for each that says whether it is there."""
-        size_bytes = sum(tensor.nbytes + 1 for tensor in like)
-        return torch.empty(size_bytes, dtype=torch.uint8, device=_CPU, pin_memory=self._group.device.type == "cuda")
 
     def finish(self) -> None:
         """Wait until all that was sent has left."""
@@ -89,6 +90,11 @@ class Channels:
         first = self._group.rank == min(channel.source, channel.target)
         into_sizes, sent_sizes = ([0, len(tensor)] if first else [len(tensor), 0] for tensor in (into, sent))
         return self._group.lane(channel.lane).all_to_all(into, sent, into_sizes, sent_sizes)
+
+
+def _size_bytes(like: Sequence[Tensor]) -> int:
+    """A message is the tensors' bytes, and then a byte for each that says whether it is there."""
+    return sum(tensor.nbytes + 1 for tensor in like)
 
 
 def _blanks(kinds: Kinds) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Collectives on tensors of any dtype, device and size, with their bytes counted.
 
-Those that take a topic check that all ranks are at the same point. The others must follow an exchange that did.
+Those that take a topic check that all ranks are at the same point. They go through the host's memory, so a pass may
+call them while buckets travel over NCCL. The others must follow an exchange that checked the point.
 """
 
 import json
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
+from oddfleet.accelerator import CPU
 from oddfleet.comm.group import BACKGROUND, BLOCKING, Group
 from oddfleet.comm.raw import as_bytes, dtype_name, dtype_named, from_bytes, host_bytes
 from oddfleet.spec.errors import MismatchError
@@ -31,7 +33,7 @@ def summed(group: Group, topic: str, tensor: Tensor) -> Tensor:
     if tensor.nbytes <= _INLINE_BYTES or group.size == 1:
         return torch.stack(all_gather(group, topic, tensor)).sum(0)
     group.exchange(topic)
-    total = tensor.detach().to(group.lane(BLOCKING).device, copy=True, memory_format=torch.contiguous_format)
+    total = tensor.detach().to(CPU, copy=True, memory_format=torch.contiguous_format)
     group.wait(group.start_sum(BLOCKING, total))
     return total.to(tensor.device)
 
@@ -61,11 +63,12 @@ def all_gather(group: Group, topic: str, tensor: Tensor) -> list[Tensor]:
     for rank, message in enumerate(messages):
         dtype, shape = dtype_named(message.head["value"][0]), message.head["value"][1]
         if math.prod(shape) * dtype.itemsize > _INLINE_BYTES:
-            part = tensor if rank == group.rank else tensor.new_empty(shape, dtype=dtype)
-            send(group, part, rank, range(group.size))
+            part = tensor.cpu() if rank == group.rank else torch.empty(shape, dtype=dtype, device=CPU)
+            group.count(part.nbytes * (group.size - 1) * (rank == group.rank))
+            group.wait(group.lane(BLOCKING).broadcast(as_bytes(part), rank))
         else:
-            part = tensor if rank == group.rank else from_bytes(message.body, dtype, shape).to(tensor.device)
-        gathered.append(part)
+            part = from_bytes(message.body, dtype, shape)
+        gathered.append(tensor if rank == group.rank else part.to(tensor.device))
     return gathered
 
 

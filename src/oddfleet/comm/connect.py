@@ -4,67 +4,117 @@ They meet at a store, compare their versions, choose their addresses, and open a
 on one rank is raised on all, with the hosts that it concerns.
 """
 
-import functools
 import os
 import socket
+import sys
+import warnings
 
 import torch
 import torch.distributed as dist
 
+from oddfleet import accelerator
 from oddfleet.comm.address import LOOPBACK, Way, address_among, interface_of, is_loopback, named_address, way_to
-from oddfleet.comm.device import choose_device
+from oddfleet.comm.device import choose_device, limit_threads
 from oddfleet.comm.group import Group
-from oddfleet.comm.lane import Lane
+from oddfleet.comm.lanes import Lanes
 from oddfleet.comm.lines import OPEN_PORTS, Door, Lines, NoLine, calling_order, open_lines
 from oddfleet.comm.meeting import Meeting
-from oddfleet.comm.mesh import Member, Mesh, Route
+from oddfleet.comm.mesh import Mesh, lone_mesh
 from oddfleet.comm.store import find_venue
-from oddfleet.comm.timeline import Timeline
 from oddfleet.comm.versions import Versions, mismatch, own_versions
+from oddfleet.spec.devices import BACKENDS, Member, backend_of
 from oddfleet.spec.errors import Error
+
+_SYSTEMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 
 
 def connect(timeout_seconds: float = 600, present: torch.device | None = None) -> Group:
     """A new group of all ranks, each of which must call this. `present` is the device that the model is on now."""
-    device = choose_device(present)
-    me = Member(socket.gethostname(), str(device), _identity(device), os.environ.get("ODDFLEET_BACKEND", ""))
+    limit_threads()
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    asked, problem = os.environ.get("ODDFLEET_BACKEND", ""), ""
+    try:
+        device = choose_device(present)
+    except Error as error:
+        if size == 1:
+            raise
+        device, problem = accelerator.CPU, str(error)  # The others are to hear of it, and not wait in vain.
+    me = _describe(device)
     if size == 1:
-        return Group(Mesh(0, [me], Lines({}), None, timeout_seconds), device, _backend([me]))
+        return Group(lone_mesh(_with_backend([me], {asked})[0], device, timeout_seconds))
 
     venue = find_venue(size, timeout_seconds)
     meeting, rank = Meeting(venue, size), venue.rank
-    members = _join(meeting, me, timeout_seconds)
-    try:
-        backend = _backend(members)
-    except Error as error:
-        meeting.refuse(str(error))
+    members = _join(meeting, me, asked, problem, timeout_seconds)
     address = _choose_address(meeting, venue.host)
     lines, doors = _open_lines(meeting, address)
     members = [member._replace(address=door.address) for member, door in zip(members, doors, strict=True)]
-    if backend == "nccl" and (interface := interface_of(address)):
+    if members[rank].nccl and (interface := interface_of(address)):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-
-    def open_lane(name: str, route: Route, timeline: Timeline) -> Lane:
-        gpu, ranks = device if backend == "nccl" and not route.on_host else None, route.ranks
-        record = functools.partial(timeline.transfer, name.rpartition("/")[0])
-        store = dist.PrefixStore(name, meeting.store)
-        return Lane(store, ranks.index(rank), len(ranks), address, gpu, timeout_seconds, record)
-
-    return Group(Mesh(rank, members, lines, open_lane, timeout_seconds), device, backend)
+    lanes = Lanes(meeting.store, rank, members, device, timeout_seconds)
+    return Group(Mesh(rank, members, device, lines, lanes, timeout_seconds))
 
 
-def _join(meeting: Meeting, me: Member, timeout_seconds: float) -> list[Member]:
+def _describe(device: torch.device) -> Member:
+    has_nccl = device.type == "cuda" and dist.is_nccl_available()
+    return Member(
+        host=socket.gethostname(),
+        device="mps" if device.type == "mps" else str(device),
+        name=accelerator.device_name(device),
+        gpu_id=accelerator.gpu_identity(device),
+        capability=accelerator.capability(device),
+        nccl=accelerator.collective_library() if has_nccl else "",
+    )
+
+
+def _join(meeting: Meeting, me: Member, backend: str, problem: str, timeout_seconds: float) -> list[Member]:
     """Every later version must understand this much of the first message: the host, and the two versions."""
-    hellos = meeting.join({"host": me.host, **own_versions()._asdict(), "member": me}, timeout_seconds)
-    for rank, hello in enumerate(hellos):
-        if not isinstance(hello, dict):
-            meeting.refuse(f"Rank {rank} ({hello[0]}) has an older oddfleet. Install the same one on every machine.")
+    mine = {"host": me.host, **own_versions()._asdict()}
+    mine |= {"member": me, "system": sys.platform, "backend": backend, "problem": problem}
+    hellos = meeting.join(mine, timeout_seconds)
     meeting.hosts = [hello["host"] for hello in hellos]
-    versions = [Versions(hello["oddfleet"], hello["torch"], hello.get("may_mix_torch", False)) for hello in hellos]
-    if problem := mismatch(versions, [meeting.name(rank) for rank in range(len(hellos))]):
-        meeting.refuse(problem)
-    return [Member(*hello["member"]) for hello in hellos]
+    names = [meeting.name(rank) for rank in range(len(hellos))]
+    versions = [Versions(hello["oddfleet"], hello["torch"], hello["may_mix_torch"]) for hello in hellos]
+    try:
+        if difference := mismatch(versions, names):
+            raise Error(difference)
+        for name, hello in zip(names, hellos, strict=True):
+            if hello["problem"]:
+                raise Error(f"Rank {name} has no device. {hello['problem']}")
+        _check_systems([hello["system"] for hello in hellos], names)
+        members = _with_backend([Member(*hello["member"]) for hello in hellos], {hello["backend"] for hello in hellos})
+    except Error as error:
+        meeting.refuse(str(error))
+    libraries = {member.nccl: name for name, member in reversed([*zip(names, members, strict=True)]) if member.nccl}
+    if len(libraries) > 1 and meeting.rank == 0:
+        listed = ", and ".join(f"rank {name} has {library}" for library, name in reversed(libraries.items()))
+        warnings.warn(
+            f"The GPUs talk over Gloo, through the hosts' memory, since {listed}. On Ethernet that costs little. For "
+            "NCCL, install the same build of torch on every machine.",
+            stacklevel=4,
+        )
+    return members
+
+
+def _check_systems(systems: list[str], names: list[str]) -> None:
+    """torch builds Gloo with one transport on Linux and with another elsewhere, and the two can't talk."""
+    for name, system in zip(names, systems, strict=True):
+        if (system == "linux") != (systems[0] == "linux"):
+            raise Error(
+                f"Rank {name} runs {_SYSTEMS.get(system, system)}, and rank {names[0]} runs "
+                f"{_SYSTEMS.get(systems[0], systems[0])}. PyTorch's Gloo can't send tensors between Linux and another "
+                "system. Leave one of them out, or give it Linux: WSL on Windows, a virtual machine on a Mac."
+            )
+
+
+def _with_backend(members: list[Member], asked: set[str]) -> list[Member]:
+    """Unless one is `asked` for, each group's backend follows from its members."""
+    asked = asked - {""}
+    if len(asked) > 1 or not asked <= set(BACKENDS):
+        raise Error(f"The ranks ask for the backend {' and '.join(sorted(asked))}. Give all gloo, or all nccl.")
+    if "nccl" in asked and backend_of(members) != "nccl":
+        raise Error("The backend nccl needs a CUDA device of its own on every rank, and one version of NCCL. Use gloo.")
+    return [member._replace(nccl="") for member in members] if "gloo" in asked else members
 
 
 def _choose_address(meeting: Meeting, store_host: str | None) -> str:
@@ -114,19 +164,3 @@ def _open_lines(meeting: Meeting, address: str) -> tuple[Lines, list[Door]]:
         )
     assert lines is not None
     return lines, doors
-
-
-def _identity(device: torch.device) -> str:
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-
-
-def _backend(members: list[Member]) -> str:
-    """NCCL where every rank has a GPU of its own, else Gloo."""
-    gpus = {member.gpu_id for member in members} - {""}
-    nccl_works = len(gpus) == len(members) and dist.is_nccl_available()
-    asked = {member.backend for member in members} - {""}
-    if len(asked) > 1 or not asked <= {"gloo", "nccl"}:
-        raise Error(f"The ranks ask for the backend {' and '.join(sorted(asked))}. Give all gloo, or all nccl.")
-    if "nccl" in asked and not nccl_works:
-        raise Error("The backend nccl needs a CUDA device of its own on every rank. Use gloo.")
-    return asked.pop() if asked else "nccl" if nccl_works else "gloo"

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import Work
 
 from oddfleet.comm.group import Group
-from oddfleet.comm.raw import join_bytes, split_bytes
+from oddfleet.comm.raw import join_bytes, split_beside
 from oddfleet.spec.errors import Error
 
 T = TypeVar("T")
@@ -22,9 +22,9 @@ _LANE = "coroutines"
 
 
 def open_lane(group: Group) -> None:
-    """All ranks call this before their first job."""
-    group.open_lanes({_LANE: range(group.size)})
-    group.sum_by_sites(_LANE)
+    """All ranks call this before their first job. A job goes on when it happens to be advanced, so not over NCCL."""
+    group.open_lanes({_LANE: range(group.size)}, on_host=True)
+    group.sum_by_sites(_LANE, on_host=True)
 
 
 class Pause:
@@ -80,19 +80,20 @@ def _succeeded(work: Work) -> bool:
 
 
 async def sum_tensors(group: Group, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Each tensor's sum over the ranks, in one message for each dtype."""
+    """Each tensor's sum over the ranks, on that tensor's device, in one message for each dtype."""
     sums: dict[int, Tensor] = {}
     works = []
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype == dtype}
-        flat = torch.cat([tensor.reshape(-1).to(group.device) for tensor in alike.values()])
+        device = max(alike.values(), key=Tensor.numel).device
+        flat = torch.cat([tensor.reshape(-1).to(device) for tensor in alike.values()])
         parts = flat.split([tensor.numel() for tensor in alike.values()])
         sums |= {index: part.view(tensor.shape) for (index, tensor), part in zip(alike.items(), parts, strict=True)}
         if group.size > 1:
             works.append(group.start_sum(_LANE, flat))
     for work in works:
         await Pause(work)
-    return [sums[index] for index in range(len(tensors))]
+    return [sums[index].to(tensor.device) for index, tensor in enumerate(tensors)]
 
 
 async def gather_tensors(group: Group, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -104,4 +105,4 @@ async def gather_tensors(group: Group, tensors: Sequence[Tensor]) -> list[list[T
     parts = [torch.empty_like(mine) for _ in range(group.size)]
     group.count(mine.nbytes * (group.size - 1))
     await Pause(lane.all_gather(parts, mine))
-    return [split_bytes(part.to(group.device), tensors) for part in parts]
+    return [split_beside(part, tensors) for part in parts]

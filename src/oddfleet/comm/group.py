@@ -1,6 +1,7 @@
 """`Group`: all ranks of one trainer, or some of them, numbered from 0. All groups of a trainer fail together."""
 
 import contextlib
+import copy
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,9 +11,12 @@ import torch
 from torch.distributed import Work
 
 from oddfleet.comm.lane import Lane
-from oddfleet.comm.lines import Lines, Message
-from oddfleet.comm.mesh import Mesh, Posted, Route
+from oddfleet.comm.lanes import Route
+from oddfleet.comm.lines import Message
+from oddfleet.comm.mesh import Mesh, Posted
 from oddfleet.comm.relay import Polled, Relay
+from oddfleet.comm.timeline import Stopwatch
+from oddfleet.spec.devices import backend_of, nccl_islands
 from oddfleet.spec.errors import Error, Retry
 from oddfleet.spec.sites import Sites, sites_by_label
 
@@ -23,17 +27,18 @@ T = TypeVar("T")
 _UNANNOUNCED_BYTES = 48_000
 _LARGE = "\0 a large message follows"
 
-# Two, since a pass's collectives may come before a bucket on one rank and after it on another.
+# Two, since a pass's collectives may come before a bucket on one rank and after it on another. NCCL forbids that, so
+# a pass that runs beside buckets sends only the host's tensors, and one that sends a GPU's has the buckets wait.
 BLOCKING, BACKGROUND = "blocking", "background"
 
 
 class Group:
-    def __init__(self, mesh: Mesh, device: torch.device, backend: str, ranks: Sequence[int] | None = None) -> None:
+    def __init__(self, mesh: Mesh, ranks: Sequence[int] | None = None) -> None:
         self._mesh, self._ranks = mesh, tuple(ranks or range(len(mesh.members)))
         self._audience = mesh.audience(self._ranks)
         self.rank, self.size = self._ranks.index(mesh.rank), len(self._ranks)
         self.members = tuple(mesh.members[rank] for rank in self._ranks)
-        self.device, self.backend = device, backend
+        self.device, self.backend = mesh.device, backend_of(self.members)
         self.timeline = mesh.timeline
         self.span = mesh.timeline.span
         self.sites: Sites = (tuple(range(self.size)),)
@@ -65,27 +70,50 @@ class Group:
     def in_call(self) -> bool:
         return self._mesh.current_call is not None
 
+    @property
+    def uses_nccl(self) -> bool:
+        """Whether any two of its ranks can."""
+        return len(nccl_islands(self.members)) < self.size
+
     def alone(self) -> "Group":
         """A group of this rank only, which retries without troubling the others."""
-        mesh = Mesh(0, [self.members[self.rank]], Lines({}), None, self._mesh.timeout_seconds)
+        mesh = self._mesh.alone(self.device)
         mesh.timeline = self.timeline
-        return Group(mesh, self.device, self.backend)
+        return Group(mesh)
 
     def twin(self) -> "Group":
         """All ranks again, on the CPU and with connections of their own, for another thread. All ask at once."""
-        return Group(self._mesh.twin(), torch.device("cpu"), "gloo")
+        return Group(self._mesh.twin())
+
+    def on_host(self) -> "Group":
+        """The same ranks and lanes, for tensors in the host's memory."""
+        group = copy.copy(self)
+        group.device, group._relays = torch.device("cpu"), {}
+        return group
 
     def among(self, ranks: Iterable[int]) -> "Group":
         """The group of some ranks, this one included. They all ask at once, and no others need to."""
         chosen = [self._ranks[rank] for rank in sorted(ranks)]
         if len(chosen) in (1, self.size):
             return self if len(chosen) == self.size else self.alone()
-        group = Group(self._mesh, self.device, self.backend, chosen)
+        group = Group(self._mesh, chosen)
         site_of = {self._ranks[rank]: site for site in self.sites for rank in site}
         group.sites = sites_by_label([site_of[rank] for rank in chosen])
         group.far = self.far and len(group.sites) > 1
         group.open_lanes({})
         return group
+
+    @contextlib.contextmanager
+    def briefly_among(self, ranks: Iterable[int]) -> Iterator["Group"]:
+        """`among` those ranks, for a while. The lanes that are opened meanwhile are closed again."""
+        before, group = set(self._mesh.routes), self.among(ranks)
+        yield group
+        if group is not self and group.size > 1:
+            self._mesh.close_lanes(group._ranks, self._mesh.routes.keys() - before)
+
+    def close_subgroups(self) -> None:
+        """Give up every group that `among` has made of the whole fleet. All ranks ask at once."""
+        self._mesh.close_lanes(self._ranks, [name for name, route in self._mesh.routes.items() if route.audience])
 
     def name(self, rank: int) -> str:
         """As the user knows it."""
@@ -98,12 +126,20 @@ class Group:
         """More lanes, each among some ranks. All ranks ask for the same ones."""
         self._mesh.open_lanes(self._ranks, self._routes(ranks, on_host))
 
-    def sum_by_sites(self, lane: str) -> None:
-        """From now on, sums on this lane cross the slow links once, if there are any. All ranks ask at once."""
-        if lane not in self._relays and (self.far or 1 < len(self.sites) < self.size):
-            relay = Relay(lane, self.sites, self.rank)
-            if lanes := relay.lanes():
-                self.open_lanes(lanes)
+    def sum_by_sites(self, lane: str, *, on_host: bool = False) -> None:
+        """From now on, sums on this lane cross the slow links once, if there are any. All ranks ask at once.
+
+        Where there are none, but only some ranks can use NCCL, those of each host sum among themselves first.
+        """
+        sites = self.sites
+        if len(sites) == 1 and self.backend != "nccl" and not on_host:
+            island_of = {rank: island for island in nccl_islands(self.members) for rank in island}
+            sites = sites_by_label([(member.host, island_of[rank]) for rank, member in enumerate(self.members)])
+        if lane not in self._relays and (self.far or 1 < len(sites) < self.size):
+            relay = Relay(lane, sites, self.rank)
+            if inside := relay.inside_lanes():
+                self.open_lanes(inside, on_host=on_host)
+                self.open_lanes(relay.lanes_between(), on_host=True)
             self._relays[lane] = relay
 
     def start_sum(self, lane: str, tensor: torch.Tensor) -> Work:
@@ -125,8 +161,12 @@ class Group:
         self._relayed_since = self.failures
 
     def working_seconds(self) -> float:
-        """A clock that stands still while this rank waits for others."""
+        """The host's clock, which stands still while this rank waits for others."""
         return time.monotonic() - self._mesh.waited_seconds
+
+    def stopwatch(self) -> Stopwatch:
+        """For the time that this rank's device works."""
+        return Stopwatch(self.device, lambda: self._mesh.waited_seconds)
 
     def count(self, bytes_sent: int) -> None:
         """Of one message or collective."""
@@ -206,6 +246,8 @@ class Group:
 
     def wait(self, work: Work) -> None:
         """Finish a collective of a lane, or raise with the rank that is at fault."""
+        if isinstance(work, Polled):
+            work.is_awaited = True
         self._mesh.wait(Polled(self._advance_all, work) if self._is_relaying() else work)
 
     def fail(self, error: BaseException) -> None:
@@ -231,6 +273,6 @@ class Group:
 
     def _routes(self, lanes: Mapping[str, Sequence[int]], on_host: bool = False) -> dict[str, Route]:
         return {
-            self._audience + name: Route(tuple(self._ranks[rank] for rank in ranks), on_host)
+            self._audience + name: Route(tuple(self._ranks[rank] for rank in ranks), on_host, self._audience)
             for name, ranks in lanes.items()
         }

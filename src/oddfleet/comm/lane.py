@@ -1,7 +1,12 @@
-"""A lane: one Gloo or NCCL communicator, whose collectives all ranks start in the same order."""
+"""A lane: some ranks' collectives, which all of them start in the same order.
+
+Every lane has a Gloo communicator of its own. Where its ranks' GPUs share an NCCL communicator, tensors on those GPUs
+go over that, and only the host's over Gloo. There, all ranks must bring tensors from the same kind of device.
+"""
 
 import contextlib
-import os
+import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,7 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions
 
-_CONNECT = timedelta(seconds=30)
+from oddfleet import accelerator
+from oddfleet.comm.nccl import Communicator, Launched
+
+CONNECT = timedelta(seconds=30)
+# A receive that times out closes all of a communicator's connections, but only in the transport that Gloo has on Linux.
+_CAN_CANCEL = sys.platform == "linux"
 
 
 class Lane:
@@ -23,85 +33,95 @@ class Lane:
         rank: int,
         size: int,
         address: str,
-        gpu: torch.device | None,
-        timeout_seconds: float,
+        nccl: Communicator | None,
+        timeout: timedelta,
         record: Callable[[str, dist.Work, int], None],
     ) -> None:
-        """Over NCCL if `gpu` is given, else over Gloo. All ranks must be here. `record` hears of each transfer."""
-        self._record = record
-        self.device = gpu or torch.device("cpu")
+        """All ranks must be here. `record` hears of each transfer."""
+        self.nccl = nccl
+        self.device = nccl.device if nccl else accelerator.CPU
+        """Where to make the tensors that it is to carry. Only `all_reduce` and `broadcast` take those of any device."""
+        self._record, self._timeout = record, timeout
         self._neighbour = (rank + 1) % size
-        # Whoever waits keeps the deadline, and names the late rank. This one only has to come later.
-        self._timeout = timedelta(seconds=2 * timeout_seconds) + _CONNECT
         self._unfinished: list[dist.Work] = []
-        self._backend: Any
-        if gpu is not None:
-            # A failure must raise, not end the process; and a first collective must not block to connect.
-            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-            os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
-            nccl = dist.ProcessGroupNCCL.Options()
-            nccl._timeout = self._timeout
-            self._backend = dist.ProcessGroupNCCL(store, rank, size, nccl)
-            self._backend.eager_connect_single_device(gpu)
-        else:
-            gloo: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-            gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-            gloo._timeout = _CONNECT
-            self._backend = dist.ProcessGroupGloo(store, rank, size, gloo)
+        options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+        options._timeout = CONNECT
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
+
+    @property
+    def is_busy(self) -> bool:
+        return not all(work.is_completed() for work in self._unfinished)
+
+    def uses_nccl(self, tensor: Tensor) -> bool:
+        return self.nccl is not None and tensor.device == self.nccl.device
 
     def all_reduce(self, tensor: Tensor) -> dist.Work:
+        if not accelerator.gloo_takes(tensor.device):
+            return _Staged(tensor, self.all_reduce)
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        return self._start("allreduce", real.nbytes, [real], options=dist.AllreduceOptions())
+        return self._start("allreduce", real, [real], options=dist.AllreduceOptions())
 
     def broadcast(self, tensor: Tensor, source: int) -> dist.Work:
+        if not accelerator.gloo_takes(tensor.device):
+            return _Staged(tensor, lambda copy: self.broadcast(copy, source))
         options = dist.BroadcastOptions()
         options.rootRank = source
-        return self._start("broadcast", tensor.nbytes, [tensor], options=options)
+        return self._start("broadcast", tensor, [tensor], options=options)
 
     def all_gather(self, into: list[Tensor], tensor: Tensor) -> dist.Work:
-        return self._start("allgather", tensor.nbytes, [into], [tensor], options=AllgatherOptions())
+        return self._start("allgather", tensor, [into], [tensor], options=AllgatherOptions())
 
     def reduce_scatter(self, into: Tensor, terms: list[Tensor]) -> dist.Work:
         """For NCCL. Gloo's sends as much as an all-reduce, and can't be waited for with a deadline."""
-        return self._start("reduce_scatter", into.nbytes, [into], [terms], options=dist.ReduceScatterOptions())
+        return self._start("reduce_scatter", into, [into], [terms], options=dist.ReduceScatterOptions())
 
     def all_to_all(self, into: Tensor, sent: Tensor, into_sizes: Sequence[int], sent_sizes: Sequence[int]) -> dist.Work:
-        options = dist.AllToAllOptions()
-        return self._start("alltoall_base", sent.nbytes, into, sent, into_sizes, sent_sizes, options=options)
+        return self._start("alltoall_base", sent, into, sent, into_sizes, sent_sizes, options=dist.AllToAllOptions())
 
-    def has_started(self, work: dist.Work) -> bool:
-        """Of one that is not finished."""
-        return any(work is each for each in self._unfinished)
+    def abort(self) -> bool:
+        """Fail what Gloo has under way, so that no thread stays blocked or writes to a buffer later.
 
-    def _start(self, collective: str, size_bytes: int, *arguments: object, options: Any) -> dist.Work:
-        options.timeout = self._timeout
-        work: dist.Work = getattr(self._backend, collective)(*arguments, options)
-        self._record(collective.removesuffix("_base"), work, size_bytes)
-        self._unfinished = [earlier for earlier in self._unfinished if not earlier.is_completed()] + [work]
-        return work
-
-    def abort(self) -> None:
-        """Fail everything that is under way, so that no thread stays blocked or writes to a buffer later."""
-        if self.device.type == "cuda":
-            self._backend.abort()
-            return
-        # Gloo's abort() does nothing, but a receive that times out closes all of a communicator's connections.
-        with contextlib.suppress(RuntimeError):
-            self._backend.recv([torch.empty(1)], self._neighbour, 0).wait(timedelta(milliseconds=1))
+        Returns whether that was possible. NCCL's communicator is for its owner to abort.
+        """
+        if _CAN_CANCEL:  # Gloo's own abort() does nothing.
+            with contextlib.suppress(RuntimeError):
+                self._gloo.recv([torch.empty(1, device="cpu")], self._neighbour, 0).wait(timedelta(milliseconds=1))
+        elif self.is_busy:
+            # Never freed, since Gloo's destructor would wait for the transfer, even while the process exits.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
+            return False
+        return True
 
     def close(self) -> None:
-        if all(work.is_completed() for work in self._unfinished):
-            self._backend.shutdown()
-        else:
+        if self.is_busy:
             self.abort()
+        else:
+            self._gloo.shutdown()
+
+    def _start(self, collective: str, own: Tensor, *arguments: object, options: Any) -> dist.Work:
+        """`own` is what this rank brings."""
+        options.timeout = self._timeout
+        backend = self.nccl.backend if self.nccl and self.uses_nccl(own) else self._gloo
+        work: dist.Work = getattr(backend, collective)(*arguments, options)
+        self._record(collective.removesuffix("_base"), work, own.nbytes)
+        self._unfinished = [earlier for earlier in self._unfinished if not earlier.is_completed()] + [work]
+        return work if backend is self._gloo else Launched(work)
 
 
-def abort_lanes(lanes: Sequence[Lane]) -> None:
-    with contextlib.ExitStack() as together:
-        # One after the other, NCCL's aborts can wait for each other.
-        if any(lane.device.type == "cuda" for lane in lanes):
-            nccl: Any = dist.ProcessGroupNCCL
-            nccl._group_start()
-            together.callback(nccl._group_end)
-        for lane in lanes:
-            lane.abort()
+class _Staged(dist.Work):
+    """A collective in place, on the host's copy of a tensor. Waiting for it copies the result back."""
+
+    def __init__(self, tensor: Tensor, start: Callable[[Tensor], dist.Work]) -> None:
+        super().__init__()
+        copy = tensor.cpu()
+        self._work, self._copies = start(copy), [(tensor, copy)]
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._work.wait() if timeout is None else self._work.wait(timeout)
+        while self._copies:
+            Tensor.copy_(*self._copies.pop())
+        return True

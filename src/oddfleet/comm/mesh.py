@@ -12,16 +12,19 @@ import time
 import traceback
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from torch.distributed import Work
+import torch
+from torch.distributed import HashStore, Work
 
-from oddfleet.comm.lane import Lane, abort_lanes
-from oddfleet.comm.lines import OPEN_PORTS, Door, Line, Lines, Message, NoLine, open_lines
+from oddfleet import accelerator
+from oddfleet.comm.lanes import Lanes, NoNCCL, Route
+from oddfleet.comm.lines import Door, Line, Lines, Message, NoLine, open_lines
 from oddfleet.comm.timeline import Timeline
+from oddfleet.spec.devices import Member
 from oddfleet.spec.errors import Error, PeerError, Retry
 
 T = TypeVar("T")
@@ -31,22 +34,6 @@ _ADVANCE_SECONDS = 0.001
 _ANSWER_SECONDS = 1  # A rank that is waiting answers a notice within this time. One that doesn't is the one at fault.
 _NEWS_SECONDS = 5  # How long the reason for a broken transfer may take to arrive.
 _LAST_TENSOR_SECONDS = 8  # A rank may leave once its own part is done, while its last tensor is still on the way.
-
-
-class Member(NamedTuple):
-    host: str
-    device: str
-    gpu_id: str
-    backend: str
-    address: str = ""
-
-
-class Route(NamedTuple):
-    """Who is on a lane."""
-
-    ranks: tuple[int, ...]
-    on_host: bool = False
-    """Over Gloo, even between GPUs."""
 
 
 @dataclass
@@ -63,26 +50,29 @@ class Mesh:
         self,
         rank: int,
         members: Sequence[Member],
+        device: torch.device,
         lines: Lines,
-        open_lane: Callable[[str, Route, Timeline], Lane] | None,
+        lanes: Lanes,
         timeout_seconds: float,
     ) -> None:
         self.rank, self.members, self.lines, self.timeout_seconds = rank, tuple(members), lines, timeout_seconds
+        self.device, self.lanes = device, lanes
         self.bytes_sent = self.messages_sent = 0
         self.waited_seconds = 0.0
+        """For which the device had nothing to do, since this rank waited for others."""
         self.failures = 0
         """Each one ends all transfers that were under way."""
         self.timeline = Timeline()
-        self.lanes: dict[str, Lane] = {}
         self.routes: dict[str, Route] = {}
         """Of the lanes that are opened at the first call, and again after a failure."""
         self.current_call: str | None = None
         self.skipped: set[tuple[str, str]] = set()
         self.meanwhile: Callable[[], None] | None = None
-        self._open_lane = open_lane
         self._everyone = tuple(range(len(members)))
         self._posted: defaultdict[str, deque[Posted]] = defaultdict(deque)
         self._aborted = False
+        self._is_stuck = False
+        """Whether a transfer has outlived an abort."""
         self.close = weakref.finalize(self, _release, lines, self.lanes, os.getpid())
 
     def name(self, rank: int) -> str:
@@ -90,23 +80,25 @@ class Mesh:
 
     def twin(self) -> "Mesh":
         """Another mesh of the same ranks, whose lanes are all on the host. It acts and fails apart from this one."""
-        if (open_lane := self._open_lane) is None:
-            return Mesh(self.rank, self.members, Lines({}), None, self.timeout_seconds)
+        if len(self.members) == 1:
+            return self.alone(accelerator.CPU)
         doors: list[Door] = []
 
         def meet(door: Door) -> list[Door]:
             doors.extend(Door(*entry) for entry in self._exchange(self._everyone, "more lines", door))
             return doors
 
-        def open_on_host(name: str, route: Route, timeline: Timeline) -> Lane:
-            return open_lane(f"{doors[0].token}/{name}", Route(route.ranks, on_host=True), timeline)
-
         try:
             lines = open_lines(self.rank, self.members[self.rank].address, meet)
         except NoLine as error:
             caller, listener = map(self.name, error.args[:2])
             self._explain(f"Rank {caller} could not open another line to rank {listener}.", _NEWS_SECONDS)
-        return Mesh(self.rank, self.members, lines, open_on_host, self.timeout_seconds)
+        return Mesh(
+            self.rank, self.members, accelerator.CPU, lines, self.lanes.on_host(doors[0].token), self.timeout_seconds
+        )
+
+    def alone(self, device: torch.device) -> "Mesh":
+        return lone_mesh(self.members[self.rank], device, self.timeout_seconds)
 
     def audience(self, ranks: Sequence[int]) -> str:
         """What tells the messages and lanes of some ranks from those of others."""
@@ -115,7 +107,7 @@ class Mesh:
     def open_lanes(self, ranks: tuple[int, ...], routes: Mapping[str, Route]) -> None:
         """All of `ranks` ask for the same ones."""
         self.routes |= routes
-        if self._open_lane is None:
+        if len(self.members) == 1:
             return
         known = self._exchange(ranks, "opening lanes", [name for name in self.routes if name not in self.lanes])
         for name, route in list(self.routes.items()):
@@ -125,11 +117,24 @@ class Mesh:
                 del self.routes[name]  # A failure came before all its ranks had asked for it.
                 continue
             try:
-                self.lanes[name] = self._open_lane(f"{name}/{self.failures}", route, self.timeline)
+                self.lanes.open(name, route, self.failures, self.timeline, self.glance)
+            except NoNCCL as error:
+                self._explain(
+                    f"NCCL could not connect the GPUs of ranks {' and '.join(map(self.name, route.ranks))}: {error}. "
+                    "NCCL_DEBUG=INFO shows why. To do without it, use --backend gloo, or ODDFLEET_BACKEND=gloo.",
+                    _NEWS_SECONDS,
+                )
             except RuntimeError as error:
-                self._explain(f"The lanes could not be opened: {error}. {OPEN_PORTS}", _NEWS_SECONDS)
+                self._explain(f"The lanes could not be opened: {error}", _NEWS_SECONDS)
         # Or a rank that fails next would tear down a lane that another is still opening.
         self._exchange(ranks, "the opened lanes", None)
+
+    def close_lanes(self, ranks: tuple[int, ...], names: Collection[str]) -> None:
+        """For good. All of `ranks` do so, which include every rank of these lanes."""
+        self._exchange(ranks, "closing lanes", None)  # Then nobody still waits for a tensor on them.
+        for name in names:
+            del self.routes[name]
+        self.lanes.close(names)
 
     @contextlib.contextmanager
     def call(self, name: str) -> Iterator[None]:
@@ -159,6 +164,12 @@ class Mesh:
             self._raise_known_cause(retries=False)
             recover(reasons | {notice["retry"] for notice in self._notices().values() if "retry" in notice})
             self._resume()
+            if self._is_stuck:
+                raise Error(
+                    f"A pass has to be repeated (for {', '.join(reasons)}), but Gloo on this system can't cancel the "
+                    "transfers that are under way, as it can on Linux. If memory ran out, set a smaller "
+                    "microbatch_size, and start again."
+                )
 
     def post(self, ranks: tuple[int, ...], topic: str, value: Any, body: bytes) -> Posted:
         audience = self.audience(ranks)
@@ -196,10 +207,10 @@ class Mesh:
         self._check_unanswered()
 
     def wait(self, work: Work) -> None:
-        start = time.monotonic()
-        while not _finished(work, self._is_nccl(work)):
-            self.glance(start)
-            self._check_deadline(start)
+        start = accelerator.mark(self.device)
+        while not _finished(work):
+            self.glance(start.on_host)
+            self._check_deadline(start.on_host)
         try:
             work.wait()
         except RuntimeError as error:
@@ -212,9 +223,6 @@ class Mesh:
         else:
             cause = str(error) if isinstance(error, Error) else traceback.format_exception_only(error)[0].strip()
             self._abort(cause=f"failed in {self.current_call}: {cause}" if self.current_call else f"failed: {cause}")
-
-    def _is_nccl(self, work: Work) -> bool:
-        return any(lane.device.type == "cuda" and lane.has_started(work) for lane in self.lanes.values())
 
     def _exchange(self, ranks: tuple[int, ...], topic: str, value: Any) -> list[Any]:
         return [message.head["value"] for message in self.collect(self.post(ranks, topic, value, b""))]
@@ -238,26 +246,29 @@ class Mesh:
         self.failures += 1
         self._posted.clear()
         self.lines.post(Message(notice))
-        abort_lanes(list(self.lanes.values()))
-        self.lanes.clear()
+        self._is_stuck |= not self.lanes.abort()
 
     def _await(self, ranks: Sequence[int], ready: Callable[[Line], bool]) -> None:
-        start, lines = time.monotonic(), [self.lines.peers[rank] for rank in ranks if rank != self.rank]
+        start, lines = accelerator.mark(self.device), [self.lines.peers[rank] for rank in ranks if rank != self.rank]
         while pending := [line for line in lines if not ready(line)]:
             if any(_has_left(line) or _notice(line) is not None for line in pending):
                 self._explain("Another rank gave up.", _NEWS_SECONDS)
             if not self._aborted:
                 self._check_unanswered()
-            self._check_deadline(start)
+            self._check_deadline(start.on_host)
             if self.meanwhile:
                 self.meanwhile()
             self.lines.pump(_ADVANCE_SECONDS if self.meanwhile else _GLANCE_SECONDS)
         self._waited(start)
 
-    def _waited(self, start: float) -> None:
-        end = time.monotonic()
-        self.waited_seconds += end - start
-        self.timeline.waited(start, end)
+    def _waited(self, start: accelerator.Moment) -> None:
+        """The host runs ahead of a GPU. Until that has done what was queued before the wait, the rank still works."""
+        with contextlib.suppress(RuntimeError):  # After an error on the GPU, which this must not replace.
+            if start.is_past():
+                end = accelerator.mark(self.device)
+                seconds = end.seconds_since(start)
+                self.waited_seconds += seconds
+                self.timeline.waited(max(start.on_host, end.on_host - seconds), end.on_host)
 
     def _check_deadline(self, start: float) -> None:
         if time.monotonic() - start > self.timeout_seconds:
@@ -326,6 +337,13 @@ class Mesh:
         raise PeerError(f"The ranks lost each other in {self.current_call}. {' '.join(symptoms)}") from None
 
 
+def lone_mesh(member: Member, device: torch.device, timeout_seconds: float) -> Mesh:
+    """Of one rank, which never opens a lane."""
+    return Mesh(
+        0, [member], device, Lines({}), Lanes(HashStore(), 0, [member], device, timeout_seconds), timeout_seconds
+    )
+
+
 def _heads(line: Line) -> Iterator[dict[str, Any]]:
     """Of the messages before any notice."""
     for message in line.messages:
@@ -354,19 +372,16 @@ def _has_left(line: Line) -> bool:
     return line.lost_at is not None or line.farewell is not None
 
 
-def _finished(work: Work, nccl: bool) -> bool:
+def _finished(work: Work) -> bool:
     """Wait for a moment at most."""
-    if nccl:  # Its wait with a timeout would abort the communicator.
-        time.sleep(0)
-    elif not work.is_completed():
+    if not work.is_completed():
         with contextlib.suppress(RuntimeError):
             work.wait(timedelta(seconds=_GLANCE_SECONDS))
     return work.is_completed()
 
 
-def _release(lines: Lines, lanes: dict[str, Lane], owner: int) -> None:
+def _release(lines: Lines, lanes: Lanes, owner: int) -> None:
     if os.getpid() != owner:  # A forked data worker shares the sockets, and must not speak on them.
         return
     lines.close()
-    while lanes:
-        lanes.popitem()[1].close()
+    lanes.close(lanes.keys())

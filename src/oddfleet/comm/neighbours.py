@@ -1,4 +1,7 @@
-"""Swapping tensors with a rank's neighbours in a graph. Each edge has a lane, so that no one else takes part."""
+"""Swapping tensors with a rank's neighbours in a graph. Each edge has a lane, so that no one else takes part.
+
+The lanes are Gloo's, since an NCCL communicator for each edge would take much of a GPU's memory.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oddfleet.comm.group import Group
-from oddfleet.comm.raw import join_bytes, split_bytes
+from oddfleet.comm.raw import join_bytes, split_beside
 from oddfleet.spec.topology import Topology
 
 
@@ -16,7 +19,7 @@ class Neighbours:
         self.weights = topology.weights(group.rank)
         """Of the edge to each neighbour."""
         self._group = group
-        group.open_lanes({_lane(*edge): edge for edge in topology.edges})
+        group.open_lanes({_lane(*edge): edge for edge in topology.edges}, on_host=True)
 
     def swap(self, sent: Mapping[int, Sequence[Tensor]]) -> dict[int, list[Tensor]]:
         """Send each neighbour its tensors in one message, and get as many like them back."""
@@ -29,7 +32,7 @@ class Neighbours:
             transfers.append((peer, theirs, lane.all_to_all(theirs, mine, sizes, sizes)))
         for _, _, work in transfers:
             self._group.wait(work)
-        return {peer: split_bytes(theirs.to(self._group.device), sent[peer]) for peer, theirs, _ in transfers}
+        return {peer: split_beside(theirs, sent[peer]) for peer, theirs, _ in transfers}
 
     def share(self, tensors: Sequence[Tensor]) -> dict[int, list[Tensor]]:
         """`swap` the same tensors with all."""

@@ -19,7 +19,7 @@ def host_bytes(tensor: Tensor) -> memoryview:
 
 def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     if not data:
-        return torch.empty(shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(bytearray(data), dtype=dtype).view(shape)
 
 
@@ -32,6 +32,13 @@ def split_bytes(message: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     order = _widest_first(like)
     parts = dict(zip(order, message.split([like[index].nbytes for index in order]), strict=True))
     return [parts[index].view(tensor.dtype).view(tensor.shape) for index, tensor in enumerate(like)]
+
+
+def split_beside(message: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """`split_bytes`, with each part on the device of the tensor that it is like."""
+    devices = {tensor.device for tensor in like}
+    parts = split_bytes(message.to(like[0].device) if len(devices) == 1 else message, like)
+    return [part.to(tensor.device) for part, tensor in zip(parts, like, strict=True)]
 
 
 def _widest_first(tensors: Sequence[Tensor]) -> list[int]:

@@ -2,6 +2,9 @@
 
 Each leg has a lane, on which sums start in the order in which they were asked for. No thread passes a sum from one
 leg to the next: whoever asks after any of them does, and so does a group while it waits.
+
+NCCL needs one order on all ranks, which no leg has that starts when an earlier one happens to end. So the leg between
+sites goes over Gloo, and a last leg over NCCL starts only when the sum is waited for. Sums are waited for in order.
 """
 
 import functools
@@ -14,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
+from oddfleet import accelerator
 from oddfleet.comm.lane import Lane
 from oddfleet.comm.raw import as_bytes
 from oddfleet.spec.sites import Sites
@@ -30,6 +34,7 @@ class Polled(Work):
         self.work = work
         """Once this is done, all is."""
         self.error: RuntimeError | None = None
+        self.is_awaited = False
         self._advance = advance
 
     def is_completed(self) -> bool:
@@ -45,6 +50,20 @@ class Polled(Work):
         if self.error is not None:
             raise self.error
         return self.work is not None and self.work.wait()
+
+
+class _Awaited(Work):
+    """A leg that does nothing, and ends when the sum is waited for."""
+
+    def __init__(self, result: Polled) -> None:
+        super().__init__()
+        self._result = result
+
+    def is_completed(self) -> bool:
+        return self._result.is_awaited
+
+    def wait(self, timeout: timedelta = timedelta.max) -> bool:
+        return True
 
 
 class _Sum:
@@ -67,12 +86,12 @@ class Relay:
     def is_busy(self) -> bool:
         return bool(self._open)
 
-    def lanes(self) -> Mapping[str, Sequence[int]]:
-        """Those that all ranks must open first. Sums with one leg start at once, and so can share the group's lane."""
-        if self._has_one_leg:
-            return {}
-        inside = {self._inside(leg, site): site for site in self._sites if len(site) > 1 for leg in ("in", "back in")}
-        return inside | {self._between(): [site[0] for site in self._sites]}
+    def inside_lanes(self) -> Mapping[str, Sequence[int]]:
+        """All ranks must open them first. If there are none, sums have one leg, and share the group's own lane."""
+        return {self._inside(leg, site): site for site in self._sites if len(site) > 1 for leg in ("in", "back in")}
+
+    def lanes_between(self) -> Mapping[str, Sequence[int]]:
+        return {self._between(): [site[0] for site in self._sites]}
 
     def bytes_sent(self, size_bytes: int) -> int:
         """By this rank, in a sum of that size."""
@@ -82,7 +101,7 @@ class Relay:
         return inside + (between + size_bytes * (ranks - 1) if self._leads else 0)
 
     def start(self, tensor: Tensor, lane: Callable[[str], Lane], result: Polled) -> None:
-        self._open.append(_Sum(self._legs(tensor.view(-1), lane), result))
+        self._open.append(_Sum(self._legs(tensor.view(-1), lane, result), result))
 
     def advance(self) -> None:
         """Go on as far as is possible without waiting."""
@@ -106,7 +125,7 @@ class Relay:
         while self._open:
             self._open.pop().result.error = error
 
-    def _legs(self, flat: Tensor, lane: Callable[[str], Lane]) -> Iterator[Work]:
+    def _legs(self, flat: Tensor, lane: Callable[[str], Lane], result: Polled) -> Iterator[Work]:
         if len(self._site) > 1:
             yield lane(self._inside("in", self._site)).all_reduce(flat)
         if self._leads and self._is_direct(flat.nbytes):
@@ -114,11 +133,14 @@ class Relay:
         elif self._leads:
             yield lane(self._between()).all_reduce(flat)
         if len(self._site) > 1:
-            yield lane(self._inside("back in", self._site)).broadcast(as_bytes(flat), 0)
+            back = lane(self._inside("back in", self._site))
+            if back.uses_nccl(flat):
+                yield _Awaited(result)
+            yield back.broadcast(as_bytes(flat), 0)
 
     def _swap(self, flat: Tensor, lane: Lane) -> Iterator[Work]:
         """One hop, where an all-reduce takes two or more. All sites add in the same order, and get the same bits."""
-        mine, others = flat.to(lane.device), len(self._sites) - 1
+        mine, others = flat if accelerator.gloo_takes(flat.device) else flat.cpu(), len(self._sites) - 1
         theirs = mine.new_empty(others, len(mine))
         sizes = [mine.nbytes * (number != self._number) for number in range(len(self._sites))]
         yield lane.all_to_all(as_bytes(theirs), as_bytes(mine.expand(others, -1)), sizes, sizes)

@@ -1,41 +1,34 @@
 """Turns `--ranks`, `--devices` and `--backend` into one device for each rank of this machine."""
 
-import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
 
+from oddfleet.spec.devices import BACKENDS, device_named
 from oddfleet.spec.errors import Error
 
-BACKENDS = ("gloo", "nccl")
 _DEFAULT_CPU_RANKS = 2
-
-
-def count_gpus() -> int:
-    import torch
-
-    return torch.cuda.device_count()
 
 
 def choose_devices(
     ranks: int | None = None,
     devices: str | None = None,
     backend: str | None = None,
-    gpus: Callable[[], int] = count_gpus,
     cpu_ranks: int = _DEFAULT_CPU_RANKS,
 ) -> list[str]:
-    """By default every GPU, or `cpu_ranks`. With `ranks` alone, the GPUs come first and CPU ranks make up the rest.
-
-    `gpus` is called only if it matters, since it takes seconds.
-    """
+    """By default every GPU, or `cpu_ranks`. With `ranks` alone, the GPUs come first and CPU ranks make up the rest."""
     check_backend(backend)
     check_ranks(ranks)
     if devices is None:
-        count = gpus()
-        chosen = [f"cuda:{rank}" if rank < count else "cpu" for rank in range(ranks or count or cpu_ranks)]
+        gpus = _default_gpus()
+        count = ranks or len(gpus) or cpu_ranks
+        chosen = [*gpus, *["cpu"] * count][:count]
     else:
-        chosen = [_parse_device(name) for name in devices.split(",")]
+        chosen = [device_named(name, "--devices") for name in devices.split(",")]
         if ranks not in (None, len(chosen)):
             raise Error(f"--ranks is {ranks}, but --devices names {len(chosen)}. Name one a rank, or omit --ranks.")
-        _check_present([name for name in chosen if name != "cpu"], gpus)
+        for name in chosen:
+            if name != "cpu":  # Asking imports torch, which takes seconds.
+                _check_usable(name)
     if backend == "nccl":
         _check_nccl(chosen)
     return chosen
@@ -57,28 +50,26 @@ def rank_variables(device: str | None, backend: str | None) -> dict[str, str]:
     return {name: value for name, value in variables.items() if value is not None}
 
 
-def _parse_device(text: str) -> str:
-    name = text.strip().lower()
-    if name == "cpu":
-        return name
-    if match := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", name):
-        return f"cuda:{int(match[1] or 0)}"
-    raise Error(f"{text!r} in --devices is not a device. Name cpu or cuda:N for each rank, as in cuda:0,cuda:1,cpu.")
+def _default_gpus() -> list[str]:
+    from oddfleet import accelerator
+
+    for name, problem in accelerator.visible_gpus().items():
+        if problem:
+            print(f"oddfleet leaves {name} out: {problem}", file=sys.stderr)
+    return accelerator.usable_gpus()
 
 
-def _check_present(names: Sequence[str], gpus: Callable[[], int]) -> None:
-    present = [f"cuda:{index}" for index in range(gpus())] if names else []
-    for name in names:
-        if name not in present:
-            raise Error(
-                f"--devices names {name}, but torch sees {', '.join(present) or 'no GPU'} here. "
-                "Name another device, or check the driver, torch's build and CUDA_VISIBLE_DEVICES."
-            )
+def _check_usable(name: str) -> None:
+    from oddfleet import accelerator
+
+    if problem := accelerator.problem_with(name):
+        raise Error(f"--devices names {name}, but {problem}")
 
 
 def _check_nccl(devices: Sequence[str]) -> None:
-    if "cpu" in devices:
-        raise Error(f"nccl needs a GPU for every rank, but rank {devices.index('cpu')} has none. Use --backend gloo.")
+    for rank, name in enumerate(devices):
+        if not name.startswith("cuda"):
+            raise Error(f"nccl needs a CUDA GPU for every rank, but rank {rank} has none. Use --backend gloo.")
     for name in devices:
         if devices.count(name) > 1:
             raise Error(f"nccl can't put two ranks on {name}. Name each GPU once, or use --backend gloo.")

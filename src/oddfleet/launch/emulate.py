@@ -15,13 +15,13 @@ from pathlib import Path
 
 from oddfleet.launch.bootstrap import python_command
 from oddfleet.launch.devices import rank_variables
-from oddfleet.launch.local import usable_cores
 from oddfleet.launch.network import MAX_HOSTS, build_sites
 from oddfleet.launch.store import LoopbackStore
 from oddfleet.launch.supervise import Outcome, Rank, supervise
 from oddfleet.launch.warden import start_warden
 from oddfleet.launch.wiring import Wiring, read_wiring
 from oddfleet.spec.errors import Error
+from oddfleet.spec.limits import usable_cores
 from oddfleet.spec.sites import SITE_VARIABLE
 
 _WEIGHT_PER_NICE = 1.25  # Linux gives a process this much more of a contended core for each step of nice less.

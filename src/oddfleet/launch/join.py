@@ -20,13 +20,13 @@ from oddfleet.launch.failure import Failure
 from oddfleet.launch.forks import Forks
 from oddfleet.launch.gate import CALL_SECONDS, Gate, Tunnel, forward
 from oddfleet.launch.interfaces import check_address, interface_variables, own_interfaces, shared_address
-from oddfleet.launch.local import usable_cores
 from oddfleet.launch.machine import Machine
 from oddfleet.launch.rounds import Limits, Referee, Report, Round, Verdict, name_run
 from oddfleet.launch.secret import Secret
 from oddfleet.launch.store import store_variables
 from oddfleet.launch.supervise import Interruption, Outcome, announce, catching_signals
 from oddfleet.spec.errors import Error, PeerError
+from oddfleet.spec.limits import core_count
 from oddfleet.spec.version import __version__
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def run_joined(
         rendezvous = Rendezvous(where, limits, terms, access.secret, access.aliases)
         interfaces = [] if rendezvous.route else own_interfaces(trusted)
         me = _Member(socket.gethostname(), devices, rendezvous.is_host, rendezvous.route, interfaces)
-        machine = Machine(forks, program, len(usable_cores()), backend)
+        machine = Machine(forks, program, core_count(), backend)
         forks.reap()  # Waits for its imports, during which this machine would seem lost.
         with contextlib.closing(rendezvous), catching_signals() as interruption:
             agent = _Agent(rendezvous, machine, limits, trusted, me, interruption)

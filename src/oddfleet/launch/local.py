@@ -1,7 +1,6 @@
 """Runs a Python script or module as the ranks of this machine."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 
 from oddfleet.launch.bootstrap import python_command
@@ -9,6 +8,7 @@ from oddfleet.launch.devices import rank_variables
 from oddfleet.launch.store import LoopbackStore
 from oddfleet.launch.supervise import Outcome, Rank, supervise
 from oddfleet.launch.warden import start_warden
+from oddfleet.spec.limits import core_count
 
 
 def run_local(
@@ -20,17 +20,11 @@ def run_local(
     printed but returned. No process is left when this returns.
     """
     ranks = []
-    for device, threads in zip(devices, share_cores(devices, len(usable_cores())), strict=True):
+    for device, threads in zip(devices, share_cores(devices, core_count()), strict=True):
         variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
         ranks.append(Rank(python_command(program), {**variables, **rank_variables(device, backend), **(env or {})}))
     with LoopbackStore() as store, start_warden() as warden:
         return supervise(ranks, warden, store)
-
-
-def usable_cores() -> list[int]:
-    if sys.platform == "linux":
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def share_cores(devices: Sequence[str], cores: int) -> list[int]:

@@ -1,23 +1,38 @@
 """The option `activations`, which trades time for memory in any layout.
 
-With `recompute`, a unit keeps only its inputs, and runs again in backward. With `offload`, those wait on the CPU.
+With `recompute`, a unit keeps only its inputs, and runs again in backward. With `offload`, those wait on the CPU,
+but for weights, which stay on the device anyway.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from oddfleet.accelerator import CPU, copies_in_background
 from oddfleet.layouts.units import repeated_blocks
 from oddfleet.pieces.buffers import Slot, Snapshot, buffer_slots
 from oddfleet.rows.modes import with_forwards
 from oddfleet.spec.options import Activations
 
 T = TypeVar("T")
+
+_resident: ContextVar[frozenset[int]] = ContextVar("resident", default=frozenset())
+
+
+@contextlib.contextmanager
+def resident(weights: Iterable[Tensor]) -> Iterator[None]:
+    """For layouts that pass weights to their units as inputs. Neither these nor their views are offloaded."""
+    token = _resident.set(frozenset(weight.untyped_storage().data_ptr() for weight in weights))
+    try:
+        yield
+    finally:
+        _resident.reset(token)
 
 
 def run_unit(activations: Activations, buffers: Collection[Slot], unit: Callable[..., T], *inputs: Any) -> T:
@@ -26,8 +41,8 @@ def run_unit(activations: Activations, buffers: Collection[Slot], unit: Callable
         return unit(*inputs)
     before = Snapshot(buffers)
     with contextlib.ExitStack() as stack:
-        if activations == "offload" and torch.cuda.is_initialized():
-            stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=True))
+        if activations == "offload":
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host))
         contexts = (contextlib.nullcontext(), _Rewound(before, buffers))
         result: T = checkpoint(unit, *inputs, use_reentrant=False, context_fn=lambda: contexts)
     return result
@@ -54,6 +69,18 @@ def _forward(activations: Activations, slots: list[Slot], forward: Callable[...,
     given = [None if type(x).__module__ == "transformers.cache_utils" else x for x in (*args, *kwargs.values())]
     names, args = list(kwargs), (None,) * len(args)
     return run_unit(activations, slots, unit, *given)
+
+
+def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    stays = tensor.device == CPU or tensor.is_sparse or isinstance(tensor, nn.Parameter)
+    if stays or tensor.untyped_storage().data_ptr() in _resident.get():
+        return tensor.detach(), tensor.device
+    return tensor.detach().to(CPU, non_blocking=copies_in_background(tensor.device)), tensor.device
+
+
+def _from_host(packed: tuple[Tensor, torch.device]) -> Tensor:
+    tensor, device = packed
+    return tensor.to(device, non_blocking=copies_in_background(device))
 
 
 class _Rewound(contextlib.AbstractContextManager[None]):

@@ -109,6 +109,8 @@ class Layout(Protocol):
     """Whether it runs a graph of the loss, and so may raise `NoGraph`."""
     data_parallel: bool = True
     """Whether ranks of one replica that hold the same piece are replicas of it. If not, they hold parts of a sum."""
+    offloaded: bool = False
+    """Whether its pieces are in the host's memory, whatever the rank's device."""
     already_summed: Collection[str] = ()
     """The parameters of which those ranks each compute the whole sum."""
 

@@ -6,7 +6,7 @@ import torch
 
 from oddfleet.comm.collectives import summed
 from oddfleet.comm.group import Group
-from oddfleet.pieces.buffers import Slot, Snapshot, in_float64
+from oddfleet.pieces.buffers import Slot, Snapshot, in_float64, write_rounded
 from oddfleet.spec.tally import Tally
 
 
@@ -23,11 +23,10 @@ class Statistics:
         names = sorted({name for tally in tallies for name in tally.changed_buffers})
         if not names or peers.size == 1:
             return
-        changes = torch.cat([(self._buffers[name] - self._old[name]).flatten() for name in names])
+        changes = torch.cat([(in_float64(self._buffers[name]) - self._old[name]).flatten() for name in names])
         total = summed(peers, "BatchNorm's statistics", changes * weight)
         for name, change in zip(names, total.split([self._old[name].numel() for name in names]), strict=True):
-            buffer, new = self._buffers[name], self._old[name] + change.view_as(self._old[name])
-            buffer.detach().copy_(new if buffer.is_floating_point() else new.round())
+            write_rounded(self._buffers[name], self._old[name] + change.view_as(self._old[name]))
 
     def roll_back(self) -> None:
         self._before.restore()

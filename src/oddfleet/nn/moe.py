@@ -10,6 +10,7 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
+from oddfleet.accelerator import widest_float
 from oddfleet.comm.collectives import all_gather
 from oddfleet.nn.expert_list import ExpertList
 from oddfleet.rows.modes import uncompiled
@@ -91,7 +92,7 @@ class MoE(nn.Module):
         z = (logits.logsumexp(1, keepdim=True).square() * live).sum(0)
         sums = [chosen.sum((0, 1)), (probabilities * live).sum(0), z, taken.sum()[None]]
         self._record(
-            torch.cat([each.to(sum_dtype(x.device)) for each in sums]), wanted=self.training and logits.requires_grad
+            torch.cat([each.to(widest_float(x.device)) for each in sums]), wanted=self.training and logits.requires_grad
         )
         out: Tensor = self.experts(tokens, choices.where(taken, experts), weights)
         return out.reshape(*x.shape[:-1], out.shape[-1])
@@ -108,11 +109,6 @@ class MoE(nn.Module):
             )
 
 
-def sum_dtype(device: torch.device) -> torch.dtype:
-    """For sums over a batch's tokens. Apple's GPUs have no float64."""
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
 def _within(chosen: Tensor, capacity: float) -> Tensor:
     """Which choices [tokens, k] find room. All first choices of the global batch queue before the second ones."""
     counts = total = chosen.sum(0)  # [k, experts]
@@ -124,5 +120,5 @@ def _within(chosen: Tensor, capacity: float) -> Tensor:
         if shared.stand_in:
             return torch.zeros_like(chosen[:, :, 0])
     places = chosen.cumsum(0) - 1 + before + total.cumsum(0) - total
-    room = capacity * total.sum().to(sum_dtype(total.device)) / chosen.shape[2]
+    room = capacity * total.sum().to(widest_float(total.device)) / chosen.shape[2]
     return (chosen & (places < room * (1 - 1e-12))).any(2)  # Or 1.1 · 10 would round up to 12.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oddfleet.nn.moe import sum_dtype
+from oddfleet.accelerator import widest_float
 from oddfleet.nn.routing import over_ranks
 from oddfleet.rows.modes import uncompiled
 from oddfleet.rows.sharing import sharing
@@ -63,7 +63,7 @@ def _sums(layers: tuple[Tensor, ...], k: int, mask: Tensor | None) -> Tensor:
     for logits in layers:
         probabilities = logits.softmax(-1)
         chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(k, -1).indices, 1)
-        terms = torch.cat([chosen, probabilities, torch.ones_like(chosen[:, :1])], 1).to(sum_dtype(logits.device))
+        terms = torch.cat([chosen, probabilities, torch.ones_like(chosen[:, :1])], 1).to(widest_float(logits.device))
         sums.append((terms if mask is None else terms * mask.reshape(-1, 1).to(terms)).sum(0))
     return torch.stack(sums).sum(0)
 

@@ -13,9 +13,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from oddfleet.accelerator import float64_device, widest_float
 from oddfleet.comm.collectives import DifferentiableSum
 from oddfleet.nn.fused import fused_count, is_fused
-from oddfleet.nn.moe import MoE, sum_dtype
+from oddfleet.nn.moe import MoE
 from oddfleet.rows.sharing import sharing
 from oddfleet.spec.errors import Error
 
@@ -97,7 +98,7 @@ class Routing:
         for name, layer in self._layers.items():
             size = 2 * len(layer.experts) + 2 if isinstance(layer, MoE) else fused_count(layer)
             device = next(layer.parameters()).device
-            zeros = torch.zeros(size, dtype=sum_dtype(device), device=device)
+            zeros = torch.zeros(size, dtype=widest_float(device), device=device)
             sums.append(sum(self._records[name], zeros))
         totals = over_ranks("a router's balance loss", torch.cat(sums))
         return dict(zip(self._layers, totals.split([len(each) for each in sums]), strict=True))
@@ -119,7 +120,9 @@ def over_ranks(topic: str, sums: Tensor) -> Tensor:
     own = sums * (not shared.stand_in)
     if torch.is_grad_enabled() and not own.requires_grad:  # Another rank's may, and its backward would wait.
         own.requires_grad_()
-    return DifferentiableSum.apply(own, shared.group, topic)  # type: ignore[no-untyped-call,no-any-return]
+    wide = own.to(float64_device(own.device)).double()  # One dtype on all ranks, whatever their devices have.
+    total: Tensor = DifferentiableSum.apply(wide, shared.group, topic)  # type: ignore[no-untyped-call]
+    return total.to(sums.dtype).to(sums.device)
 
 
 def _figures(layer: MoE, totals: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

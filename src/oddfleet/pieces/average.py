@@ -29,6 +29,7 @@ class Average:
             key, tensor = (piece.name, piece.box), piece.tensor
             frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
             if key in self.tensors:
+                self.tensors[key] = self.tensors[key].to(tensor.device)  # A buffer may have moved since a load.
                 averages.append(self.tensors[key])
                 values.append(tensor.to(self.tensors[key].dtype))
             elif not frozen and (tensor.is_floating_point() or tensor.is_complex()):
@@ -42,7 +43,7 @@ class Average:
         swapped = [(piece, piece.tensor.data) for piece in pieces if (piece.name, piece.box) in self.tensors]
         try:
             for piece, own in swapped:
-                piece.tensor.data = self.tensors[piece.name, piece.box].to(own.dtype)
+                piece.tensor.data = self.tensors[piece.name, piece.box].to(own)
             yield
         finally:
             for piece, own in swapped:

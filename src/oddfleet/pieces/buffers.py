@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from oddfleet.accelerator import float64_device
 from oddfleet.comm.raw import as_bytes
 from oddfleet.pieces.piece import Piece
 
@@ -54,6 +55,12 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
             slot.module._buffers[slot.key] = moved.get(slot.tensor, slot.tensor)
 
 
+def move_model(model: nn.Module, device: torch.device) -> None:
+    """`model.to`, which modules may extend, as an LSTM does. By itself it would untie buffers."""
+    move_buffers(model, device)
+    model.to(device)
+
+
 class Snapshot:
     """The values of some buffers at one moment.
 
@@ -87,8 +94,19 @@ class Snapshot:
 
 
 def in_float64(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
+    """On its own device, if that has float64."""
+    return (
+        tensor.detach().to(float64_device(tensor.device)).to(torch.complex128 if tensor.is_complex() else torch.float64)
+    )
+
+
+def write_rounded(buffer: Tensor, wide: Tensor) -> None:
+    """The way back."""
+    buffer.detach().copy_(
+        (wide if buffer.is_floating_point() or buffer.is_complex() else wide.round()).to(buffer.dtype)
+    )
 
 
 def _difference(new: Tensor, old: Tensor) -> Tensor:
-    return torch.where(new == old, 0, in_float64(new) - in_float64(old).nan_to_num(0, 0, 0))
+    new, old = in_float64(new), in_float64(old)
+    return torch.where(new == old, 0, new - old.nan_to_num(0, 0, 0))

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from oddfleet.comm.collectives import send
 from oddfleet.comm.group import Group
 from oddfleet.pieces.average import Average
+from oddfleet.pieces.buffers import move_model
 from oddfleet.pieces.guard import Guard
 from oddfleet.pieces.move import Places, Spread, move
 from oddfleet.pieces.piece import Box, Piece, hollow, whole_box
@@ -202,6 +204,15 @@ class Holdings:
         held = {piece.box: piece.tensor.detach() for piece in self._pieces[name]}
         return move(self._replica, spread, held, {box: tuple(ranks)}).get(box)
 
+    def realign(self, working: Group) -> None:
+        """Give every holder of a trained box the values of its first. All ranks at work call it."""
+        replicas = [range(first, first + self._replica.size) for first in range(0, working.size, self._replica.size)]
+        trained = self.trained_names()
+        for name, places in sorted(_in_fleet(self.placement, replicas).items()):
+            held = {piece.box: piece.tensor for piece in self._pieces[name]}
+            for box, ranks in sorted(places.items()) if name in trained else ():
+                send(working, held.get(box), ranks[0], ranks)
+
     @property
     def is_split(self) -> bool:
         return self._guard is not None or self._has_idle
@@ -214,7 +225,7 @@ class Holdings:
             self._widen()
         if all(self._replica.exchange("the end", not self._source.names and needed_bytes < free_bytes)):
             self.place(self.everywhere(), device=_CPU)
-            self._model.to(_CPU)
+            move_model(self._model, _CPU)
 
     def release(self) -> None:
         if self._guard:
@@ -276,7 +287,7 @@ class Holdings:
                     values
                 )
             self._pieces[name].append(self._piece(name, box, places[box], tensor))
-            self._pointing.give_states(tensor, states)
+            self._pointing.give_states(name, tensor, states)
             if self._average and average is not None:
                 self._average.tensors[name, box] = average.to(device)
 

@@ -50,7 +50,9 @@ def move(group: Group, spread: Spread, held: Mapping[Box, Tensor], targets: Plac
     result = {}
     for target, receivers in targets.items():
         if group.rank in receivers:
-            result[target] = held[target] if target in held else torch.empty(box_shape(target), dtype=spread.dtype)
+            result[target] = (
+                held[target] if target in held else torch.empty(box_shape(target), dtype=spread.dtype, device="cpu")
+            )
         for source, owners in spread.places.items():
             if (part := overlap(source, target)) is None:
                 continue

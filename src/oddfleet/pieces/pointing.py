@@ -16,6 +16,8 @@ class Pointing:
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._pointed: dict[tuple[int, int], tuple[list[str], int]] = {}
         """By optimizer and group: its parameters, and the number of this rank's pieces of them."""
+        self._numbers: dict[tuple[int, str], int] = {}
+        """By optimizer and parameter: its group."""
         self.groups()
 
     def groups(self) -> list[list[list[str]]]:
@@ -47,17 +49,24 @@ class Pointing:
     def states(self, tensor: Tensor) -> list[Any]:
         return [optimizer.state.get(tensor) or None for optimizer in self._optimizers]
 
-    def give_states(self, tensor: Tensor, states: Sequence[Any]) -> None:
+    def give_states(self, name: str, tensor: Tensor, states: Sequence[Any]) -> None:
         scalar = not tensor.dim()  # Then its moments look like counts.
-        for optimizer, state in zip(self._optimizers, states, strict=True):
+        for index, (optimizer, state) in enumerate(zip(self._optimizers, states, strict=True)):
             if state is not None:
-                counts_on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
+                options = optimizer.param_groups[self._group_of(index, name)]
+                counts_on_device = options.get("fused") or options.get("capturable")
                 optimizer.state[tensor] = {
                     key: beside(value, tensor)
                     if isinstance(value, Tensor) and (value.dim() or counts_on_device or (scalar and key != "step"))
                     else value
                     for key, value in state.items()
                 }
+
+    def _group_of(self, index: int, name: str) -> int:
+        if (index, name) not in self._numbers:
+            listed = enumerate(self.groups()[index])
+            self._numbers |= {(index, each): number for number, names in listed for each in names}
+        return self._numbers.get((index, name), 0)
 
     def _groups(self) -> dict[tuple[int, int], dict[str, Any]]:
         return {(i, n): group for i, each in enumerate(self._optimizers) for n, group in enumerate(each.param_groups)}

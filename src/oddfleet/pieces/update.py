@@ -13,6 +13,8 @@ from oddfleet.comm.group import Group
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.errors import Error
 
+_CHUNK = 4096
+
 
 class Applied(NamedTuple):
     updated: bool
@@ -28,13 +30,18 @@ class Update:
         self.optimizers: list[Optimizer] = _listed(optimizer)
         self.schedulers: list[Any] = _listed(scheduler)
         self._rank, self._replica, self._first_rank = group.rank, group, 0
+        self._clipping_alike: Group | None = None
         self._clip_norm, self._clip_value = clip_norm, clip_value
         _check_optimizers(self.optimizers)
         _check_schedulers(self.schedulers, self.optimizers)
 
-    def regroup(self, replica: Group, first_rank: int) -> None:
-        """This rank is now of that replica, which begins at that rank of the fleet."""
+    def regroup(self, replica: Group, first_rank: int, unlike: Group | None) -> None:
+        """This rank is now of that replica, which begins at that rank of the fleet.
+
+        `unlike` is all replicas, if they have one gradient but round differently. They then clip by the first's norm.
+        """
         self._replica, self._first_rank = replica, first_rank
+        self._clipping_alike = unlike if self._clip_norm is not None else None
 
     def apply(self, pieces: Sequence[Piece], divisor: float, loss: float, weight: float) -> Applied:
         """Update by the gradients over `divisor`, clipped and then times `weight`, if they and the loss are finite."""
@@ -44,7 +51,10 @@ class Update:
         gradients = list(held.values())
         every = {piece: norm * factor for piece, norm in zip(held, norms_of(gradients), strict=True)}
         norms = {piece: norm for piece, norm in every.items() if self.counts(piece) or not math.isfinite(norm)}
-        reports = self._replica.exchange("the norm of the gradient", [math.hypot(*norms.values()), len(gradients)])
+        mine = [math.hypot(*norms.values()), len(gradients)]
+        reports = (self._clipping_alike or self._replica).exchange("the norm of the gradient", mine)[
+            : self._replica.size
+        ]
         norm = math.hypot(*(part for part, _ in reports))
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return Applied(False, norm, norms)
@@ -90,12 +100,23 @@ def _values(parameter: Tensor, seen: set[int]) -> Tensor:
 
 def norms_of(tensors: list[Tensor]) -> list[float]:
     """With one host synchronisation, and in 32 bits at least."""
+    tensors = [_condensed(tensor) for tensor in tensors]
     norms: dict[int, Tensor] = {}
     for narrow in (False, True):
         if alike := {index: tensor for index, tensor in enumerate(tensors) if (tensor.element_size() < 4) == narrow}:
             found = torch._foreach_norm(list(alike.values()), 2, dtype=torch.float32 if narrow else None)
             norms |= zip(alike, found, strict=True)
     return torch.stack([norms[index] for index in range(len(tensors))]).tolist() if tensors else []
+
+
+def _condensed(tensor: Tensor) -> Tensor:
+    """A smaller tensor with the same norm. The CPU sums squares one by one, which is 0.3% off for 40 million."""
+    if tensor.device.type != "cpu" or tensor.numel() < 64 * _CHUNK or tensor.element_size() > 4:
+        return tensor
+    flat = tensor.reshape(-1)
+    whole = len(flat) - len(flat) % _CHUNK
+    chunks = torch.linalg.vector_norm(flat[:whole].view(-1, _CHUNK), dim=1, dtype=torch.float32)
+    return torch.cat([chunks, flat[whole:].float()])
 
 
 def _listed(value: Any) -> list[Any]:

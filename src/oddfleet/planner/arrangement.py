@@ -19,6 +19,7 @@ from oddfleet.report.inspection import Inspection
 from oddfleet.rows.fingerprint import require_same_batch
 from oddfleet.rows.loss import Objective
 from oddfleet.rows.memory import RowLimit
+from oddfleet.spec.devices import round_alike
 from oddfleet.spec.errors import Error
 from oddfleet.spec.local_syncs import LOCAL_SYNCS
 from oddfleet.spec.options import Auto, LayoutOptions
@@ -27,6 +28,9 @@ from oddfleet.spec.shares import normalise
 from oddfleet.spec.syncs import Exact, SyncOptions
 from oddfleet.spec.tally import Tally
 from oddfleet.sync.choose import make_sync
+
+# So many steps between two copies of the trained weights add a hundredth or two to the traffic.
+_REALIGN_STEPS, _REALIGN_LOSSY_STEPS = 100, 5000
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,14 @@ class Arrangement:
         first = working.rank - working.rank % size
         replica = self.replica = working if idle else working.among(range(first, first + size))
         holdings.regroup([ranks[start : start + size] for start in range(0, len(ranks), size)], replica)
-        means.update.regroup(replica, group.rank if idle else ranks[first])
 
         # Where the planner has found a way without replicas, a lossy sync has nothing to save.
         is_needless = isinstance(settings.layout, Auto) and len(ranks) == (1 if kind.data_parallel else size)
         sync: SyncOptions = Exact() if idle or (is_needless and group.size > 1) else settings.sync
+        self._drifts = not round_alike(working.members) and not isinstance(sync, tuple(LOCAL_SYNCS))
+        self._realign_every = _REALIGN_STEPS if isinstance(sync, Exact) else _REALIGN_LOSSY_STEPS
+        self._steps, self._failures = 0, working.failures
+        means.update.regroup(replica, group.rank if idle else ranks[first], working if self._drifts else None)
         self.repeats_plan = settings.shares is not None or not isinstance(sync, Exact)
         objective, limit = dataclasses.replace(means.objective, contexts=[]), RowLimit(settings.microbatch_size)
         shares = settings.shares and normalise([settings.shares[rank] for rank in ranks])
@@ -109,6 +116,14 @@ class Arrangement:
         if carries:
             carry = sidelines.show("carry", sum(tally.rows for tally in tallies), carry)
         return tallies, Applied(updated, grad_norm, {}), carry
+
+    def realign(self) -> None:
+        """After each step. Unlike devices round an update differently, and nothing else pulls replicas together."""
+        if self._failures != self.working.failures:  # A failure may have ended a step on some ranks only.
+            self._failures, self._steps = self.working.failures, 0
+        self._steps += 1
+        if self._drifts and self._steps % self._realign_every == 0:
+            self._means.holdings.realign(self.working)
 
     def close(self) -> None:
         self.layout.close()

@@ -3,7 +3,7 @@
 from torch import nn
 
 from oddfleet.comm.group import Group
-from oddfleet.probe.fleet import device_name
+from oddfleet.probe.fleet import described_device
 from oddfleet.spec.plan import ModelMark, Plan, mark_model
 from oddfleet.spec.plan_check import check_plan
 
@@ -11,7 +11,7 @@ from oddfleet.spec.plan_check import check_plan
 class Identity:
     def __init__(self, group: Group, model: nn.Module) -> None:
         self.model = mark_of(model)
-        self.hardware = tuple(group.exchange("the devices' names", device_name(group.device)))
+        self.hardware = tuple(group.exchange("the devices' names", described_device(group.device)))
         self._devices = [f"{member.device} on {member.host}" for member in group.members]
 
     def check(self, plan: Plan) -> None:

@@ -109,6 +109,7 @@ class Pilot:
     def observe(self, seconds: float, tallies: Sequence[Tally]) -> None:
         """A step's time on this rank, and all ranks' tallies of some step."""
         self.arrangement.planner.observe(tallies)
+        self.arrangement.realign()
         if self._watch and self._means.group.rank == 0 and (message := self._watch.observe(seconds, tallies)):
             warnings.warn(message, stacklevel=4)
             if self._chooser:
@@ -137,4 +138,5 @@ class Pilot:
     def _arrange(self, options: LayoutOptions) -> None:
         if options != self.arrangement.options:
             self.arrangement.close()
+            self._means.group.close_subgroups()
             self.arrangement = Arrangement(self._means, options)

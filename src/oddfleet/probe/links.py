@@ -9,8 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from oddfleet.accelerator import synchronize
+from oddfleet.comm.channel import Channel, Channels
 from oddfleet.comm.collectives import all_gather, all_to_all, send, start_sum
-from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import BLOCKING, Group
 from oddfleet.comm.uneven import Cut, Uneven
 from oddfleet.spec.fleet import UNEVEN_COLLECTIVES, Collective, Link
@@ -58,31 +59,59 @@ def probe_uneven(group: Group, most_bytes: float = math.inf) -> tuple[Collective
 
 def probe_link(group: Group, source: int, target: int) -> Link:
     """The two have a group of their own, since a transfer in a larger one waits for its farthest rank."""
-    curve = None
+    curves = None
     if group.rank in (source, target):
-        pair, sender = group.among((source, target)), int(source > target)
-
-        def round_trip(tensor: Tensor) -> None:
-            send(pair, tensor, sender, [1 - sender])
-            send(pair, tensor[:1], 1 - sender, [sender])
-
-        curve = _curve(pair, round_trip)
-    latency_seconds, bytes_per_second = group.exchange("the timing of a link", curve)[source]
-    return Link(source, target, latency_seconds / 2, bytes_per_second)
+        with group.briefly_among((source, target)) as pair:
+            curves = [_direct_curve(pair, int(source > target))]
+            if any(member.device != "cpu" for member in pair.members):
+                curves.append(_staged_curve(pair, int(source > target)))
+    curves = group.exchange("the timing of a link", curves)[source]
+    return Link(source, target, *(figure for round_trip, rate in curves for figure in (round_trip / 2, rate)))
 
 
-def _curve(group: Group, transfer: Transfer, most_bytes: float = math.inf) -> tuple[float, float]:
+def _direct_curve(pair: Group, sender: int) -> tuple[float, float]:
+    def round_trip(tensor: Tensor) -> None:
+        send(pair, tensor, sender, [1 - sender])
+        send(pair, tensor[:1], 1 - sender, [sender])
+
+    return _curve(pair, round_trip)
+
+
+def _staged_curve(pair: Group, sender: int) -> tuple[float, float]:
+    """From device to device over a pipeline's own channels."""
+    channels, there, back = (
+        Channels(pair),
+        Channel("a probe", sender, 1 - sender),
+        Channel("a probe", 1 - sender, sender),
+    )
+    channels.begin([there, back])
+
+    def round_trip(tensor: Tensor) -> None:
+        for channel, part in ((there, tensor), (back, tensor[:1])):
+            if pair.rank == channel.source:
+                channels.send(channel, [(part.shape, part.dtype)], [part])
+            else:
+                channels.receive(channel, [(part.shape, part.dtype)]).wait()
+        channels.finish()
+
+    return _curve(pair, round_trip, _MOST_BYTES["gloo"], pair.device)
+
+
+def _curve(
+    group: Group, transfer: Transfer, most_bytes: float = math.inf, device: torch.device | None = None
+) -> tuple[float, float]:
     """The time of a tiny transfer, and the rate of one that is long enough to show it."""
-    latency_seconds = _seconds(group, transfer, 4 * group.size, repeats=5)
+    seconds_of = functools.partial(_seconds, group, transfer, device or group.lane(BLOCKING).device)
+    latency_seconds = seconds_of(4 * group.size, repeats=5)
     size_bytes, most_bytes = _FIRST_BYTES, min(most_bytes, _MOST_BYTES[group.backend])
-    while size_bytes < most_bytes and _seconds(group, transfer, size_bytes, 1) < _LONG_ENOUGH_SECONDS + latency_seconds:
+    while size_bytes < most_bytes and seconds_of(size_bytes, 1) < _LONG_ENOUGH_SECONDS + latency_seconds:
         size_bytes *= 4
-    seconds = _seconds(group, transfer, size_bytes, repeats=3)
+    seconds = seconds_of(size_bytes, repeats=3)
     return latency_seconds, size_bytes / max(seconds - latency_seconds, seconds / 2)
 
 
-def _seconds(group: Group, transfer: Transfer, size_bytes: int, repeats: int) -> float:
-    tensor = torch.zeros(size_bytes // 4, dtype=torch.float32, device=group.lane(BLOCKING).device)
+def _seconds(group: Group, transfer: Transfer, device: torch.device, size_bytes: int, repeats: int) -> float:
+    tensor = torch.zeros(size_bytes // 4, dtype=torch.float32, device=device)
     samples = []
     for _ in range(repeats):
         group.exchange("a timed transfer")

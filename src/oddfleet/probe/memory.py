@@ -1,34 +1,26 @@
-"""A device's memory, container limits included."""
+"""A rank's part of its device's memory, and of its host's."""
 
 from collections.abc import Iterable
-from pathlib import Path
-from typing import NamedTuple
 
 import psutil
-import torch
 from torch import Tensor
 
+from oddfleet.accelerator import device_memory
 from oddfleet.comm.group import Group
+from oddfleet.comm.nccl import COMMUNICATOR_BYTES
 from oddfleet.spec.budget import read_memory
+from oddfleet.spec.devices import nccl_islands
+from oddfleet.spec.limits import Memory, host_memory
 
-_CGROUP = Path("/sys/fs/cgroup")
-# The limit, the use, and the statistics and their key for cached files that can be dropped: cgroup v2, then v1.
-_CGROUP_FILES = [
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
-]
-
-
-class Memory(NamedTuple):
-    total_bytes: int
-    free_bytes: int
+_MOST_SUBGROUPS = 3  # A rank's are the ranks at work, its replica, and its counterparts in the other replicas.
+_MOST_FOR_A_COMMUNICATOR = 0.04  # Of a GPU.
 
 
 def rank_memory(group: Group) -> Memory:
     """This rank's part of its device, which the ranks on that device share equally."""
     me = group.members[group.rank]
     sharers = sum((member.host, member.gpu_id) == (me.host, me.gpu_id) for member in group.members)
-    total, free = _gpu_memory(group.device) if group.device.type == "cuda" else host_memory()
+    total, free = device_memory(group.device)
     return Memory(total // sharers, free // sharers)
 
 
@@ -47,23 +39,13 @@ def measure_budgets(group: Group, memory: object, parameters: Iterable[Tensor]) 
         own = given[group.rank]
     else:
         present = sum(p.untyped_storage().nbytes() for p in parameters if p.device == group.device and not p.is_sparse)
-        own = rank_memory(group).free_bytes + present
+        total, free = rank_memory(group)
+        own = max(0, free - _communicators_to_come(group, total)) + present
     return tuple(group.exchange("the memory budgets", own))
 
 
-def host_memory(cgroup: Path = _CGROUP) -> Memory:
-    host = psutil.virtual_memory()
-    for limit_file, use_file, statistics_file, droppable_key in _CGROUP_FILES:
-        try:
-            limit, used = (int((cgroup / name).read_text()) for name in (limit_file, use_file))
-            statistics = dict(line.split() for line in (cgroup / statistics_file).read_text().splitlines())
-        except (OSError, ValueError):  # No such cgroup, or its limit is "max".
-            continue
-        free = limit - used + int(statistics.get(droppable_key, 0))
-        return Memory(min(host.total, limit), max(0, min(host.available, free)))
-    return Memory(host.total, host.available)
-
-
-def _gpu_memory(device: torch.device) -> Memory:
-    free, total = torch.cuda.mem_get_info(device)
-    return Memory(total, free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device))
+def _communicators_to_come(group: Group, total_bytes: int) -> int:
+    """The bytes that NCCL may yet take of this GPU, for groups of some ranks. That of all ranks is open already."""
+    others = next(len(island) - 1 for island in nccl_islands(group.members) if group.rank in island)
+    count = min(others, _MOST_SUBGROUPS) if group.size > 2 else 0
+    return count * min(COMMUNICATOR_BYTES, int(_MOST_FOR_A_COMMUNICATOR * total_bytes))

@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch.optim import Optimizer
 
-from oddfleet.comm.device import both_clocks
+from oddfleet.accelerator import both_clocks
 from oddfleet.comm.group import Group
 from oddfleet.pieces.holdings import Holdings
 from oddfleet.pieces.separable import twin_of

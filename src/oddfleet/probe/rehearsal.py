@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from oddfleet.comm.device import synchronize
+from oddfleet.accelerator import is_out_of_memory
 from oddfleet.comm.group import Group
 from oddfleet.pieces.buffers import Snapshot, buffer_slots
 from oddfleet.pieces.holdings import Holdings
@@ -24,7 +24,7 @@ from oddfleet.rows.batch import Batch
 from oddfleet.rows.coupling import gathering
 from oddfleet.rows.gap import CHECKED_ROWS
 from oddfleet.rows.loss import Objective, Outcome
-from oddfleet.rows.memory import RowLimit, free_caches, is_out_of_memory
+from oddfleet.rows.memory import RowLimit, free_caches
 from oddfleet.rows.modes import local_forward, with_forwards
 from oddfleet.rows.sharing import shared_by
 from oddfleet.spec.errors import Error
@@ -151,11 +151,9 @@ def _observe(
 
 def _time(group: Group, objective: Objective, batch: Batch, rows: range, trained: Sequence[Piece]) -> float:
     with _undone(objective, rows, trained):
-        synchronize(objective.device)
-        start = group.working_seconds()
+        watch = group.stopwatch().start()
         backward(objective(batch, rows).mean, 1)
-        synchronize(objective.device)
-        return group.working_seconds() - start
+        return watch.read()
 
 
 @contextlib.contextmanager

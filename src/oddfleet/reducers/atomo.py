@@ -6,6 +6,7 @@ c makes the probabilities sum to the rank. Systematic sampling then picks exactl
 import torch
 from torch import Tensor
 
+from oddfleet.accelerator import widest_float
 from oddfleet.reducers.svd import SVDCodec
 
 
@@ -13,7 +14,7 @@ class AtomoCodec(SVDCodec):
     error_feedback = False
 
     def choose(self, values: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        sigma, places = values.double() + 1e-30, torch.arange(self._rank, device=values.device)
+        sigma, places = values.to(widest_float(values.device)) + 1e-30, torch.arange(self._rank, device=values.device)
         # If the k largest are certain, c = (rank − k) / Σ of the rest. The right k is the one that makes c largest.
         c = ((self._rank - places) / sigma.flip(0).cumsum(0).flip(0)[: self._rank]).max()
         probabilities = (c * sigma).clamp(max=1)

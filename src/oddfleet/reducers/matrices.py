@@ -35,7 +35,7 @@ def factors_are_smaller(rows: int, columns: int, rank: int) -> bool:
 
 
 def gaussian(rows: int, columns: int, generator: torch.Generator, like: Tensor) -> Tensor:
-    return torch.randn(rows, columns, generator=generator, dtype=like.dtype).to(like.device)
+    return torch.randn(rows, columns, generator=generator, dtype=like.dtype, device=generator.device).to(like.device)
 
 
 def orthonormal(factors: Sequence[Tensor]) -> list[Tensor]:

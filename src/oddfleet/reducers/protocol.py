@@ -59,7 +59,7 @@ class Reduction:
 
 async def compare_ranks(group: Group, point: str, value: float = 0) -> list[float]:
     """Every rank's value, if all are at this point. A backend that is given unequal messages ends the process."""
-    mine = torch.tensor([zlib.crc32(point.encode()), value], dtype=torch.float64)
+    mine = torch.tensor([zlib.crc32(point.encode()), value], dtype=torch.float64, device="cpu")
     marks, values = zip(*(message.tolist() for (message,) in await gather_tensors(group, [mine])), strict=True)
     if len(set(marks)) > 1:
         raise Error(

@@ -8,4 +8,4 @@ from oddfleet.reducers.randomk import RandomKReducer
 
 class RandomBlockReducer(RandomKReducer):
     def choose(self, size: int, k: int, generator: torch.Generator) -> Tensor:
-        return (torch.randint(size, (), generator=generator) + torch.arange(k)) % size
+        return (torch.randint(size, (), generator=generator, device="cpu") + torch.arange(k, device="cpu")) % size

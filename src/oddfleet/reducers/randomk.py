@@ -14,7 +14,7 @@ class RandomKReducer(Reducer):
         self._fraction, self._unbiased = options.fraction or 0.25, not options.error_feedback
 
     def choose(self, size: int, k: int, generator: torch.Generator) -> Tensor:
-        return torch.randperm(size, generator=generator)[:k]
+        return torch.randperm(size, generator=generator, device="cpu")[:k]
 
     async def reduce(self, matrices: dict[str, Tensor], step: Reduction) -> Reduced:
         chosen, own = [], []

@@ -4,14 +4,13 @@ Each rank keeps running totals of its finished steps, which ride on the next ste
 some tallies arrive, and late, but the difference between two totals covers every step between them.
 """
 
-import resource
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from oddfleet.accelerator import peak_bytes
 from oddfleet.spec.results import StepResult
 from oddfleet.spec.tally import Tally
 
@@ -31,13 +30,6 @@ class Totals(NamedTuple):
     bytes_sent: int = 0
     messages_sent: int = 0
     peak_bytes: int = 0
-
-
-def peak_bytes(device: torch.device) -> int:
-    """On a GPU, of its tensors. On the CPU, the resident memory of the whole process, libraries included."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class Account:

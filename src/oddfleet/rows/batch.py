@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddfleet.accelerator import copies_in_background
 from oddfleet.rows.tree import leaves, map_leaves
 from oddfleet.spec.errors import Error
 from oddfleet.spec.shares import Split
@@ -59,7 +60,11 @@ class Batch:
             # A copy, since a loss that edits its batch in place may be called again on the same rows.
             if not copy:
                 return leaf
-            return leaf.to(device, copy=True, non_blocking=device.type == "cuda") if isinstance(leaf, Tensor) else leaf
+            return (
+                leaf.to(device, copy=True, non_blocking=copies_in_background(device))
+                if isinstance(leaf, Tensor)
+                else leaf
+            )
 
         return map_leaves(cut, self.tree, is_leaf=is_loaded)
 

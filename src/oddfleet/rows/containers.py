@@ -36,7 +36,7 @@ def _example(classes: list[Any]) -> Any:
     if isinstance(cls, type) and issubclass(cls, dict):
         mapping = cls.__new__(cls)
         for key, child in children.items():
-            mapping[key] = torch.empty(0) if child is None else child  # Some leave out what is None.
+            mapping[key] = torch.empty(0, device="cpu") if child is None else child  # Some leave out what is None.
         return mapping
     if isinstance(cls, type) and dataclasses.is_dataclass(cls):
         record = object.__new__(cls)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy
 import torch
 
+from oddfleet import accelerator
+
 
 def derive_seed(*parts: object) -> int:
     """A seed that depends on plain values alone, and is the same in every process."""
@@ -17,23 +19,21 @@ def derive_seed(*parts: object) -> int:
 
 def generator_states(device: torch.device) -> dict[str, Any]:
     states = {"torch": torch.get_rng_state(), "numpy": numpy.random.get_state(), "python": random.getstate()}
-    return states | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+    return states | accelerator.generator_state(device)
 
 
 def restore_generators(states: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(states["torch"])
     numpy.random.set_state(states["numpy"])
     random.setstate(states["python"])
-    if device.type == "cuda" and "cuda" in states:
-        torch.cuda.set_rng_state(states["cuda"], device)
+    accelerator.set_generator_state(device, states)
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     numpy.random.seed(seed % 2**32)
     random.seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    accelerator.seed_generator(device, seed)
 
 
 @contextlib.contextmanager
@@ -49,6 +49,6 @@ def private_generators(seed: int, device: torch.device) -> Iterator[None]:
 
 def drew_since(states: dict[str, Any], device: torch.device) -> bool:
     now = generator_states(device)
-    same_tensors = all(torch.equal(now[name], states[name]) for name in ("torch", "cuda") if name in now)
+    same_tensors = all(torch.equal(now[name], states[name]) for name in ("torch", device.type) if name in now)
     same_numpy = all(numpy.array_equal(new, old) for new, old in zip(now["numpy"], states["numpy"], strict=True))
     return not (same_tensors and same_numpy and now["python"] == states["python"])

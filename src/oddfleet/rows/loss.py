@@ -60,6 +60,8 @@ class Objective:
     autocast_dtype: torch.dtype | None
     contexts: list[Callable[[], contextlib.AbstractContextManager[object]]] = field(default_factory=list)
     """Entered around every call of the loss."""
+    least_capability: int = 0
+    """That of the fleet's oldest GPU, which a captured graph has to suit."""
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.autocast_dtype is None:
@@ -71,7 +73,8 @@ class Objective:
 
     def answer(self, rows: Any) -> object:
         """What the loss returns for the user's own tree of some rows."""
-        with self.autocast(), contextlib.ExitStack() as stack:
+        # A loss may take gradients itself, and on a GPU's own thread `all_rows` would not find this one's context.
+        with self.autocast(), torch.autograd.set_multithreading_enabled(False), contextlib.ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context())
             return self.loss(self.model, rows)

@@ -8,15 +8,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from oddfleet.accelerator import empty_cache, is_out_of_memory
 from oddfleet.rows.batch import Batch
 from oddfleet.spec.errors import Error, Retry
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory")  # The CPU's is a plain RuntimeError.
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(word in str(error) for word in words)
 
 
 @contextlib.contextmanager
@@ -33,8 +27,7 @@ def retry_if_full(learn: Callable[[BaseException], None], reason: str = "memory"
 
 def free_caches(device: torch.device) -> None:
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    empty_cache(device)
 
 
 class RowLimit:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from oddfleet.spec import stored
+from oddfleet.spec.catalogue import WIRES, Wire
 from oddfleet.spec.text import format_bandwidth, format_bytes, format_flops, format_seconds, format_table
 
 VERSION = 1
@@ -35,6 +36,14 @@ class Link:
     latency_seconds: float
     """Half a round trip."""
     bytes_per_second: float
+    staged_latency_seconds: float | None = None
+    staged_bytes_per_second: float | None = None
+    """From or to a GPU through the hosts' memory, which is how a pipeline sends. None if that wasn't timed."""
+
+    def as_staged(self) -> Wire:
+        return Wire(
+            self.staged_bytes_per_second or self.bytes_per_second, self.staged_latency_seconds or self.latency_seconds
+        )
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,16 @@ class Fleet:
 
     def link(self, source: int, target: int) -> Link:
         return self._by_ends[source, target]
+
+    def staged(self, link: Link) -> Wire:
+        """What that link gives a pipeline. Between GPUs, the way through the hosts is no faster than TCP is."""
+        if link.staged_bytes_per_second or "cpu" in (
+            self.devices[link.source].device,
+            self.devices[link.target].device,
+        ):
+            return link.as_staged()
+        tcp = WIRES["loopback"]
+        return Wire(min(link.bytes_per_second, tcp.bytes_per_second), max(link.latency_seconds, tcp.latency_seconds))
 
     @cached_property
     def _by_ends(self) -> dict[tuple[int, int], Link]:

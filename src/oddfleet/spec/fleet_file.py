@@ -38,7 +38,7 @@ def fleet_from_json(text: str, source: str) -> Fleet:
             for name, value in vars(entry).items():
                 if name.endswith(("_bytes", "_per_second")) and value is not None and value <= 0:
                     raise mistake(source, [key, index, name], value, "Write a number above 0.")
-                if name == "latency_seconds" and value < 0:
+                if name.endswith("latency_seconds") and value is not None and value < 0:
                     raise mistake(source, [key, index, name], value, "Write a number of 0 or more.")
                 if name == "rank" and value != index:
                     raise mistake(source, [key, index, name], value, "Number the devices in order, from 0.")
@@ -65,7 +65,7 @@ def fleet_from_toml(text: str, source: str) -> Fleet:
     if len(seats) > _MOST_DEVICES:
         raise Error(f"{source} has more than {_MOST_DEVICES} devices, which is the most. Check each `count`.")
     backend = "gloo" if any(seat.device.device == "cpu" for seat in seats) else "nccl"
-    wires = _usual_wires(form, seats, WIRES["pcie4" if backend == "nccl" else "loopback"])
+    wires = _usual_wires(form, seats)
     wires |= _particular_wires(form, seats, source)
     links = []
     for (a, b), wire in wires.items():
@@ -125,9 +125,10 @@ def _device(form: DeviceForm, place: Place, source: str) -> Device:
     )
 
 
-def _usual_wires(form: FleetForm, seats: Sequence[_Seat], inside: Wire) -> dict[tuple[int, int], Wire | None]:
+def _usual_wires(form: FleetForm, seats: Sequence[_Seat]) -> dict[tuple[int, int], Wire | None]:
     def wire(one: _Seat, other: _Seat) -> Wire | None:
         if one.device.host == other.device.host:
+            inside = WIRES["loopback" if "cpu" in (one.device.device, other.device.device) else "pcie4"]
             return one.host.link or form.link or inside
         a, b = one.host.network or form.network, other.host.network or form.network
         if not (a and b):

@@ -22,16 +22,28 @@ class Network:
     latency_seconds: Matrix
     hosts: tuple[str, ...]
     sites: tuple[int, ...]
+    staged_bytes_per_second: Matrix
+    """Through the hosts' memory, as a pipeline sends."""
+    staged_latency_seconds: Matrix
 
     @classmethod
     def of(cls, fleet: Fleet) -> Self:
         size = len(fleet.devices)
         rates, latencies = numpy.full((size, size), numpy.inf), numpy.zeros((size, size))
+        staged_rates, staged_latencies = rates.copy(), latencies.copy()
         for link in fleet.links:
+            staged_rates[link.source, link.target], staged_latencies[link.source, link.target] = fleet.staged(link)
             rates[link.source, link.target] = link.bytes_per_second
             latencies[link.source, link.target] = link.latency_seconds
         sites = {rank: number for number, site in enumerate(sites_of(fleet)) for rank in site}
-        return cls(rates, latencies, tuple(d.host for d in fleet.devices), tuple(sites[r] for r in range(size)))
+        return cls(
+            rates,
+            latencies,
+            tuple(d.host for d in fleet.devices),
+            tuple(sites[r] for r in range(size)),
+            staged_rates,
+            staged_latencies,
+        )
 
     def among(self, ranks: Sequence[int]) -> Self:
         """Numbered from 0."""
@@ -40,6 +52,8 @@ class Network:
             self,
             bytes_per_second=self.bytes_per_second[pairs],
             latency_seconds=self.latency_seconds[pairs],
+            staged_bytes_per_second=self.staged_bytes_per_second[pairs],
+            staged_latency_seconds=self.staged_latency_seconds[pairs],
             hosts=tuple(self.hosts[rank] for rank in ranks),
             sites=tuple(self.sites[rank] for rank in ranks),
         )

@@ -5,6 +5,7 @@ dynamic program finds the cuts with the least bottleneck, be that a device or a 
 the best orders and the numbers of microbatches.
 """
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -49,6 +50,8 @@ class Chain:
     """From each rank to each."""
     bytes_per_second: list[list[float]]
     budgets: list[float]
+    loans: list[list[int]] = dataclasses.field(default_factory=list)
+    """For each trained weight that a second level uses: its own level, that one, and its bytes."""
 
     def scaled(self, factors: Sequence[float]) -> "Chain":
         """With each rank slower by its factor."""
@@ -144,7 +147,7 @@ def step_seconds(
     )
     costs = dataclasses.replace(costs, forward=forward, backward=backward, weight=weight)
     if stages.kind == "auto":
-        bound = bounded_seconds(stages.microbatches, costs)
+        bound = bounded_seconds(stages.microbatches, costs) + _lending_seconds(chain, stages)
         if len(stages.ranks) * stages.microbatches > _MOST_SIMULATED or bound > rough_above:
             return bound
     try:
@@ -153,7 +156,17 @@ def step_seconds(
         )
     except Error:
         return math.inf
-    return timeline.seconds if timeline.fits else math.inf
+    return timeline.seconds + _lending_seconds(chain, stages) if timeline.fits else math.inf
+
+
+def _lending_seconds(chain: Chain, stages: Stages) -> float:
+    """A tied weight holds up the first microbatch on its way to another stage, and its gradient follows the last."""
+    seconds, ranks = 0.0, stages.ranks
+    for *levels, size_bytes in chain.loans:
+        owner, user = (ranks[bisect.bisect_right(stages.cuts, level)] for level in levels)
+        if owner != user:
+            seconds += 2 * size_bytes / _rate(chain, owner, user) + chain.latency_seconds[owner][user]
+    return seconds
 
 
 def schedule_for(chain: Chain, stages: Stages, count: int, size: float, room: float) -> Schedule:

@@ -72,7 +72,7 @@ class Attempt:
         means: dict[str, Tensor] = {}
         if not self.buckets:
             return means
-        (summed,) = await sum_tensors(self._group, [torch.tensor(count, dtype=torch.float64)])
+        (summed,) = await sum_tensors(self._group, [torch.tensor(count, dtype=torch.float64, device="cpu")])
         total = float(summed) if float(summed) > 0 else math.inf
         self._feedback.begin(self._seed, self._group.size * count / total if total < math.inf else 0)
         scale = self._group.size / (self._factor * total)

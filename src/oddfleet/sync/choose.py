@@ -1,6 +1,5 @@
 """From a sync's options to the sync."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +24,12 @@ _SYNCS: dict[type[SyncOptions], Callable[[Any, Group], Sync]] = {
 
 def make_sync(options: SyncOptions, group: Group, replica: Group, repeats: Repeats) -> Sync:
     make = next(make for kind, make in _SYNCS.items() if isinstance(options, kind))
-    sync = Teams(functools.partial(make, options), group, replica, repeats)
+
+    def make_among(team: Group) -> Sync:
+        """A sync keeps its state on its group's device, which must be that of the pieces."""
+        return make(options, team.on_host() if repeats.offloaded else team)
+
+    sync = Teams(make_among, group, replica, repeats)
     has_replicas = group.size > (1 if repeats.data_parallel else replica.size)
     if not has_replicas and not isinstance(options, Exact) and group.rank == 0:
         advice = "Start more ranks" if group.size == 1 else "Give the layout replicas=2 or more"

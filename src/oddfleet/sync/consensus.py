@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from oddfleet.accelerator import CPU, widest_float
 from oddfleet.comm.buckets import make_buckets
 from oddfleet.comm.collectives import summed
 from oddfleet.comm.group import Group
@@ -29,7 +30,10 @@ def averaged(
     marks = zip(*group.exchange("what differs", [checksum(piece.tensor) for piece in state]), strict=True)
     tensors = {index: state[index].tensor for index, mark in enumerate(marks) if len(set(mark)) > 1}
     own = {index: tensor.data for index, tensor in tensors.items()}
-    wide = {index: widened(t) if t.is_floating_point() or t.is_complex() else t.double() for index, t in own.items()}
+    on_host = {index: tensor.cpu() for index, tensor in own.items()}  # Where they are summed, and float64 exists.
+    wide = {
+        index: widened(t) if t.is_floating_point() or t.is_complex() else t.double() for index, t in on_host.items()
+    }
     squares = {True: 0.0, False: 0.0}
     try:
         for bucket in make_buckets(wide, _BUCKET_BYTES):
@@ -44,7 +48,7 @@ def averaged(
                     squares[isinstance(tensors[index], nn.Parameter)] += float(distance) ** 2
                 else:
                     mean.round_()
-                tensors[index].data = mean.to(own[index].dtype, copy=True)
+                tensors[index].data = mean.to(own[index].dtype, copy=True).to(own[index].device)
         yield _distances(squares[True], squares[False])
     finally:
         for index, tensor in tensors.items():
@@ -53,7 +57,8 @@ def averaged(
 
 def sketch(state: Sequence[Piece]) -> Tensor:
     """A few random sums of the parameters, and of the buffers, whose distances are about those of the models."""
-    sums = torch.zeros(2, _SKETCH_SIZE, dtype=torch.float64, device=state[0].tensor.device if state else "cpu")
+    device = state[0].tensor.device if state else CPU
+    sums = torch.zeros(2, _SKETCH_SIZE, dtype=widest_float(device), device=device)
     for number, piece in enumerate(state):
         if piece.tensor.is_floating_point() and piece.tensor.numel():
             chunks = in_chunks(_measurable(widened(piece.tensor), piece.tensor), _SKETCH_SIZE)
@@ -75,7 +80,9 @@ def _measurable(values: Tensor, of: Tensor) -> Tensor:
 
 @functools.cache
 def _signs(count: int, seed: int, device: torch.device) -> Tensor:
-    return (2 * torch.randint(2, (count,), generator=torch.Generator().manual_seed(seed)) - 1).to(device, torch.int8)
+    return (2 * torch.randint(2, (count,), generator=torch.Generator().manual_seed(seed), device=CPU) - 1).to(
+        device, torch.int8
+    )
 
 
 def _distances(of_parameters: float, of_buffers: float) -> dict[str, float]:

@@ -118,7 +118,9 @@ class DiLoCoSync(LocalSync):
             name: changes.pop(name) for name in list(changes) if self._feedback and self._feedback.takes(changes[name])
         }
         # What goes whole leaves at once, beside the count. Anything later has to wait for this rank to pass by.
-        counted, *sums = await sum_tensors(self.group, [torch.tensor(count, dtype=torch.float64), *changes.values()])
+        counted, *sums = await sum_tensors(
+            self.group, [torch.tensor(count, dtype=torch.float64, device="cpu"), *changes.values()]
+        )
         if not (total := float(counted)):
             return {}
         means = {name: summed.div_(total) for name, summed in zip(changes, sums, strict=True)}

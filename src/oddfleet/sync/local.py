@@ -50,7 +50,7 @@ class LocalSync(Sync):
         self.state: Sequence[Piece] = ()
         """All parameters and buffers."""
         self._exchanging = self._apart = False
-        group.sum_by_sites(BLOCKING)  # For the average model.
+        group.sum_by_sites(BLOCKING, on_host=True)  # For the average model.
 
     @abstractmethod
     def exchange_weights(self, count: float) -> None:

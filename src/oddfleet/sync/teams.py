@@ -20,10 +20,11 @@ from oddfleet.sync.protocol import Sync
 
 
 class Repeats(Protocol):
-    """What a layout says of pieces that several ranks of one replica hold."""
+    """What a layout says of its pieces, and of those that several ranks of one replica hold."""
 
     data_parallel: bool
     already_summed: Collection[str]
+    offloaded: bool
 
 
 class _Team:
@@ -55,6 +56,9 @@ class Teams(Sync):
         self.local = any(team.sync.local for team in self._teams)
         self.sends_gradients = any(team.sync.sends_gradients for team in self._teams)
         self.peers = replica if self.local else group
+        # A gradient is complete at other points of the passes on other ranks. NCCL needs one order for all that the
+        # layout and the teams launch, so there the teams send only once the passes are over, one after the other.
+        self._overlaps = replica.size == 1 or not group.uses_nccl
 
     def prepare(self, profile: Profile, link: Collective | None) -> None:
         for team in [*self._teams, self._inside]:
@@ -75,7 +79,7 @@ class Teams(Sync):
     def add(self, piece: Piece, last_pass: bool) -> None:
         team = self._inside if piece in self._inside.trained else self._team_of(piece)
         if piece in team.trained:
-            team.sync.add(team.trained[piece], last_pass)
+            team.sync.add(team.trained[piece], last_pass and self._overlaps)
 
     def finish(self, tally: Tally) -> list[Tally]:
         across = self._across

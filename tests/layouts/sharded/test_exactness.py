@@ -24,6 +24,10 @@ test_a_fleet_gets_what_one_process_gets = exactness_test(
         "a GPU and a CPU": Fleet("sharded:keep=none,unit=1", ["cuda:0", "cpu"], (3, 1)),
         "a GPU twice": Fleet("sharded:storage=3:1", ["cuda:0", "cuda:0"], (1, 2), only="sgd"),
         "2 GPUs": Fleet("sharded:keep=forward", ["cuda:0", "cuda:1"], (1, 2)),
+        "4 GPUs in 2 replicas": Fleet("sharded:replicas=2", [f"cuda:{n}" for n in range(4)], (0, 5, 1, 2), only=_FEW),
+        "2 GPUs as replicas, offloaded": Fleet(
+            "sharded:replicas=2,offload=true", ["cuda:0", "cuda:1"], (1, 2), only=_FEW
+        ),
     }
 )
 

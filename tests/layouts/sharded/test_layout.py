@@ -119,7 +119,9 @@ def test_storage_follows_the_budgets_or_the_option_and_frozen_weights_are_split_
             return size_bytes(optimizer.param_groups[0]["params"]) / size_bytes(net.parameters())
 
     expected = pytest.approx([0.75, 0.25][rank()], abs=0.01)
-    memory.host_memory = lambda: memory.Memory(10**10, 10**10)  # Or the ranks may see it at different moments.
+    memory.device_memory = memory.host_memory = lambda *_: memory.Memory(
+        10**10, 10**10
+    )  # Or the ranks may see it at different moments.
     assert stored(layout="sharded", memory="30GB,10GB") == expected
     assert stored(layout="sharded", memory=[30e9, 10e9][rank()]) == expected
     assert stored(layout=oddfleet.Sharded(storage=(3, 1)), shares=(1, 3)) == expected

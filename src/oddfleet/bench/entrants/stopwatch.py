@@ -2,14 +2,12 @@
 
 import contextlib
 import functools
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-import torch
-
+from oddfleet.accelerator import Moment, mark
 from oddfleet.bench.entrants.arena import Arena
 from oddfleet.comm.timeline import Timeline
 
@@ -17,17 +15,13 @@ from oddfleet.comm.timeline import Timeline
 class Stopwatch:
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._stream = torch.cuda.current_stream() if arena.device.type == "cuda" else None
         self.timeline = Timeline()
         """Replaced by one that records, for a trace."""
-        self._marks: list[tuple[str, Any]] = []
+        self._marks: list[tuple[str, Moment]] = []
 
     def switch(self, phase: str) -> None:
         """From now on the time is this phase's."""
-        moment = (
-            self._stream.record_event(torch.cuda.Event(enable_timing=True)) if self._stream else time.perf_counter()
-        )
-        self._marks.append((phase, moment))
+        self._marks.append((phase, mark(self._arena.device)))
 
     @contextlib.contextmanager
     def during(self, phase: str) -> Iterator[None]:
@@ -54,9 +48,7 @@ class Stopwatch:
     def read(self) -> dict[str, float]:
         """The seconds of each phase since the last reading."""
         marks, self._marks = self._marks, []
-        if self._stream:
-            self._stream.synchronize()
         seconds: dict[str, float] = defaultdict(float)
         for (phase, start), (_, end) in pairwise(marks):
-            seconds[phase] += start.elapsed_time(end) / 1000 if self._stream else end - start
+            seconds[phase] += end.seconds_since(start)
         return seconds

@@ -107,10 +107,10 @@ def global_batch_norm(
 
 def _statistics(site: Site, x: Tensor) -> tuple[float, Tensor, Tensor]:
     """The count, mean and biased variance of each channel over all ranks, combined as Chan et al. do."""
-    own = torch.zeros(1 + 2 * x.shape[1], dtype=torch.float64)
+    own = torch.zeros(1 + 2 * x.shape[1], dtype=torch.float64, device="cpu")
     if x.numel() and not site.stand_in:
         own[0] = x.numel() // x.shape[1]
-        own[1:] = torch.cat(torch.batch_norm_update_stats(x, None, None, 0.0))
+        own[1:] = torch.cat(torch.batch_norm_update_stats(x, None, None, 0.0)).cpu()
     parts = torch.stack(all_gather(site.group, site.topic, own))
     counts, means, variances = parts.split([1, x.shape[1], x.shape[1]], dim=1)
     if (count := float(counts.sum())) < 2:

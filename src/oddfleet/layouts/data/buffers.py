@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from oddfleet.comm.collectives import summed
 from oddfleet.comm.group import Group
-from oddfleet.pieces.buffers import Snapshot, buffer_slots, in_float64
+from oddfleet.pieces.buffers import Snapshot, buffer_slots, in_float64, write_rounded
 from oddfleet.spec.errors import Error
 from oddfleet.spec.profile import BufferRule
 from oddfleet.spec.tally import Tally
@@ -48,7 +48,7 @@ class BufferChanges:
             old = in_float64(buffer)
             change = summed(self._group, f"the buffer {name}", self.sums.get(name, torch.zeros_like(old)))
             new = torch.where(change == 0, old, old.nan_to_num(0, 0, 0) + change)
-            buffer.detach().copy_(new if buffer.is_floating_point() or buffer.is_complex() else new.round())
+            write_rounded(buffer, new)
 
     def roll_back(self) -> None:
         self._before.restore()

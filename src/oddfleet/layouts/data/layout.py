@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.layouts.activations import for_blocks
 from oddfleet.layouts.data.buffers import BufferChanges
 from oddfleet.layouts.data.passes import Pass, Passes
 from oddfleet.layouts.protocol import Context, Layout, Listener
 from oddfleet.nn.pretrained import GlobalBalanceLoss
+from oddfleet.pieces.buffers import move_model
 from oddfleet.pieces.piece import Piece
 from oddfleet.rows.backward import backward
 from oddfleet.rows.batch import Batch
@@ -45,7 +45,7 @@ class DataLayout(Layout):
         """Put the parameters and buffers where they start."""
         self._context.require_room_for_the_model()
         self._holdings.place(self._holdings.everywhere())
-        self._model.to(self._group.device)
+        move_model(self._model, self._group.device)
 
     def _during(self, kind: str, this: Pass) -> AbstractContextManager[object]:
         """Around each pass of training, evaluation or prediction, its backward included."""
@@ -74,19 +74,17 @@ class DataLayout(Layout):
     def backward(
         self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
     ) -> Tally:
-        start = self._group.working_seconds()
+        busy, forward = self._group.stopwatch().start(), self._group.stopwatch()
         peers = listener.peers
         changes = self._changes = BufferChanges(peers, self._model, self._profile.buffer_rules)
         rows = batch.rows if peers.size > 1 else split[self._group.rank]
-        last_pass, count, forward_seconds = False, 0.0, 0.0
+        last_pass, count = False, 0.0
 
         def work(this: Pass) -> tuple[Pass, Outcome]:
-            nonlocal last_pass, count, forward_seconds
+            nonlocal last_pass, count
             with self._during("training", this):
-                forward_start = self._group.working_seconds()
-                with self._group.span("forward", rows=this.own_rows):
+                with forward, self._group.span("forward", rows=this.own_rows):
                     outcome = self._objective(batch, this.rows)
-                forward_seconds += self._group.working_seconds() - forward_start
                 weight = 0 if this.stand_in else outcome.weight
                 last_pass, count = this.last, count + weight
                 if this.last:
@@ -102,7 +100,6 @@ class DataLayout(Layout):
             # A rank with no rows must have seen one carry, to know how the others' fit together.
             unseen = self._profile.carries and self._carry_like is None
             results = self._passes.run("training", batch, split, peers, work, at_least_one=unseen)
-        synchronize(self._group.device)
 
         carries = [(this.own_rows, outcome.carry) for this, outcome in results if outcome.carry is not None]
         self._carries = [part for part in carries if part[0]]
@@ -113,8 +110,8 @@ class DataLayout(Layout):
             bool(carries),
             self._limit.growth(batch),
         )
-        tally.busy_seconds = self._group.working_seconds() - start
-        tally.forward_seconds = forward_seconds
+        tally.busy_seconds = busy.read()
+        tally.forward_seconds = forward.read()
         return tally
 
     def commit(self, tallies: Sequence[Tally]) -> None:

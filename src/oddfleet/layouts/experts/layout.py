@@ -24,6 +24,7 @@ from oddfleet.layouts.experts.layers import Part, find_layers
 from oddfleet.layouts.experts.seating import Costs, Seating
 from oddfleet.layouts.experts.service import Service
 from oddfleet.layouts.protocol import Context, Listener
+from oddfleet.pieces.buffers import move_model
 from oddfleet.pieces.move import Places
 from oddfleet.pieces.piece import Piece
 from oddfleet.rows.batch import Batch
@@ -64,6 +65,7 @@ class ExpertsLayout(DataLayout):
         self._service.begin()
         tally, effort = super().backward(batch, split, trained, factor, listener), self._service.effort
         self._checks.after_passes([*self._profile.buffer_rules, *tally.changed_buffers])
+        effort.seconds = self._service.stopwatch.read()
         tally.loads = dict(vars(effort))
         # Shares divide the dense work, so that is the time that they must follow.
         tally.busy_seconds = max(tally.busy_seconds - effort.seconds, 0.0)
@@ -156,7 +158,7 @@ class ExpertsLayout(DataLayout):
         self._seating = Seating(self._options, costs, speeds, budgets, dense_bytes, rate, self._context.shares is None)
         self._service = Service(self._replica, self._layers, self._seating, holdings, self._options.chunks)
         holdings.place(holdings.everywhere() | self._placement(range(len(self._layers))))
-        self._model.to(self._group.device)
+        move_model(self._model, self._group.device)
 
     def _measure(self, expert_bytes: int) -> tuple[list[float], float]:
         """The speed at each place of a replica, and the rate of its links. Fixed shares promise the same bits in

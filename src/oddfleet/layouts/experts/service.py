@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
+from oddfleet.comm.timeline import Stopwatch
 from oddfleet.layouts.experts.dispatch import Dispatch, Request, destinations, servers_of
 from oddfleet.layouts.experts.layers import Layer
 from oddfleet.layouts.experts.seating import Seating
@@ -48,14 +48,16 @@ class Service:
     holdings: Holdings
     chunks: int | None
     effort: Effort = field(init=False)
+    stopwatch: Stopwatch = field(init=False)
+    """Runs inside the layers, in forward and in backward."""
     _loose_ends: list[Tensor] = field(default_factory=list)
-    _since: float | None = None
 
     def __post_init__(self) -> None:
         self.begin()
 
     def begin(self) -> None:
-        self.effort, self._since = Effort([[0] * len(layer.experts) for layer in self.layers]), None
+        self.effort = Effort([[0] * len(layer.experts) for layer in self.layers])
+        self.stopwatch = self.group.stopwatch()
 
     def forwards(self, training: bool, stand_in: bool) -> dict[nn.Module, Callable[..., Any]]:
         """What takes the place of the layers' own in one pass. A stand-in's tokens must give no expert a gradient."""
@@ -160,7 +162,4 @@ class Service:
         return min(max(math.floor(most_bytes / self.seating.bytes_per_second / _CHUNK_SECONDS), 1), _MOST_CHUNKS)
 
     def _clock(self, entering: bool) -> None:
-        synchronize(self.group.device)
-        now = self.group.working_seconds()
-        self.effort.seconds += 0 if self._since is None else now - self._since
-        self._since = now if entering else None
+        self.stopwatch.start() if entering else self.stopwatch.stop()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from oddfleet.capture.graph import Node, Value, needed
 from oddfleet.capture.replay import Replay, Tensors
-from oddfleet.layouts.activations import run_unit
+from oddfleet.layouts.activations import resident, run_unit
 from oddfleet.layouts.pipeline.deferred import Tasks, deferrable, deferring
 from oddfleet.layouts.pipeline.levels import Levels
 from oddfleet.pieces.buffers import Slot
@@ -65,11 +65,13 @@ class Chunk:
     def forward(self, tensors: Tensors, tasks: Tasks) -> list[Tensor]:
         """From the inputs and sources. Backward will leave the weights' gradients in `tasks`."""
         instead = {node: deferring(node, tasks) for node in self._deferred} if torch.is_grad_enabled() else {}
+        weights = [tensors[index] for index in self.parameters.values()]
         for unit in self._units:
             if unit.recomputed:
                 activations: Activations = "offload" if self._recomputing.activations == "offload" else "recompute"
                 run = functools.partial(_run, unit, instead, {index: tensors[index] for index in unit.changed})
-                results = run_unit(activations, unit.buffers, run, *(tensors[index] for index in unit.inputs))
+                with resident(weights):
+                    results = run_unit(activations, unit.buffers, run, *(tensors[index] for index in unit.inputs))
                 tensors |= zip(unit.outputs, results, strict=True)
             else:
                 unit.replay(tensors, instead)

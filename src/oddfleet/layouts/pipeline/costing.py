@@ -40,7 +40,7 @@ def make_chain(
         types = [member.device.partition(":")[0] for member in group.members]
         overheads = [min(r[1] for r, other in zip(reports, types, strict=True) if other == own) for own in types[:size]]
         for a, b in itertools.combinations(range(size), 2):
-            link = context.probe.link(a, b)
+            link = context.probe.link(a, b).as_staged()
             latencies[a, b] = latencies[b, a] = link.latency_seconds
             rates[a, b] = rates[b, a] = link.bytes_per_second
     held_bytes, kept_bytes = activation_bytes(levels, recomputing)
@@ -56,6 +56,7 @@ def make_chain(
         latencies.tolist(),
         rates.tolist(),
         [_USABLE * min(budgets) for budgets in context.by_place(context.budgets)],
+        loans_of(levels, of_parameter, context.holdings.parameters),
     )
     return Chain(**group.exchange("the costs of the levels", vars(chain) if group.rank == 0 else None)[0])
 
@@ -89,6 +90,18 @@ def level_bytes(
         borrowed = {name for node in nodes for name in levels.flow.parameters[node] if of_parameter[name] != level}
         stored[level] += sum(parameters[name].nbytes * (1 + parameters[name].requires_grad) for name in borrowed)
     return stored
+
+
+def loans_of(levels: Levels, of_parameter: Mapping[str, int], parameters: Mapping[str, Tensor]) -> list[list[int]]:
+    """As `Chain` has them. A weight is priced for its last user, and a frozen one is sent only once."""
+    last_users = {
+        name: level for level, nodes in enumerate(levels.nodes) for n in nodes for name in levels.flow.parameters[n]
+    }
+    return [
+        [of_parameter[name], level, parameters[name].nbytes]
+        for name, level in sorted(last_users.items())
+        if level != of_parameter[name] and parameters[name].requires_grad
+    ]
 
 
 def activation_bytes(levels: Levels, recomputing: Recomputing) -> tuple[list[int], list[int]]:

@@ -1,5 +1,6 @@
 """What a step of the `pipeline` layout takes: its own choice of stages, on levels whose work is counted, not timed."""
 
+import bisect
 import functools
 import itertools
 
@@ -7,7 +8,7 @@ import numpy
 
 from oddfleet.layouts.estimating import Estimator, Subject
 from oddfleet.layouts.pipeline.chunk import Recomputing
-from oddfleet.layouts.pipeline.costing import activation_bytes, level_bytes
+from oddfleet.layouts.pipeline.costing import activation_bytes, level_bytes, loans_of
 from oddfleet.layouts.pipeline.flow import Flow
 from oddfleet.layouts.pipeline.levels import Levels, rank_parameters
 from oddfleet.layouts.pipeline.staging import Staging
@@ -45,6 +46,10 @@ class PipelineEstimator(Estimator):
         self._stored = self._merged(level_bytes(levels, of_parameter, parameters, subject.sizes.stored_bytes))
         places = numpy.searchsorted(self._starts, list(of_parameter.values()), side="right") - 1
         self._of_parameter = dict(zip(of_parameter, places.tolist(), strict=True))
+        self._loans = [
+            [*(bisect.bisect_right(self._starts, level) - 1 for level in ends), size_bytes]
+            for *ends, size_bytes in loans_of(levels, of_parameter, parameters)
+        ]
         self._of_a_row = functools.cache(self._count)
 
     def estimate(self, options: Pipeline, situation: Situation) -> Estimate:
@@ -105,9 +110,10 @@ class PipelineEstimator(Estimator):
             (rows * held).tolist(),
             (rows * kept).tolist(),
             [size_bytes and rows * size_bytes for size_bytes in self._crossing],
-            network.latency_seconds.tolist(),
-            network.bytes_per_second.tolist(),
+            network.staged_latency_seconds.tolist(),
+            network.staged_bytes_per_second.tolist(),
             situation.replica_rooms(size),
+            self._loans,
         )
 
     def _count(self, activations: Activations) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:

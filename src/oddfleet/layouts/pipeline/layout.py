@@ -12,7 +12,6 @@ import torch
 from oddfleet.capture.profile import profile_of
 from oddfleet.capture.trace import capture
 from oddfleet.comm.channel import Channels
-from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.layouts.pipeline.chunk import Recomputing
 from oddfleet.layouts.pipeline.loans import Loans
@@ -83,7 +82,7 @@ class PipelineLayout(Layout):
     def backward(
         self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
     ) -> Tally:
-        start, rows, staging = self._replica.working_seconds(), rows_of(split, self._number), self._planned()
+        busy, rows, staging = self._replica.stopwatch().start(), rows_of(split, self._number), self._planned()
         self._context.holdings.drop_gradients()
         part = len(rows) / batch.rows if listener.peers.size > self._replica.size else 1
         step = self._latest = _Step(Statistics(self._norm_slots), listener.peers, part)
@@ -96,12 +95,11 @@ class PipelineLayout(Layout):
         for piece in trained:
             if piece.tensor.grad is not None:
                 listener.add(piece, True)
-        synchronize(self._replica.device)
 
         step.carries = [(own, outcome.carry) for own, outcome in run.outcomes if outcome.carry is not None]
         tally.changed_buffers = sorted({name for each in microbatches for name in each.program.changed_buffers})
         tally.carries, tally.growth, tally.loads = bool(step.carries), growth, {"count": count, "size": size}
-        tally.busy_seconds, tally.forward_seconds = self._replica.working_seconds() - start, run.forward_seconds
+        tally.busy_seconds, tally.forward_seconds = busy.read(), run.forward.read()
         return tally
 
     def commit(self, tallies: Sequence[Tally]) -> None:

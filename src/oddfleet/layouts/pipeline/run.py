@@ -52,7 +52,7 @@ class Run:
     ) -> None:
         self.outcomes: list[tuple[int, Outcome]] = []
         """On the last stage: each microbatch's rows, and its loss."""
-        self.forward_seconds = 0.0
+        self.forward = group.stopwatch()
         self._group, self._channels, self._loans, self._batch = group, channels, loans, batch
         self._microbatches, self._ranks = microbatches, ranks
         self._coming: dict[Action, Callable[[], Sequence[Tensor | None]]] = {}
@@ -67,7 +67,8 @@ class Run:
             arrived = self._coming.pop(action)() if action in self._coming else []
             with self._group.span(kind, chunk=chunk, microbatch=microbatch):
                 if kind == "F":
-                    self._forward(chunk, microbatch, arrived)
+                    with self.forward:
+                        self._forward(chunk, microbatch, arrived)
                 elif kind == "B":
                     self._backward(self._flights[chunk, microbatch], arrived, factor)
                 else:
@@ -80,7 +81,7 @@ class Run:
 
     def _forward(self, number: int, microbatch: int, arrived: Sequence[Tensor | None]) -> None:
         rows, graph, program = self._microbatches[microbatch]
-        chunk, learns, start = program.chunks[number], torch.is_grad_enabled(), self._group.working_seconds()
+        chunk, learns = program.chunks[number], torch.is_grad_enabled()
         tensors = graph.bind(self._batch, rows, self._group.device, chunk.sources)
         tensors |= {index: self._loans.tensor(name) for name, index in chunk.parameters.items()}
         flight = _Flight([], [], [], [tensors[index] for index in chunk.parameters.values()])
@@ -106,7 +107,6 @@ class Run:
             )
         if learns:
             self._flights[number, microbatch] = flight
-        self.forward_seconds += self._group.working_seconds() - start
 
     def _backward(self, flight: _Flight, arrived: Sequence[Tensor | None], factor: float) -> None:
         # A microbatch with no weight gets none, as its mean is often 0 / 0.

@@ -11,9 +11,9 @@ import numpy
 import torch
 from torch import Tensor
 
+from oddfleet.accelerator import both_clocks
 from oddfleet.capture.graph import Value
 from oddfleet.capture.work import counted_work
-from oddfleet.comm.device import both_clocks
 from oddfleet.layouts.pipeline.chunk import Chunk, Recomputing
 from oddfleet.layouts.pipeline.deferred import Tasks, deferrable
 from oddfleet.layouts.pipeline.levels import Levels

@@ -160,7 +160,7 @@ class Budgeting:
             "set keep=none": self._least_keep != "none",
             "use fewer replicas": options.replicas > 1,
             "set activations=recompute": row_bytes and options.activations == "keep",
-            "set offload=true": not options.offload and "cuda" in self._context.group.members[rank].device,
+            "set offload=true": not options.offload and bool(self._context.group.members[rank].gpu_id),
             "add ranks or memory": True,
         }
         advice = ", ".join(remedy for remedy, helps in remedies.items() if helps)

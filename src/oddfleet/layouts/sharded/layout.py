@@ -37,7 +37,7 @@ T = TypeVar("T")
 class ShardedLayout(DataLayout):
     def __init__(self, options: Sharded, context: Context) -> None:
         self._options, self._replica, self._heap = options, context.replica, Heap()
-        model = context.objective.model
+        self.offloaded, model = options.offload, context.objective.model
         self._likes = {name: torch.empty_like(p, device="meta") for name, p in model.named_parameters()}
         is_split = self._replica.size > 1 or options.offload
         self._units = find_units(model, options.unit) if is_split else []

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddfleet.accelerator import is_out_of_memory
 from oddfleet.comm.group import Group
 from oddfleet.comm.lines import Message
 from oddfleet.comm.raw import as_bytes
@@ -23,7 +24,6 @@ from oddfleet.layouts.sharded.tour import Tour
 from oddfleet.layouts.sharded.transfers import Gather, Reduce, Shard
 from oddfleet.layouts.sharded.units import Unit
 from oddfleet.pieces.piece import Piece
-from oddfleet.rows.memory import is_out_of_memory
 from oddfleet.spec.errors import Error
 from oddfleet.spec.sharded import Keep, Prefetch
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from oddfleet.capture.profile import profile_of
-from oddfleet.comm.device import synchronize
 from oddfleet.comm.group import Group
 from oddfleet.layouts.protocol import Context, Layout, Listener
 from oddfleet.layouts.remote import predict_remotely
@@ -67,16 +66,16 @@ class SPMDLayout(Layout):
     def backward(
         self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
     ) -> Tally:
-        group, tally, start = self._group, Tally(), self._group.working_seconds()
+        group, tally = self._group, Tally()
+        busy, forward = group.stopwatch().start(), group.stopwatch()
         self._before, self._carries, last_pass = Snapshot(buffer_slots(self._context.objective.model)), [], False
         own_rows, own_flops = 0, 0.0
 
         def work(ready: Ready) -> None:
             nonlocal last_pass, own_rows, own_flops
-            this, self._latest, forward_start = ready.this, ready.program, group.working_seconds()
-            with group.span("forward", rows=this.own_rows):
+            this, self._latest = ready.this, ready.program
+            with forward, group.span("forward", rows=this.own_rows):
                 outcome = ready.forward()
-            tally.forward_seconds += group.working_seconds() - forward_start
             last_pass, own_rows = this.last, own_rows + ready.program.own_rows(len(this.rows))
             own_flops += ready.program.own_flops[0]
             with group.span("backward", rows=this.own_rows):
@@ -92,9 +91,8 @@ class SPMDLayout(Layout):
                 hook = piece.tensor.register_post_accumulate_grad_hook(lambda _, p=piece: listener.add(p, last_pass))
                 hooks.callback(hook.remove)
             self._passes.run("training", batch, split, listener.peers, self._following.split, work)
-        synchronize(group.device)
         tally.carries, tally.growth = bool(self._carries), self._context.limit.growth(batch)
-        tally.busy_seconds = group.working_seconds() - start
+        tally.busy_seconds, tally.forward_seconds = busy.read(), forward.read()
         tally.loads = self._following.note(self._latest, own_rows, own_flops)
         return self._counted_once(tally, split)
 

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.trace import capture
 from oddfleet.comm.group import Group
+from oddfleet.layouts.activations import resident
 from oddfleet.layouts.data.batch_norm import InPlaceOfBatchNorm, unchecked_batch_norm, uses_batch
 from oddfleet.layouts.data.passes import Pass, StatisticsWarning, passes_of, require_one_pass
 from oddfleet.layouts.protocol import Context
@@ -106,7 +107,8 @@ class Passes:
             self._programs.shard(tensor.parameter) if tensor.parameter else bound[tensor.value.index]
             for tensor in program.graph.sources
         ]
-        return checked(program(graph.result, sources), len(rows))
+        with resident(piece.tensor for piece in self._context.holdings.pieces):
+            return checked(program(graph.result, sources), len(rows))
 
     def _check_apart(self, graph: Graph, count: int, peers: Group) -> None:
         """A graph holds one pass of one replica, and sees no other rows."""

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
+from oddfleet.accelerator import peak_bytes
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
-from oddfleet.report.ledger import peak_bytes
 from oddfleet.rows.generators import private_generators
 from oddfleet.trainer import Trainer
 from oddfleet.zoo.job import folder as files
