@@ -12,6 +12,7 @@ import typer
 
 from oddfleet.cli.bench import bench
 from oddfleet.cli.cache import cache
+from oddfleet.cli.doctor import doctor
 from oddfleet.cli.emulate import emulate
 from oddfleet.cli.export import export
 from oddfleet.cli.help import Command, Commands
@@ -34,7 +35,7 @@ _PASSES_ON_ARGUMENTS = {"allow_interspersed_args": False}
 def _build_app() -> typer.Typer:
     app = typer.Typer(cls=Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
-    for function in (train, run, export, probe, plan, schedule, bench, verify, report, emulate, cache):
+    for function in (train, run, export, probe, plan, schedule, bench, verify, doctor, report, emulate, cache):
         settings = _PASSES_ON_ARGUMENTS if function in (run, verify, emulate) else None
         app.command(cls=Command, context_settings=settings)(function)
     return app
