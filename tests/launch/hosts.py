@@ -56,13 +56,13 @@ class Hosts:
         self._logs[process] = log
         return process
 
-    def start_ray(self, host, cpus, **env):
+    def start_ray(self, host, cpus, gpus=0, **env):
         # Without this file, Ray's head asks the network which cloud it is in, even with its reports off.
         (self.disk(host) / "ray_bootstrap_config.yaml").write_text("{}")
         # Ray looks up its route to this address to learn its own. Here that leads back to the host itself.
         self.ip(host, "route", "replace", "local", "8.8.8.8", "dev", "lo", "src", f"10.77.0.{host + 1}")
         role = ["--address", RAY_HEAD] if host else ["--head", "--include-dashboard=false"]
-        sizes = ["--num-cpus", cpus, "--num-gpus", 0, "--object-store-memory", 80_000_000]
+        sizes = ["--num-cpus", cpus, "--num-gpus", gpus, "--object-store-memory", 80_000_000]
         ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--node-ip-address", f"10.77.0.{host + 1}"]
         no_idle_workers = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         return self.start(host, *ray, *role, *sizes, **no_idle_workers | env)

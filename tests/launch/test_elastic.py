@@ -159,6 +159,26 @@ def test_a_ray_node_that_lacks_oddfleet_is_named():
         assert re.search("host1 can't start ranks: .*No module named 'oddfleet'", hosts.output(driver))
 
 
+@pytest.mark.thorough
+@needs_ray
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine whose torch has no GPU")
+def test_a_ray_node_whose_gpu_torch_lacks_works_on_its_cpu_and_is_turned_away_for_other_data():
+    body = """
+    from oddfleet.comm.collectives import require_same
+    from oddfleet.comm.connect import connect
+
+    with connect() as group, group.call("test"):
+        require_same(group, "their data", {"the text": Path("data.txt").read_text()}, "Copy it.")
+    """
+    with emulated_hosts(2) as hosts:
+        for host, text in enumerate(("fresh", "stale")):
+            (hosts.disk(host) / "data.txt").write_text(text)
+            hosts.finish(hosts.start_ray(host, 1, gpus=host))
+        hosts.finish(driver := hosts.start(0, *ODDFLEET, "run", "--ray", "auto", write_script(hosts.shared, body)))
+        story = r"on host1, its torch can use 0.*host1 \(cpu\).*Turned away host1.*stale.*Restarting on host0 \(cpu\)\."
+        assert re.search(story, hosts.output(driver), re.DOTALL), hosts.story()
+
+
 def tiny_train(data, *flags):
     settings = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
     return [*ODDFLEET, "train", "--data", data, *settings, "--layout", "data", "--out", "run", *flags]

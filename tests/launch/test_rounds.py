@@ -1,4 +1,7 @@
+import os
 import signal
+import tempfile
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -7,8 +10,9 @@ from hypothesis import strategies as st
 from oddfleet.launch.cluster.parcel import pack, unpack
 from oddfleet.launch.cluster.placement import Capacity, place
 from oddfleet.launch.endpoint import Endpoint, reach, read_endpoint
-from oddfleet.launch.failure import Failure, from_exit
+from oddfleet.launch.failure import Failure, from_exit, hand_over
 from oddfleet.launch.interfaces import shared_address
+from oddfleet.launch.machine import Machine
 from oddfleet.launch.rounds import Limits, Referee, Report, Round, Verdict, read_limits
 from oddfleet.launch.store import LoopbackStore
 from oddfleet.spec.errors import Error
@@ -97,6 +101,14 @@ def test_a_run_that_a_mismatch_keeps_from_beginning_ends_and_one_that_has_begun_
     assert judge_three(reports, 1, [2], least=3).turned_away == [2]
 
 
+@pytest.mark.parametrize(("newcomers", "turned_away", "restarts"), [([], [], 1), ([1], [1], 0)])
+def test_a_machine_that_cannot_connect_is_tried_again_only_if_it_once_could(newcomers, turned_away, restarts):
+    round_ = Round("run", 1, ["a", "b"], [["cpu"], ["cpu"]], "127.0.0.1", 1, newcomers)
+    reports = [Report(running=False), failed(round_.failure_to_connect(1, "No answer."))]
+    verdict = Referee(round_, Limits(1, 2, restarts=2, silence_seconds=10), 0).judge(reports, [], 0)
+    assert (verdict.turned_away, verdict.restarts, "No answer." in verdict.reason) == (turned_away, restarts, True)
+
+
 def test_restarts_are_bounded():
     assert referee(restarts=1).judge([RUNNING, RUNNING], [0], 0).restarts == 2
     assert "--max-restarts of 2" in referee(restarts=2).judge([RUNNING, RUNNING], [0], 0).failure.describe()
@@ -111,6 +123,21 @@ def test_an_error_is_judged_only_once_a_lost_machine_would_have_been_missed():
 def test_ranks_get_a_quarter_of_an_hour_to_save():
     judge, reports = referee().judge, [failed(from_exit(0, 143), "Come."), Report(stopping="Come.")]
     assert [judge(reports, [], now) for now in (0, 800, 901)] == [None, None, Verdict("Come.")]
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
+def test_a_rank_tells_its_launcher_of_a_lost_peer_though_no_temporary_file_can_be_written(tmp_path, monkeypatch):
+    def fail(program, env, group):
+        monkeypatch.setenv("ODDFLEET_MAILBOX", env["ODDFLEET_MAILBOX"])
+        assert hand_over(LOST_PEER)
+        return os.getpid()
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    machine = Machine(mock.Mock(pid=os.getppid(), start=fail, reap=lambda: {os.getpid(): 1}), [], 1, None)
+    machine.start(Round("run", 0, ["a"], [["cpu"]], "127.0.0.1", 1), 0, {})
+    report = machine.report()
+    machine.end()
+    assert report == failed(LOST_PEER)
 
 
 @pytest.mark.parametrize("nodes", ["0", "3:2", "2:", "two", "1:2:3", ""])
@@ -145,12 +172,16 @@ def test_machines_that_share_a_file_meet_in_a_network_that_all_are_in():
     assert shared_address([first, first]) == shared_address([first]) == "127.0.0.1"
 
 
-@given(st.lists(st.builds(Capacity, st.integers(1, 8), st.integers(0, 3)), min_size=1, max_size=5), st.integers(1, 20))
+GPUS = st.sampled_from([(), ("mps",), ("cuda:1",), ("cuda:0", "cuda:2"), ("cuda:0", "cuda:1", "cuda:2")])
+
+
+@given(st.lists(st.builds(Capacity, st.integers(1, 8), GPUS), min_size=1, max_size=5), st.integers(1, 20))
 def test_ranks_take_the_gpus_first_and_each_only_once(nodes, ranks):
-    assert [len(devices) for devices in place(nodes, None)] == [node.gpus or 1 for node in nodes]
+    assert [len(devices) for devices in place(nodes, None)] == [len(node.gpus) or 1 for node in nodes]
     placed = place(nodes, ranks)
     gpus = {(index, device) for index, devices in enumerate(placed) for device in devices if device != "cpu"}
-    assert (sum(map(len, placed)), len(gpus)) == (ranks, min(ranks, sum(node.gpus for node in nodes)))
+    assert (sum(map(len, placed)), len(gpus)) == (ranks, min(ranks, sum(len(node.gpus) for node in nodes)))
+    assert all(device in nodes[index].gpus for index, device in gpus)
     assert all(devices.count("cpu") <= 1 for devices in placed) or all(placed)
 
 

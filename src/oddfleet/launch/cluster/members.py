@@ -26,7 +26,8 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 class Member:
     host: str
     address: str
-    capacity: Capacity
+    cores: int
+    reserved_gpus: int
     actor: Any
     order: Order = field(default_factory=Order)
     answer: Answer | None = None
@@ -37,10 +38,19 @@ class Member:
     call: Any = None
     decoders: list[codecs.IncrementalDecoder] = field(default_factory=lambda: [_Decoder("replace") for _ in range(2)])
 
+    @property
+    def capacity(self) -> Capacity:
+        return Capacity(self.cores, self.answer.gpus if self.answer else ())
+
     def is_silent(self, seconds: float) -> bool:
         return self.heard_at is None or time.monotonic() > self.heard_at + seconds
 
     def hear(self, answer: Answer) -> None:
+        if self.answer is None and len(answer.gpus) < self.reserved_gpus:
+            announce(
+                f"Of the {self.reserved_gpus} GPUs that Ray counts on {self.host}, its torch can use "
+                f"{len(answer.gpus)}. `oddfleet doctor` there says why."
+            )
         self.answer, self.heard_at, self.result = answer, time.monotonic(), answer.result or self.result
         for stream, decoder, news in zip((sys.stdout, sys.stderr), self.decoders, answer.output, strict=True):
             with contextlib.suppress(OSError):  # A closed pipe must not end the run.
@@ -99,14 +109,14 @@ class Members:
         own = ray.get_runtime_context().get_node_id()
         for node in sorted(ray.nodes(), key=lambda node: (node["NodeID"] != own, -node["Resources"].get("GPU", 0))):
             name, address = node["NodeID"], node["NodeManagerAddress"]
-            cores, gpus = capacity = Capacity(*(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU")))
+            cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
             if node["Alive"] and (cores or gpus) and name not in self.by_node and name not in self._unfit:
                 here = NodeAffinitySchedulingStrategy(name, soft=False)
                 options = self._actor_class.options(
                     num_cpus=0 if gpus else cores, num_gpus=gpus, scheduling_strategy=here
                 )
-                actor = options.remote(self._parcel, max(cores, 1), self._backend)
-                self.by_node[name] = Member(node["NodeManagerHostname"], address, capacity, actor)
+                actor = options.remote(self._parcel, max(cores, 1), gpus, self._backend)
+                self.by_node[name] = Member(node["NodeManagerHostname"], address, cores, gpus, actor)
         self._surveyed_at = time.monotonic()
 
     def _drop(self, node: str, error: RayError) -> None:

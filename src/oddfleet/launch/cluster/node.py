@@ -1,6 +1,5 @@
 """The actor on each node. The driver says again and again what should be running, and hears how it is going."""
 
-import importlib
 import os
 import tempfile
 from dataclasses import dataclass
@@ -30,13 +29,15 @@ class Order:
 class Answer:
     round: Round | None
     report: Report
+    gpus: tuple[str, ...]
     output: tuple[bytes, bytes]
     """Standard output and error, since the last answer."""
     result: bytes = b""
 
 
 class Node:
-    def __init__(self, parcel: Parcel, cores: int, backend: str | None) -> None:
+    def __init__(self, parcel: Parcel, cores: int, gpus: int, backend: str | None) -> None:
+        """Ray has reserved so many `gpus`. It counts those of any make, also where torch has no kernels for them."""
         self._scratch = tempfile.TemporaryDirectory(prefix="oddfleet-")
         program, folder, code = unpack(parcel, Path(self._scratch.name))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(code)]))
@@ -48,7 +49,10 @@ class Node:
         self._machine = Machine(self._forks, program, cores, backend)
         self._round: Round | None = None
         # Both imports of torch end here, since the node would seem lost during a later one.
-        importlib.import_module("torch.distributed")
+        from oddfleet.accelerator import usable_gpus
+
+        # Ray hides no GPU from an actor that has reserved none.
+        self._gpus = tuple(usable_gpus()[:gpus]) if gpus else ()
         self._forks.reap()
 
     def host_store(self, address: str) -> int:
@@ -67,7 +71,7 @@ class Node:
         if not report.running and path.exists():
             result = path.read_bytes()
             path.unlink()
-        return Answer(self._round, report, (self._news(0), self._news(1)), result)
+        return Answer(self._round, report, self._gpus, (self._news(0), self._news(1)), result)
 
     def close(self) -> Answer:
         answer = self.follow(Order())

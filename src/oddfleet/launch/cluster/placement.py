@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 class Capacity(NamedTuple):
     cores: int
-    gpus: int
+    gpus: tuple[str, ...]
+    """Those that the node's torch can use, by name."""
 
 
 def place(nodes: Sequence[Capacity], ranks: int | None) -> list[list[str]]:
@@ -16,8 +17,8 @@ def place(nodes: Sequence[Capacity], ranks: int | None) -> list[list[str]]:
     gets a second only once all have one.
     """
     if ranks is None:
-        return [[f"cuda:{index}" for index in range(node.gpus)] or ["cpu"] for node in nodes]
-    gpus = [(place, f"cuda:{index}") for place, node in enumerate(nodes) for index in range(node.gpus)][:ranks]
+        return [list(node.gpus) or ["cpu"] for node in nodes]
+    gpus = [(place, gpu) for place, node in enumerate(nodes) for gpu in node.gpus][:ranks]
     devices = [[device for owner, device in gpus if owner == place] for place in range(len(nodes))]
     for _ in range(ranks - len(gpus) if nodes else 0):
         _, own = max(zip(nodes, devices, strict=True), key=lambda n: (not n[1], n[0].cores / (len(n[1]) + 1)))
