@@ -170,16 +170,40 @@ def bf16_mixtral():
 
 
 @needs_the_stand_in
-@distributed("cuda:0,cuda:1,cpu", HOSTCUDA_CC="8.9,7.5")
+@distributed("cuda:0,cuda:1,cuda:2", HOSTCUDA_CC="8.9,7.5")
 def test_gpus_of_two_generations_capture_one_graph_and_the_old_ones_bf16_is_named():
     expected = bf16_mixtral()(**hf_models.text(0)).loss.item()
     for layout in ("pipeline:microbatches=1", SPMD):
         with warnings.catch_warnings(record=True, action="always") as caught:
             trainer = toy.trainer(bf16_mixtral(), None, layout=layout, shares=(1, 1, 1))
         assert any("emulated on rank 1" in str(each.message) for each in caught) == (rank() == 0)
-        toy.assert_close(losses(trainer, [hf_models.text(0)]), [expected], 0.03)
+        toy.assert_close(losses(trainer, [hf_models.text(0)]), [expected], 0.002)
     assert torch.cuda.get_device_capability(0) == (8, 9)
     assert hasattr(F, "grouped_mm")
+
+
+@distributed("cuda:0,cuda:1,cpu")
+def test_a_model_that_picks_a_dtype_by_device_is_exact_or_refused():
+    """Its histogram takes integers on a GPU and floats on a CPU, and its grouped products need aligned tensors."""
+    batch, options = hf_models.text(0), {"loss": None, "shares": (1, 1, 1)}
+    trainer = toy.trainer(bf16_mixtral(), layout="pipeline:microbatches=1", **options)
+    toy.assert_close(losses(trainer, [batch]), [bf16_mixtral()(**batch).loss.item()], 0.002)
+    with pytest.raises(oddfleet.Error, match="another graph"):
+        losses(toy.trainer(bf16_mixtral(), layout=SPMD, **options), [batch])
+
+
+@distributed("cuda:0,cpu")
+def test_autocast_on_a_gpu_beside_a_cpu_stays_near_float32():
+    def build():
+        torch.manual_seed(0)
+        return hf_models.llama()
+
+    batches = [hf_models.text(step) for step in range(2)]
+    expected = toy.plain(build(), batches, lambda model, batch: model(**batch).loss)
+    for layout in ("data", "sharded", "pipeline", SPMD):
+        toy.assert_close(
+            losses(toy.trainer(build(), None, layout=layout, precision="bf16", shares=(1, 1)), batches), expected, 0.01
+        )
 
 
 class Foreign(torch.autograd.Function):

@@ -20,6 +20,9 @@ Kinds = Sequence[tuple[Sequence[int], torch.dtype]]
 """The shapes and dtypes of a message's tensors, which both ends know."""
 
 
+_ALIGNMENT_BYTES = 16
+
+
 class Channel(NamedTuple):
     purpose: str
     source: int
@@ -41,6 +44,8 @@ class Arrival(NamedTuple):
         present = self.message[len(self.message) - len(self.like) :].tolist()
         data, device = self.message[: len(self.message) - len(self.like)], self.group.device
         tensors = split_bytes(data.to(device, non_blocking=accelerator.copies_in_background(device)), self.like)
+        # Some kernels, such as the grouped product, refuse a tensor that begins at any other address.
+        tensors = [tensor.clone() if tensor.data_ptr() % _ALIGNMENT_BYTES else tensor for tensor in tensors]
         return [tensor if there else None for tensor, there in zip(tensors, present, strict=True)]
 
 

@@ -57,8 +57,14 @@ class Calls:
             for call in self.weighty
         ]
         results = [(names.get(x.tensor), at.kind) for x, at in self.results]
-        sizes = [tensor.value.shape for tensor in made]
+        # A model may choose a dtype by the device, and a collective would read one rank's floats as another's integers.
+        sizes = [tensor.value.shape for tensor in made], [_as_sent(tensor.value.dtype) for tensor in made]
         return f"{zlib.crc32(repr((outline, results)).encode()):x}", f"{zlib.crc32(repr(sizes).encode()):x}"
+
+
+def _as_sent(dtype: torch.dtype) -> torch.dtype:
+    """Autocast's choices may differ, since unlike devices widen 16-bit floats to send them."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
 def result_values(graph: Graph) -> list[tuple[str, Value]]:
