@@ -3,6 +3,7 @@
 import copy
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -204,6 +205,17 @@ def test_autocast_on_a_gpu_beside_a_cpu_stays_near_float32():
         toy.assert_close(
             losses(toy.trainer(build(), None, layout=layout, precision="bf16", shares=(1, 1)), batches), expected, 0.01
         )
+
+
+@distributed("cuda:0")
+def test_evaluating_fetches_no_kernels_from_the_hub(tmp_path):
+    hf_models.gpt2().save_pretrained(tmp_path)
+    net = type(hf_models.gpt2()).from_pretrained(tmp_path).train()
+    wanted = net.use_kernels
+    with mock.patch.object(net, "set_use_kernels") as kernelize, toy.trainer(net, None) as trainer:
+        trainer.step(hf_models.text(0))
+        trainer.evaluate([hf_models.text(1)])
+    assert (kernelize.called, net.use_kernels, net.training) == (False, wanted, True)
 
 
 class Foreign(torch.autograd.Function):

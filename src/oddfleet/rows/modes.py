@@ -16,7 +16,11 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Put these modules in eval mode, and afterwards every module back as it was."""
     modes = {inner: inner.training for module in modules for inner in module.modules()}
+    # On a GPU, a change of mode has transformers download kernels from the hub, and put them into the model for good.
+    kernelizing = [inner for inner in modes if getattr(inner, "_use_kernels", False)]
     try:
+        for module in kernelizing:
+            vars(module)["_use_kernels"] = False
         for module in modules:
             module.eval()
         yield
@@ -24,6 +28,8 @@ def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
         for module, training in modes.items():  # Parents come first, so that each child has the last word.
             if module.training != training:
                 module.train(training)
+        for module in kernelizing:
+            vars(module)["_use_kernels"] = True
 
 
 @contextlib.contextmanager

@@ -142,6 +142,7 @@ def _from_files(name: str, config: Any, kind: Kind, dtype: torch.dtype | str) ->
         with _without_conversion():
             model, found = auto_class(kind).from_pretrained(
                 name,
+                use_kernels=False,  # Or a GPU would run code from the hub, which no other rank has and no graph holds.
                 config=config,
                 dtype=dtype,
                 ignore_mismatched_sizes=kind == "image",
