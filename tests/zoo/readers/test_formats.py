@@ -31,6 +31,7 @@ KINDS = {
     "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
     "pair": lambda q, a: {"prompt": q, "completion": a},
     "capitals": lambda q, a: {"Question": q, "ANSWER ": a},
+    "turns and a text": lambda q, a: {"prompt": [{"role": "user", "content": q}], "completion": a},
     "pair of turns": lambda q, a: {
         "prompt": [{"role": "user", "content": q}],
         "completion": [{"role": "assistant", "content": a}],
@@ -71,6 +72,7 @@ TEXTS = {
     "semicolons.csv": lambda records: table(records, ";", above="sep=;\nMy data;\n;\n", between=[[], ["", ""]]),
     "titled.csv": lambda records: table(records, above="Questions, with answers\n"),
     "from-excel.txt": lambda records: table([{k.strip(): v for k, v in each.items()} for each in records], "\t"),
+    "titled.txt": lambda records: table([{"row id": 1} | each for each in records], "\t", above="My data\n\n"),
 }
 TABLES = {
     "a.parquet": lambda records, path: pa.parquet.write_table(pa.Table.from_pylist(records), path),
@@ -111,6 +113,40 @@ def test_alpacas_input_system_and_history_are_kept(tmp_path):
         *[("system", "Be brief"), ("user", "a"), ("assistant", "b")],
         *[("user", "Add\n\n2 2"), ("assistant", "4")],
     ]
+
+
+@pytest.mark.parametrize(
+    ("record", "contents", "trained"),
+    [
+        ({"instruction": "a", "input": float("nan"), "output": "b"}, ["a", "b"], [1]),
+        ({"system_prompt": "s", "question": "a", "response": "b"}, ["s", "a", "b"], [2]),
+        ({"instruction": "Answer", "question": "a", "answer": 0}, ["Answer\n\na", "0"], [1]),
+        ({"history": [{"role": "user", "content": "h"}], "prompt": "a", "response": "b"}, ["h", "a", "b"], [2]),
+        *(
+            ({"conversations": [{"from": "gpt", "value": v, mark: v == "b"} for v in "ab"]}, ["a", "b"], [1])
+            for mark in ("loss", "train")
+        ),
+    ],
+)
+def test_records_from_other_tools_lose_nothing_and_gain_nothing(tmp_path, record, contents, trained):
+    (chat,) = chats(tmp_path / "a.jsonl", [record])
+    assert ([message["content"] for message in chat.messages], chat.trained) == (contents, trained)
+
+
+def test_messages_in_pythons_notation_are_not_trained_on_as_text(tmp_path):
+    with pytest.raises(Error, match="line 2: this is no conversation"):
+        chats(tmp_path / "a.csv", [{"prompt": str([{"role": "user", "content": "a"}]), "completion": "b"}])
+
+
+def test_a_record_that_says_it_is_held_out_is_not_trained_on(tmp_path):
+    records = [{"text": split, "Split": split} for split in ("train", "Test")]
+    assert read(open_text(save(tmp_path / "a.csv", records), strict=False)[0]) == "train\nTest\n"
+    with pytest.raises(Error, match=r"line 3: the `split` of this record is Test.*--all-files"):
+        read(open_text(str(tmp_path / "a.csv"))[0])
+    for name, record in zip(("train.jsonl", "test.jsonl"), records, strict=True):
+        (tmp_path / name).write_text(json.dumps(record))
+    (tmp_path / "a.csv").unlink()
+    assert list(map(read, open_text(str(tmp_path)))) == ["train\n", "Test\n"]
 
 
 def test_records_of_two_kinds_say_so_and_can_be_chosen(tmp_path):
@@ -183,12 +219,13 @@ def test_a_row_of_data_is_not_taken_for_the_header(tmp_path, content):
 def test_spaces_belong_to_a_cell_unless_the_header_has_them_too(tmp_path):
     assert read_file(tmp_path / "a.csv", "id,text\n1,    return x\n") == "    return x\n"
     assert read_file(tmp_path / "a.csv", 'id, text\n1, "a, b"\n2, c\n') == "a, b\nc\n"
+    assert read_file(tmp_path / "a.csv", 'id,text\n1,"a\nb"\n\n2, "c, d"\n3,e\n') == "a\nb\nc, d\ne\n"
 
 
-def test_lone_quotation_marks_merge_no_rows_of_a_tsv(tmp_path):
-    assert (
-        read_file(tmp_path / "a.tsv", 'id\ttext\n1\t"Open\n2\tplain\n3\tfive inch"\n') == '"Open\nplain\nfive inch"\n'
-    )
+@pytest.mark.parametrize("between", ["", "\n"])
+def test_lone_quotation_marks_merge_no_rows_of_a_tsv(tmp_path, between):
+    content = f'id\ttext\n1\t"Open\n{between}2\tplain\n3\tfive inch"\n'
+    assert read_file(tmp_path / "a.tsv", content) == '"Open\nplain\nfive inch"\n'
 
 
 def test_prose_that_begins_with_a_columns_name_stays_prose(tmp_path):
@@ -250,6 +287,10 @@ def folder_of(folder, *names):
         (["data/train-00000-of-00001-a1f.txt"], ["data/test-00000-of-00001-b2e.txt"], []),
         (["training_data/a.txt"], ["val_set/a.txt"], ["test/a.txt"]),
         (["train_news.txt", "train_poems.txt"], ["test.txt"], []),
+        (["wikiTrain.txt"], ["wikiTest.txt"], []),
+        (["train.txt"], ["held_out.txt"], []),
+        (["training_data/train.txt"], ["training_data/test.txt"], []),
+        (["train/a.txt", "train/test.txt"], ["val/a.txt"], []),
         (["de/train.txt", "en/train.txt"], ["en/dev.txt"], []),
         (["dev-diary.txt", "ideas.txt", "latest.txt", "training-plan.txt"], [], []),
     ],
@@ -264,6 +305,7 @@ def test_clear_splits_are_found_and_notes_are_just_notes(tmp_path, training, hel
     [
         ["notes.txt", "test.txt", "train.txt"],
         ["dev-diary.txt", "test-results.txt", "training-plan.txt"],
+        ["notes.txt", "test_clean.txt", "train.txt"],
         ["wiki.txt", "wiki_test.txt"],
         ["test.txt", "valid.txt"],
         ["corpus.markdown", "test.markdown"],
@@ -273,6 +315,18 @@ def test_unclear_splits_are_named_with_the_ways_to_choose(tmp_path, names):
     with pytest.raises(Error, match=r"holds .*test.*--eval-data, or add --all-files"):
         open_text(folder_of(tmp_path, *names))
     assert read(open_text(str(tmp_path), strict=False)[0]).split() == names
+
+
+def test_a_local_data_set_is_cached_in_private(tmp_path, monkeypatch):
+    pytest.importorskip("datasets")
+    monkeypatch.setenv("ODDFLEET_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "data").mkdir()
+    for text in ("first", "rewritten"):
+        save(tmp_path / "data" / "a.jsonl", [{"text": text}])
+        assert read(open_text(f"hf:{tmp_path / 'data'}")[0]) == f"{text}\n"
+    (entry,) = tmp_path.glob("cache/*/datasets-*/")
+    assert any(entry.rglob("*.arrow"))
+    assert not entry.stat().st_mode & 0o077
 
 
 def test_held_out_data_inside_the_training_folder_is_not_trained_on(tmp_path):

@@ -65,6 +65,7 @@ def test_cifar_planes_become_coloured_pixels(tmp_path):
     planes = np.random.default_rng(0).integers(256, size=(3, 32, 32), dtype=np.uint8)
     for label, name in enumerate(["data_batch_1.bin", "data_batch_2.bin", "test_batch.bin"]):
         (tmp_path / name).write_bytes(bytes([label]) + planes.tobytes())
+    (tmp_path / "data_batch_1.bin.gz").write_bytes(gzip.compress((tmp_path / "data_batch_1.bin").read_bytes()))
     train, held_out = open_images(str(tmp_path))
     assert (train.labels.tolist(), held_out.labels.tolist(), train.classes[1]) == ([0, 1], [2], "automobile")
     np.testing.assert_array_equal(train.load(1), planes.transpose(1, 2, 0))
@@ -125,11 +126,25 @@ def test_an_image_decodes_as_a_viewer_shows_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["{}_set/{}/a.png", "archive/seg_{0}/seg_{0}/{1}/a.png", "{1}/{0}/a.png", "data/{}Set/{}/a.png"]
+    "pattern",
+    [
+        "{}_set/{}/a.png",
+        "archive/seg_{0}/seg_{0}/{1}/a.png",
+        "{1}/{0}/a.png",
+        "data/{}Set/{}/a.png",
+        "training_data/{}/{}/a.png",
+    ],
 )
 def test_splits_are_never_taken_for_classes(tmp_path, pattern):
     write_images(tmp_path, *(pattern.format(split, name) for split in ("train", "test") for name in ("cat", "dog")))
     assert [(each.classes, len(each.labels)) for each in open_images(str(tmp_path))] == [(("cat", "dog"), 2)] * 2
+
+
+def test_folders_that_may_be_splits_of_unknown_names_are_refused(tmp_path):
+    write_images(tmp_path, *(f"{split}/{name}/a.png" for split in ("fit", "prueba") for name in ("cat", "dog")))
+    with pytest.raises(Error, match=r"fit, prueba hold the same folders, cat, dog.*--eval-data.*--all-files"):
+        open_images(str(tmp_path))
+    assert open_images(str(tmp_path), strict=False)[0].classes == ("fit", "prueba")
 
 
 def test_splits_without_classes_and_unclear_ones_are_refused(tmp_path):
@@ -157,6 +172,8 @@ def test_labels_may_come_from_a_metadata_file(tmp_path):
 
 
 def test_images_may_come_in_parquet(tmp_path):
+    tmp_path = tmp_path / "pets [new]"
+    tmp_path.mkdir()
     datasets = pytest.importorskip("datasets")
     features = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=["dog", "cat"])})
     images = [Image.new("L", (4, 4), level) for level in (10, 20)]
@@ -178,3 +195,35 @@ def test_deep_images_keep_their_contrast_and_their_brightness(tmp_path, dtype, b
         Image.fromarray(pixels.astype(dtype)).save(tmp_path / name / "a.tif")
     pictures, _ = open_images(str(tmp_path))
     assert [np.median(pictures.eight_bits(index)) for index in (0, 1)] == pytest.approx([25.5, 229.5], abs=1)
+
+
+def png_of_16_bits(pixels):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels))
+    header = b"IHDR" + struct.pack(">IIBBBBB", 4, 4, 16, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, [header, b"IDAT" + rows, b"IEND"]))
+
+
+def tiff_of_16_bits(pixels):
+    tags = {256: 4, 257: 4, 258: 16, 262: 2, 273: 98, 277: 3, 279: pixels.nbytes}
+    entries = b"".join(struct.pack(">HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"MM\0*" + struct.pack(">IH", 8, len(tags)) + entries + bytes(4) + pixels.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [("a.png", png_of_16_bits), ("a.tif", tiff_of_16_bits), ("a.ppm", lambda a: b"P6 4 4 65535\n" + a.tobytes())],
+)
+def test_colour_images_of_16_bits_load_unless_they_would_turn_black(tmp_path, name, pack):
+    def write(label, white):
+        (tmp_path / label).mkdir(exist_ok=True)
+        (tmp_path / label / name).write_bytes(pack(np.linspace(0, white, 48).reshape(4, 4, 3).astype(">u2")))
+
+    write("dark", 4095)
+    write("light", 65535)
+    assert np.asarray(open_images(str(tmp_path))[0].eight_bits(1)).max() == 255
+    write("light", 4000)
+    with pytest.raises(Error, match="would lose their contrast"):
+        open_images(str(tmp_path))

@@ -32,7 +32,7 @@ def read_start(path: Path) -> tuple[str, str | None]:
     encoding = getattr(charset_normalizer.from_bytes(start, cp_isolation=_UNICODE).best(), "encoding", "utf_8")
     text = start.decode(encoding, "replace").lstrip("\ufeff")
     is_binary = len(_CONTROL.findall(text)) > len(text) / 20 or text.startswith("%PDF-")
-    is_noise = encoding.endswith(("_le", "_be")) and not re.search(r"\s", text)  # Most bytes decode as UTF-16.
+    is_noise = encoding.endswith(("_le", "_be")) and not re.search("[ \n]", text)  # Most bytes decode as UTF-16.
     return encoding, None if is_binary or is_noise else text
 
 

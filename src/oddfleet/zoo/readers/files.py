@@ -12,7 +12,7 @@ from oddfleet.spec.errors import Error
 from oddfleet.spec.text import format_names
 
 TRAINING_NAMES = ("train", "training")
-HELD_OUT_NAMES = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing", "t10k")
+HELD_OUT_NAMES = ("validation", "valid", "val", "dev", "eval", "evaluation", "holdout", "test", "testing", "t10k")
 """In order of preference, so that a test set stays unseen where there is a validation set."""
 
 _SPLIT = re.compile(rf"(?<![a-z])({'|'.join(TRAINING_NAMES + HELD_OUT_NAMES)})(?=set|data|[^a-z]|$)")
@@ -51,9 +51,13 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield child
 
 
+def _words(name: str) -> str:
+    return re.sub(r"h[eo]ld.?out", "holdout", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+
+
 def split_of(name: str) -> str | None:
     """The one split that the name of a file or folder mentions."""
-    found = set(_SPLIT.findall(name.lower()))
+    found = set(_SPLIT.findall(_words(name)))
     return found.pop() if len(found) == 1 else None
 
 
@@ -61,22 +65,26 @@ def split_files(files: Sequence[Path], folder: Path, *, strict: bool = True) -> 
     """Training and held-out files. If their names leave that unclear, they are refused, or else all train.
 
     A name clearly means a held-out split if it says nothing else, as `test.txt`, or if it differs from another file's
-    only in the split, as `wiki.test.tokens` does from `wiki.train.tokens`. `test-results.txt` may be just a note.
+    only in the split, as `wiki.test.tokens` does from `wiki.train.tokens`. `test-results.txt` may be just a note,
+    unless another name has the word `train`.
     """
+    paths = {file: file.relative_to(folder).parts or ("",) for file in files}
+    named = {file: [part for part in parts if split_of(part)] or [parts[0]] for file, parts in paths.items()}
+    # The outermost name counts, unless nothing would then be held out, as with `training_data/test.txt`.
+    level = -1 if strict and all(split_of(names[0]) not in HELD_OUT_NAMES for names in named.values()) else 0
     splits: dict[str | None, list[Path]] = {}
     entries: dict[str, tuple[str | None, str]] = {}
-    for file in files:
-        parts = file.relative_to(folder).parts or ("",)
-        split, name = next(((split_of(part), part) for part in parts if split_of(part)), (None, parts[0]))
-        splits.setdefault(split, []).append(file)
-        entries[name] = split, _FILLER.sub("", _SPLIT.sub("-", name.lower()))
+    for file, names in named.items():
+        name = names[level]
+        splits.setdefault(split_of(name), []).append(file)
+        entries[name] = split_of(name), _FILLER.sub("", _SPLIT.sub("-", _words(name)))
     others = {"", *(rest for split, rest in entries.values() if split not in HELD_OUT_NAMES)}
     are_clear = [rest in others for split, rest in entries.values() if split in HELD_OUT_NAMES]
     training = [file for name in TRAINING_NAMES for file in splits.get(name, [])]
     all_named = bool(training) and None not in splits
     if all_named and all(are_clear):
         return training, next((splits[name] for name in HELD_OUT_NAMES if name in splits), [])
-    if strict and (all_named or any(are_clear)):
+    if strict and (all_named or any(are_clear) or (are_clear and "train" in splits)):
         found = format_names(sorted(entries, key=lambda name: entries[name][0] not in HELD_OUT_NAMES))
         raise Error(
             f"{folder} holds {found}, and it is unclear what to train on. Give the training data as --data and the "

@@ -1,13 +1,16 @@
 """Streams the records of JSON, JSON Lines, CSV, TSV, Parquet and Arrow files, each with its place in the file.
 
-Text formats go through Python's own parsers. Arrow's would fit all records to one schema, which turns the reply
-"2020-01-01" into a timestamp, and would merge the rows after a stray quotation mark.
+Text formats go through Python's own parsers, because those of Arrow and `datasets` misread them without a word. Their
+CSV parser has no strict mode: a quotation mark that is never closed swallows all later rows. Their JSON parser fits all
+records to one schema: inferred, it makes "2020-01-01" a timestamp; given, it loses `Text` beside `text`. It also
+streams no array.
 """
 
 import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -35,9 +38,10 @@ def choose_reader(path: Path, start: str, fields: Fields) -> Callable[[Path, Fie
         return read_arrow
     if suffix in (".json", ".jsonl", ".ndjson", ".jl", ".jsonlines") or _LIKE_JSON.match(start):
         return read_json
-    first_line = re.split("[\r\n]", start.strip())[0]
-    rows = (next(csv.reader([first_line], delimiter=delimiter), []) for delimiter in _DELIMITERS)
-    has_header = any(len(row) > 1 and fields.kind_of(row) and " " not in "".join(row) for row in rows)
+    lines = start.strip().splitlines()[:5]  # A title may stand above the header.
+    rows = (line.replace('"', "").split(delimiter) for line, delimiter in product(lines, _DELIMITERS))
+    # In prose, a space follows a comma.
+    has_header = any(len(row) > 1 and fields.kind_of(row) and not any(c.startswith(" ") for c in row) for row in rows)
     return read_table if suffix in (".csv", ".tsv") or has_header else None
 
 
@@ -79,33 +83,32 @@ def read_json(path: Path, fields: Fields) -> Records:
 
 
 def read_table(path: Path, fields: Fields) -> Records:
-    """The rows below the header, in the first dialect that fits the whole file."""
+    """The rows below the header, in the first dialect that fits."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_RECORD_CHARACTERS))
     if (found := _find_header(path, fields)) is None:
         return
-    header_line, delimiter, header = found
+    lines_read, delimiter, header = found
     spaced = all(name.startswith(" ") for name in header[1:]) and len(header) > 1
     dialects: list[dict[str, Any]] = [{"skipinitialspace": spaced}]
     # Spreadsheets quote the cells of a TSV file. Most programs don't, and then a quotation mark is just text.
     dialects.append({"quoting": csv.QUOTE_NONE} if delimiter == "\t" else {"skipinitialspace": not spaced})
-    names, errors = [plain_name(name) for name in header], []
-    for name in fields.used(names):
-        if names.count(name) > 1:
-            raise Error(f"{path}, line {header_line}: two columns are named `{name}`. Rename one.")
+    names = [plain_name(name) for name in header]
+    if twice := [name for name in fields.used(names) if names.count(name) > 1]:
+        raise Error(f"{path}, line {lines_read}: two columns are named `{twice[0]}`. Rename one.")
     least = max(map(names.index, fields.used(names))) + 1
     for dialect in dialects:
-        rows = (path, header_line, range(least, len(names) + 1), {"delimiter": delimiter, **dialect})
+        rows = partial(_rows, path, lines_read, range(least, len(names) + 1), {"delimiter": delimiter, **dialect})
         try:
-            all(_rows(*rows))
-        except _Misfit as error:
-            errors.append(error)
-            continue
-        for where, row in _rows(*rows):
-            is_header_again = len(row) > 1 and row == header
-            if not is_header_again:
-                yield where, dict(zip(names, row, strict=False))
-        return
-    raise errors[0]
+            if delimiter == "\t":  # Only the whole file tells whether its cells are quoted.
+                all(rows())
+            for where, lines_read, row in rows():  # noqa: B007  The next dialect goes on from there.
+                is_header_again = len(row) > 1 and row == header
+                if not is_header_again:
+                    yield where, dict(zip(names, row, strict=False))
+            return
+        except _Misfit:
+            if dialect is dialects[-1]:
+                raise
 
 
 class _Misfit(Error):
@@ -136,23 +139,25 @@ def _find_header(path: Path, fields: Fields) -> tuple[int, str, list[str]] | Non
     )
 
 
-def _rows(path: Path, header_line: int, widths: range, dialect: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(islice(read_lines(path), header_line, None), strict=True, **dialect)
-    where, width = f"{path}, line {header_line + 1}", widths[-1]
+def _rows(path: Path, skip: int, widths: range, dialect: dict[str, Any]) -> Iterator[tuple[str, int, list[str]]]:
+    """Each row below the first `skip` lines, with its place and its last line."""
+    reader = csv.reader(islice(read_lines(path), skip, None), strict=True, **dialect)
+    where, width = f"{path}, line {skip + 1}", widths[-1]
     try:
         for row in reader:
             joined = "\t".join(row)
-            lines = joined.split("\n")
-            if dialect["delimiter"] == "\t" and lines[1:] and all(line.count("\t") == width - 1 for line in lines):
-                raise csv.Error  # Whole rows, which two lone quotation marks have merged.
+            if dialect["delimiter"] == "\t" and "\n" in joined:
+                tabs = [each.count("\t") for each in joined.split("\n") if each.strip()]
+                if len(tabs) > 1 and set(tabs) == {width - 1}:
+                    raise csv.Error  # Whole rows, which two lone quotation marks have merged.
             if joined.strip().strip(_DELIMITERS):
                 if len(row) < widths[0] or "".join(row[width:]).strip():
                     raise _Misfit(
                         f"{where}: the row has {len(row)} cells, but the header has {width}. Give it every column, "
                         f"and put text that holds {dialect['delimiter']!r} or a line break in double quotes."
                     )
-                yield where, row
-            where = f"{path}, line {header_line + reader.line_num + 1}"
+                yield where, skip + reader.line_num, row
+            where = f"{path}, line {skip + reader.line_num + 1}"
     except csv.Error as error:
         if "limit" in str(error):
             raise too_large(where) from None
@@ -163,10 +168,26 @@ def _rows(path: Path, header_line: int, widths: range, dialect: dict[str, Any]) 
 
 
 def read_arrow(path: Path, fields: Fields) -> Records:
-    slices = (
-        batch.slice(start, _BATCH_ROWS) for batch in arrow_batches(path) for start in range(0, len(batch), _BATCH_ROWS)
-    )
-    return arrow_records(str(path), (row for each in slices for row in each.to_pylist()))
+    """Of a Parquet file, or an Arrow file or stream."""
+    import pyarrow.parquet
+
+    try:
+        source = pyarrow.OSFile(str(path))
+        if source.read_at(4, 0) == b"PAR1":
+            parquet = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+            for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+                if group.total_byte_size > MOST_RECORD_CHARACTERS * max(group.num_rows, 1):
+                    raise too_large(str(path))
+            batches = parquet.iter_batches(_BATCH_ROWS, use_threads=False)
+        elif source.read_at(4, 0) == b"ARRO":
+            reader = pyarrow.ipc.open_file(pyarrow.memory_map(str(path)))
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(pyarrow.memory_map(str(path)))
+        slices = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
+        yield from arrow_records(str(path), (row for each in slices for row in each.to_pylist()))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise Error(f"{path} is not a whole Parquet or Arrow file ({error}). Copy or download it again.") from error
 
 
 def arrow_records(name: str, rows: Iterable[dict[str, Any]]) -> Records:
@@ -179,25 +200,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def arrow_batches(path: Path) -> Iterator[Any]:
-    """Of a Parquet file, or an Arrow file or stream."""
-    import pyarrow.parquet
-
-    try:
-        with path.open("rb") as file:
-            magic = file.read(4)
-        if magic == b"PAR1":
-            parquet = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-            for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
-                if group.total_byte_size > MOST_RECORD_CHARACTERS * max(group.num_rows, 1):
-                    raise too_large(str(path))
-            yield from parquet.iter_batches(_BATCH_ROWS, use_threads=False)
-        elif magic == b"ARRO":
-            reader = pyarrow.ipc.open_file(pyarrow.memory_map(str(path)))
-            yield from map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            yield from pyarrow.ipc.open_stream(pyarrow.memory_map(str(path)))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise Error(f"{path} is not a whole Parquet or Arrow file ({error}). Copy or download it again.") from error

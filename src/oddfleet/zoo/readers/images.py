@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,10 +16,9 @@ from oddfleet.spec.errors import Error
 from oddfleet.spec.text import format_names
 from oddfleet.zoo.readers import hub
 from oddfleet.zoo.readers.cache import cached, fingerprint
-from oddfleet.zoo.readers.cifar import is_cifar, read_cifar
 from oddfleet.zoo.readers.files import TRAINING_NAMES, list_files, split_files, split_of
-from oddfleet.zoo.readers.formats import ARROW_SUFFIXES, arrow_batches, read_json, read_table
-from oddfleet.zoo.readers.idx import is_idx_images, read_idx
+from oddfleet.zoo.readers.formats import ARROW_SUFFIXES, read_json, read_table
+from oddfleet.zoo.readers.packed import open_packed
 from oddfleet.zoo.readers.pictures import SUFFIXES, Pictures, decode, survey
 from oddfleet.zoo.readers.records import Fields, plain_name
 
@@ -32,12 +32,8 @@ def open_images(data: str, *, strict: bool = True) -> tuple[Pictures, Pictures |
         return _read_splits(data, *hub.open_splits(data, strict=strict))
     path = Path(data).expanduser().absolute()
     files = list_files(path)
-    if found := [file for file in files if is_idx_images(file)]:
-        return _open_idx(found, path)
-    if found := [file for file in files if is_cifar(file)]:
-        tests = [file for file in found if file.name.lower().startswith("test")]
-        rest = [file for file in found if file not in tests]
-        return read_cifar(rest or tests), read_cifar(tests) if rest and tests else None
+    if packed := open_packed(files):
+        return packed
     if path.is_dir() and (found := [file for file in files if file.suffix.lower() in SUFFIXES]):
         labels = _read_metadata([file for file in files if file.name in _METADATA])
         if others := [file for file in sorted(set(files) - set(found)) if file.name not in _METADATA]:
@@ -45,21 +41,8 @@ def open_images(data: str, *, strict: bool = True) -> tuple[Pictures, Pictures |
         return _open_folder(found, path, labels, strict)
     if found := [file for file in files if file.suffix.lower() in ARROW_SUFFIXES]:
         training, held_out = split_files(found, path, strict=strict)
-        return _read_splits(data, _as_split(training), _as_split(held_out) if held_out else None)
+        return _read_splits(data, hub.open_tables(training), hub.open_tables(held_out) if held_out else None)
     raise Error(f"{data} holds no labelled images. Give {FORMATS}.")
-
-
-def _open_idx(files: Sequence[Path], path: Path) -> tuple[Pictures, Pictures | None]:
-    # Download tools keep the packed file beside the unpacked one.
-    files = [file for file in files if file.suffix != ".gz" or file.with_suffix("") not in files]
-    training, held_out = split_files([Path(file.name) for file in files], Path(), strict=False)
-    if len(training) > 1 or len(held_out) > 1:
-        raise Error(
-            f"{path} holds several sets of IDX images: {', '.join(file.name for file in files)}. "
-            "Give one file as --data and another as --eval-data."
-        )
-    by_name = {Path(file.name): file for file in files}
-    return read_idx(by_name[training[0]]), read_idx(by_name[held_out[0]]) if held_out else None
 
 
 def _read_metadata(files: Sequence[Path]) -> dict[Path, str]:
@@ -82,54 +65,44 @@ def _open_folder(
     # A folder named `train` that holds only images, beside one named `bus`, is a class of vehicles.
     are_outer = any(split_of(name) for names in parts.values() for name in names[:-1])
     if not are_outer and not all(names and split_of(names[-1]) for names in parts.values()):
-        return _read_classes(files, parts, labels), None
-    splits = {parent: next(filter(split_of, names), "") for parent, names in parts.items()}
-    unnamed = [parent for parent, split in splits.items() if not split]
-    if unnamed and any(split_of(split) in TRAINING_NAMES for split in splits.values()):
+        return _read_classes(files, parts, labels, strict), None
+    unnamed = [parent for parent, names in parts.items() if not any(map(split_of, names))]
+    if unnamed and any(split_of(name) in TRAINING_NAMES for names in parts.values() for name in names):
         logging.getLogger(__name__).warning("Skipped %s, in no split.", format_names(map(str, unnamed)))
-        parts, unnamed = {parent: parts[parent] for parent in parts if splits[parent]}, []
+        parts, unnamed = {parent: names for parent, names in parts.items() if parent not in unnamed}, []
     training, held_out = split_files(list(parts), folder, strict=strict)
     if unnamed and strict:  # No name clearly means a split, so `test_tube` is a class.
-        return _read_classes(files, parts, labels), None
+        return _read_classes(files, parts, labels, strict), None
     for parent, names in parts.items():
         # Archives repeat a split's folder inside it. Only the innermost `train` of `train/train` may be a class.
-        outer = tuple(name for name in names[:-1] if name != splits[parent])
-        parts[parent] = outer + names[-1:] if splits[parent] in ("", *names[:-1]) else outer
-    pictures = _read_classes(files, {parent: parts[parent] for parent in training}, labels)
-    has_labels = any(file in labels or parts[file.parent] for file in files if file.parent in held_out)
-    return pictures, _read_classes(files, {each: parts[each] for each in held_out}, labels) if has_labels else None
+        outer = tuple(name for name in names[:-1] if not split_of(name))
+        parts[parent] = outer if parent not in unnamed and outer == names[:-1] else outer + names[-1:]
+    pictures = _read_classes(files, {parent: parts[parent] for parent in training}, labels, strict)
+    if not any(file in labels or parts[file.parent] for file in files if file.parent in held_out):
+        return pictures, None
+    return pictures, _read_classes(files, {parent: parts[parent] for parent in held_out}, labels, strict)
 
 
-def _read_classes(files: Sequence[Path], parts: dict[Path, tuple[str, ...]], labels: dict[Path, str]) -> Pictures:
+def _read_classes(
+    files: Sequence[Path], parts: dict[Path, tuple[str, ...]], labels: dict[Path, str], strict: bool
+) -> Pictures:
     """Of the files in the folders of `parts`. A class is the first of those names in which the folders differ."""
     shared = len(os.path.commonprefix([names[:-1] for names in parts.values()]))  # noqa: RUF071  It takes tuples.
     inside = [file for file in files if file.parent in parts]
     if loose := [file for file in inside if file not in labels and (labels or not parts[file.parent])]:
         raise Error(f"{loose[0]} has no class. Move it into a folder that is named for its class, or remove it.")
+    inner = Counter(pair[1] for pair in {names[shared : shared + 2] for names in parts.values()} if pair[1:])
     names = [labels.get(file) or parts[file.parent][shared] for file in inside]
+    if strict and not labels and len(repeated := sorted(name for name in inner if inner[name] > 1)) > 1:
+        raise Error(
+            f"The folders {format_names(sorted(set(names)))} hold the same folders, {format_names(repeated)}. If they "
+            "are splits, give one as --data and another as --eval-data. If they are the classes, add --all-files."
+        )
     return _surveyed(partial(_load_file, tuple(map(str, inside))), fingerprint(inside), *_number(names))
 
 
 def _load_file(files: Sequence[str], index: int) -> Image.Image:
     return decode(Path(files[index]), files[index])
-
-
-def _as_split(files: Sequence[Path]) -> Any:
-    """Parquet is compressed in blocks, so its rows are unpacked once, to be read in any order."""
-    datasets = hub.import_extra("datasets", f"{files[0]}, a table of images,")
-    import pyarrow
-
-    def fill(folder: Path) -> None:
-        if (first := next(arrow_batches(files[0]), None)) is None:
-            raise Error(f"{files[0]} is empty. Copy or download it again.")
-        with pyarrow.ipc.new_stream(folder / "rows.arrow", first.schema) as writer:
-            for file in files:
-                for batch in arrow_batches(file):
-                    if batch.schema != first.schema:
-                        raise Error(f"{file} has other columns than {files[0]}. Keep one kind in the folder.")
-                    writer.write_batch(batch)
-
-    return datasets.Dataset.from_file(str(cached("rows", fingerprint(files), fill)[0] / "rows.arrow"))
 
 
 def _read_splits(data: str, training: Any, held_out: Any) -> tuple[Pictures, Pictures | None]:
@@ -163,9 +136,8 @@ def _read_split(data: str, split: Any) -> Pictures | None:
 
 def _load_row(data: str, split: Any, column: str, index: int) -> Image.Image:
     cell = split[index][column] or {"bytes": b"", "path": None}
-    return decode(
-        Path(cell["path"]) if cell["bytes"] is None else io.BytesIO(cell["bytes"]), f"{data}, row {index + 1}"
-    )
+    file = Path(cell["path"]) if cell["bytes"] is None else io.BytesIO(cell["bytes"])
+    return decode(file, f"{data}, row {index + 1}")
 
 
 def _number(values: Sequence[Any]) -> tuple[list[int], list[str]]:

@@ -4,8 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from oddfleet.spec.errors import Error
 from oddfleet.spec.text import format_names
@@ -17,12 +18,9 @@ from oddfleet.zoo.readers.formats import ARROW_SUFFIXES, Records, arrow_records,
 from oddfleet.zoo.readers.records import Chat, Fields
 
 _MEDIA = ("Image", "Audio", "Video", "Pdf")  # Reading a row would decode them.
-_READING = 2
-"""Raise it whenever the same file is read as something else, so that the cache is not asked."""
 
 
-@dataclass(frozen=True)
-class Passage:
+class Passage(NamedTuple):
     """A part of a document, short enough to tokenise at once, and cut between words if it has any."""
 
     text: str
@@ -48,14 +46,14 @@ def open_text(
     """
     if data is None:
         return _python_topics(), None
-    fields, key = Fields(field, kind), [_READING, field, kind]
     if data.startswith(hub.PREFIX):
         training, held_out = hub.open_splits(data, strict=strict)
-        other = None if held_out is None else _from_split(data, held_out, fields, key)
-        return _from_split(data, training, fields, key), other
-    path = Path(data).expanduser()
-    training, held_out = split_files(_text_files(path, without), path, strict=strict)
-    return _from_files(path, training, fields, key), _from_files(path, held_out, fields, key) if held_out else None
+        source = partial(_from_split, data)
+    else:
+        path = Path(data).expanduser()
+        training, held_out = split_files(_text_files(path, without), path, strict=strict)
+        source = partial(_from_files, path)
+    return source(training, Fields(field, kind, strict)), source(held_out, Fields(field, kind)) if held_out else None
 
 
 def passages(chunks: Iterable[str]) -> Iterator[Passage]:
@@ -83,11 +81,15 @@ def _last_word_end(text: str) -> int:
 def _documents(records: Records, fields: Fields, notes: Counter[str]) -> Iterator[Passage | Chat]:
     for where, record in records:
         kind, content = fields.parse(record, where)
-        is_blank = isinstance(content, str) and not content.strip()
-        notes["blank records skipped" if is_blank else f"records of the kind `{kind}`"] += 1
+        notes[f"records of the kind `{kind}`" if content else "blank records skipped"] += 1
         if kind == "text" and "instruction" in record:
             notes["records also have an `instruction`: to learn only their replies, add --records alpaca"] += 1
-        yield from [content] if isinstance(content, Chat) else passages([content])
+        if isinstance(content, Chat):
+            yield content
+        elif len(content) > CHUNK_CHARACTERS:
+            yield from passages([content])
+        elif content:
+            yield Passage(content, True, True)
 
 
 def _python_topics() -> Source:
@@ -99,12 +101,13 @@ def _python_topics() -> Source:
     return Source("Python's help topics", digest(text), lambda notes: passages([text]))
 
 
-def _from_split(name: str, split: Any, fields: Fields, key: object) -> Source:
+def _from_split(name: str, split: Any, fields: Fields) -> Source:
     def read(notes: Counter[str]) -> Iterator[Passage | Chat]:
         media = [column for column, feature in split.features.items() if getattr(feature, "_type", "") in _MEDIA]
         return _documents(arrow_records(name, split.remove_columns(media).with_format(None)), fields, notes)
 
-    return Source(f"{name} ({split.split})" if split.split else name, digest([hub.split_fingerprint(split), key]), read)
+    key = digest([hub.split_fingerprint(split), fields.key])
+    return Source(f"{name} ({split.split})" if split.split else name, key, read)
 
 
 def _text_files(path: Path, without: str | None) -> list[Path]:
@@ -122,7 +125,7 @@ def _text_files(path: Path, without: str | None) -> list[Path]:
     return texts
 
 
-def _from_files(path: Path, files: Sequence[Path], fields: Fields, key: object) -> Source:
+def _from_files(path: Path, files: Sequence[Path], fields: Fields) -> Source:
     def read(notes: Counter[str]) -> Iterator[Passage | Chat]:
         for file in files:
             if reader := choose_reader(file, read_start(file)[1] or "", fields):
@@ -132,4 +135,4 @@ def _from_files(path: Path, files: Sequence[Path], fields: Fields, key: object) 
                 yield from passages(read_chunks(file))
 
     name = f"{path} ({format_names(str(file.relative_to(path)) for file in files)})" if path.is_dir() else str(path)
-    return Source(name, digest([fingerprint(files), key]), read)
+    return Source(name, digest([fingerprint(files), fields.key]), read)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,9 +26,8 @@ MOST_WORD_CHARACTERS = 100
 
 
 class Tokenizer(Protocol):
-    @property
-    def unit(self) -> str:
-        """What its tokens are called: bytes, words or tokens."""
+    unit: ClassVar[str]
+    """What its tokens are called: bytes, words or tokens."""
 
     @property
     def size(self) -> int: ...
@@ -41,17 +40,15 @@ class Tokenizer(Protocol):
 
     def encode_chat(self, chat: Chat, notes: Counter[str]) -> list[Dialogue]:
         """More than one if earlier replies look different once the conversation has gone on."""
+        passages, are_trained = zip(*_plain_chat(chat), strict=True)
+        ids = self.encode(passages)
+        return [(np.concatenate(ids), np.repeat(are_trained, [len(part) for part in ids]))]
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def save(self, folder: Path) -> None:
-        """Writes what a user of the exported weights needs to get the same tokens."""
-
-
-def encode_plain_chat(tokenizer: Tokenizer, chat: Chat) -> Dialogue:
-    parts = list(_plain_chat(chat))
-    ids = tokenizer.encode([passage for passage, _ in parts])
-    return np.concatenate(ids), np.repeat([is_trained for _, is_trained in parts], [len(part) for part in ids])
+        """Writes what a user of the exported weights needs to get the same tokens. Bytes need nothing."""
+        return
 
 
 def _plain_chat(chat: Chat) -> Iterator[tuple[Passage, bool]]:
@@ -70,7 +67,7 @@ def _with_line_end(passage: Passage) -> str:
 
 
 @dataclass(frozen=True)
-class Bytes:
+class Bytes(Tokenizer):
     """A token is a byte of UTF-8, and a document ends with a line feed."""
 
     unit = key = "bytes"
@@ -79,18 +76,12 @@ class Bytes:
     def encode(self, passages: Sequence[Passage]) -> list[Ids]:
         return [np.frombuffer(_with_line_end(passage).encode(), np.uint8) for passage in passages]
 
-    def encode_chat(self, chat: Chat, notes: Counter[str]) -> list[Dialogue]:
-        return [encode_plain_chat(self, chat)]
-
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
-    def save(self, folder: Path) -> None:
-        """UTF-8 needs no file."""
-
 
 @dataclass(frozen=True)
-class Words:
+class Words(Tokenizer):
     """A token is what stands between blanks, or the end of a line: the convention of WikiText and Penn Treebank."""
 
     words: tuple[str, ...]
@@ -111,20 +102,14 @@ class Words:
 
     def encode(self, passages: Sequence[Passage]) -> list[Ids]:
         find = self._ids.get
-        return [np.array([find(word, 0) for word in _split(_with_line_end(p))], np.int32) for p in passages]
-
-    def encode_chat(self, chat: Chat, notes: Counter[str]) -> list[Dialogue]:
-        return [encode_plain_chat(self, chat)]
+        texts = (_with_line_end(passage).replace("\n", f" {LINE_END} ") for passage in passages)
+        return [np.array([find(word, 0) for word in text.split()], np.int32) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join("\n" if self.words[index] == LINE_END else f"{self.words[index]} " for index in ids)
 
     def save(self, folder: Path) -> None:
         (folder / "words.json").write_text(json.dumps({"version": 1, "words": self.words}))
-
-
-def _split(text: str) -> list[str]:
-    return text.replace("\n", f" {LINE_END} ").split()
 
 
 def learn_words(source: Source) -> Words:

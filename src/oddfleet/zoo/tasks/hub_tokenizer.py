@@ -18,14 +18,14 @@ from oddfleet.zoo.readers.cache import digest
 from oddfleet.zoo.readers.hub import import_extra
 from oddfleet.zoo.readers.records import Chat
 from oddfleet.zoo.readers.text import Passage
-from oddfleet.zoo.readers.tokenizers import Dialogue, Ids, encode_plain_chat
+from oddfleet.zoo.readers.tokenizers import Dialogue, Ids, Tokenizer
 from oddfleet.zoo.tasks.chat_template import ChatTemplate
 
 MOST_CHAT_CHARACTERS = 4_000_000  # A tokenizer takes a conversation whole, and needs over 100 bytes a character.
 
 
 @dataclass(frozen=True)
-class HubTokenizer:
+class HubTokenizer(Tokenizer):
     """A document starts with the start token, if the tokenizer uses one, and ends with its end token or separator."""
 
     inner: Any
@@ -64,7 +64,7 @@ class HubTokenizer:
         if sum(len(message["content"]) for message in chat.messages) > MOST_CHAT_CHARACTERS:
             raise Error(f"{chat.where}: a conversation may have at most {MOST_CHAT_CHARACTERS:,} characters. Cut it.")
         if not self.inner.chat_template:
-            return [encode_plain_chat(self, chat)]
+            return super().encode_chat(chat, notes)
         return self._template.encode(chat, notes)
 
     @cached_property
