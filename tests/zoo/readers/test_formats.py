@@ -122,6 +122,7 @@ def test_alpacas_input_system_and_history_are_kept(tmp_path):
         ({"system_prompt": "s", "question": "a", "response": "b"}, ["s", "a", "b"], [2]),
         ({"instruction": "Answer", "question": "a", "answer": 0}, ["Answer\n\na", "0"], [1]),
         ({"history": [{"role": "user", "content": "h"}], "prompt": "a", "response": "b"}, ["h", "a", "b"], [2]),
+        ({"prompt": "a", "completion": "b", "weight": 0}, ["a", "b"], []),
         *(
             ({"conversations": [{"from": "gpt", "value": v, mark: v == "b"} for v in "ab"]}, ["a", "b"], [1])
             for mark in ("loss", "train")
@@ -306,6 +307,8 @@ def test_clear_splits_are_found_and_notes_are_just_notes(tmp_path, training, hel
         ["notes.txt", "test.txt", "train.txt"],
         ["dev-diary.txt", "test-results.txt", "training-plan.txt"],
         ["notes.txt", "test_clean.txt", "train.txt"],
+        ["devtest.txt", "train.txt"],
+        ["tests.txt", "train.txt"],
         ["wiki.txt", "wiki_test.txt"],
         ["test.txt", "valid.txt"],
         ["corpus.markdown", "test.markdown"],

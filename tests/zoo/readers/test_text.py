@@ -49,7 +49,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, saving):
     assert read_file(tmp_path / name, SAVINGS[saving](FILES[name])) == DOCUMENTS
 
 
-@pytest.mark.parametrize("text", ["一个 人\n二\n", "Привет, мир\n", "नमस्ते दुनिया\n"])
+@pytest.mark.parametrize(
+    "text",
+    ["一个 人\n二\n", "Привет, мир\n", "नमस्ते दुनिया\n", "1;%%$#@ {}[]\n" * 9, " " + "😀" * 5000 + "\n"],
+    ids=range(5),
+)
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf16_without_a_mark_is_recognised_in_any_script(tmp_path, text, encoding):
     assert read_file(tmp_path / "a.txt", text.encode(encoding)) == text
@@ -62,6 +66,7 @@ def test_utf16_without_a_mark_is_recognised_in_any_script(tmp_path, text, encodi
         ("a.csv", 'sep=;\nMy notes\n\nid;Text\n1;Café, at nine;;\nid;Text\n2; "said ""no""; left"\n'),
         ("a.csv", 'text\nCafé, at nine\n"said ""no""; left"\n'),
         ("a.JSONL", '\n{"Text": "Café, at nine"}\n \n{"text": null}\n{"text": "said \\"no\\"; left"}\n\n'),
+        ("a.csv", 'Text,\n\nid,text\n1,"Café, at nine"\n2,"said ""no""; left"\n'),
         ("a.json", '[\n  {"text": "Café, at nine"},\n  {"text": "said \\"no\\"; left"}\n]'),
     ],
 )
@@ -92,6 +97,11 @@ def test_another_field_can_hold_the_text(tmp_path):
         ("a.txt", ("one\n" * 5000).encode("utf-16")[:-1], "a.txt is not whole UTF-16"),
         ("a.txt.gz", gzip.compress(b"words " * 100)[:-9], "a.txt.gz is a damaged gzip"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": }\n', "a.jsonl, line 3, column 10: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"},\n', "a.json, line 3, column 1: not valid JSON"),
+        ("a.txt", 'My export\n\n{"text": "a"}\n{"text": "b"}\n', "a.txt, line 1, column 1: not valid JSON"),
+        ("a.txt", '[[{"role": "user", "content": "a"}]]', "line 1: there is no field `text`"),
+        ("a.tab", "id\tbody\n1\ta\n", "there is no column `text`"),
+        ("a.txt", "Très bien, merci\n\n".encode("cp1252"), "a.txt, line 1: the text is not valid UTF-8"),
         ("a.jsonl", '{"body": "a"}\n', "line 1: there is no field `text` or `messages`, only: body"),
         ("a.jsonl", '{"text": 3}\n', "line 1: `text` must be a string"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: `text` holds half a character"),

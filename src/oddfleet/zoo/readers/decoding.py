@@ -6,11 +6,12 @@ Older encodings are refused: they can only be guessed, and a wrong guess would t
 import io
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 from oddfleet.spec.errors import Error
 from oddfleet.zoo.readers.files import open_bytes
@@ -18,6 +19,7 @@ from oddfleet.zoo.readers.files import open_bytes
 CHUNK_CHARACTERS = 2**16
 MOST_RECORD_CHARACTERS = 100_000_000
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_detect = partial(from_bytes, cp_isolation=_UNICODE, threshold=1, steps=1, preemptive_behaviour=False)
 _LINE = re.compile(r".*+\n|.+")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 
@@ -26,14 +28,13 @@ def read_start(path: Path) -> tuple[str, str | None]:
     """The file's encoding, and its first few pages, which are None if it is binary."""
     with open_bytes(path) as file:
         start = file.read(2**14)
-        # The sample must not end inside a character.
-        while len(start) < 2**15 and 0x80 <= (more := file.read(4) or b"\0")[0] < 0xC0:
-            start += more
-    encoding = getattr(charset_normalizer.from_bytes(start, cp_isolation=_UNICODE).best(), "encoding", "utf_8")
+    # One of the two samples ends between characters of UTF-16.
+    matches = chain.from_iterable(map(_detect, (start, start[:-2])))
+    # Most bytes decode as UTF-16, but to no blanks.
+    encoding = next((each.encoding for each in matches if each.bom or re.search("[ \n]", str(each))), "utf_8")
     text = start.decode(encoding, "replace").lstrip("\ufeff")
     is_binary = len(_CONTROL.findall(text)) > len(text) / 20 or text.startswith("%PDF-")
-    is_noise = encoding.endswith(("_le", "_be")) and not re.search("[ \n]", text)  # Most bytes decode as UTF-16.
-    return encoding, None if is_binary or is_noise else text
+    return encoding, None if is_binary else text
 
 
 def read_chunks(path: Path) -> Iterator[str]:

@@ -18,6 +18,7 @@ HELD_OUT_NAMES = ("validation", "valid", "val", "dev", "eval", "evaluation", "ho
 _SPLIT = re.compile(rf"(?<![a-z])({'|'.join(TRAINING_NAMES + HELD_OUT_NAMES)})(?=set|data|[^a-z]|$)")
 # What a split's name may hold besides, and still mean nothing else: endings, a shard's number, and a few words.
 _FILLER = re.compile(r"(\.[a-z]\w*)+$|-\d+-of-\d+.*|data|sets?|split|images|part|[\W\d_]")
+_LIKE_HELD_OUT = re.compile("test|tst|val|dev|h[eo]ld.?out", re.IGNORECASE)
 _STRAY = re.compile(
     r"\..*|~\$.*|.*~|thumbs\.db|desktop\.ini|__macosx|__pycache__|(readme|licen[cs]e)(\.(md|txt|rst|html))?"
     r"|dataset_(dict|infos?)\.json",
@@ -84,7 +85,8 @@ def split_files(files: Sequence[Path], folder: Path, *, strict: bool = True) -> 
     all_named = bool(training) and None not in splits
     if all_named and all(are_clear):
         return training, next((splits[name] for name in HELD_OUT_NAMES if name in splits), [])
-    if strict and (all_named or any(are_clear) or (are_clear and "train" in splits)):
+    is_hinted = "train" in splits and any(_LIKE_HELD_OUT.search(name) for name in entries)
+    if strict and (all_named or any(are_clear) or is_hinted):
         found = format_names(sorted(entries, key=lambda name: entries[name][0] not in HELD_OUT_NAMES))
         raise Error(
             f"{folder} holds {found}, and it is unclear what to train on. Give the training data as --data and the "

@@ -27,7 +27,7 @@ MOST_JSON_VALUES = 10_000_000
 _BATCH_ROWS = 64
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # A file of one column has none: its commas and semicolons belong to the text.
-_LIKE_JSON = re.compile(r"""\s*\[?\s*\{\s*["'][^"'\n]*["']\s*:""")
+_LIKE_JSON = re.compile(r"""[\s\[]*\{\s*["'][^"'\n]*["']\s*:""")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*\[?\s*\]?[\s,]*(\[\s*(?=\{))?")
 
 
@@ -36,22 +36,28 @@ def choose_reader(path: Path, start: str, fields: Fields) -> Callable[[Path, Fie
     suffix = Path(path.name.lower().removesuffix(".gz").removesuffix(".txt")).suffix
     if suffix in ARROW_SUFFIXES:
         return read_arrow
-    if suffix in (".json", ".jsonl", ".ndjson", ".jl", ".jsonlines") or _LIKE_JSON.match(start):
+    lines = [line for line in start.splitlines() if line.strip()][:5]  # A title may stand above the records.
+    is_like_json = _LIKE_JSON.match(start) or (len(lines) > 1 and all(map(_LIKE_JSON.match, lines[1:3])))
+    if suffix in (".json", ".jsonl", ".ndjson", ".jl", ".jsonlines") or is_like_json:
         return read_json
-    lines = start.strip().splitlines()[:5]  # A title may stand above the header.
-    rows = (line.replace('"', "").split(delimiter) for line, delimiter in product(lines, _DELIMITERS))
-    # In prose, a space follows a comma.
-    has_header = any(len(row) > 1 and fields.kind_of(row) and not any(c.startswith(" ") for c in row) for row in rows)
-    return read_table if suffix in (".csv", ".tsv") or has_header else None
+    is_table = suffix in (".csv", ".tsv", ".tab", ".psv") or any(_names_columns(line, fields) for line in lines)
+    return read_table if is_table else None
+
+
+def _names_columns(line: str, fields: Fields) -> bool:
+    """Several, of a known kind. Prose doesn't, since a space follows its commas."""
+    rows = (line.replace('"', "").split(delimiter) for delimiter in _DELIMITERS if f"{delimiter} " not in line)
+    return any(len(row) > 1 and fields.kind_of(row) for row in rows)
 
 
 def read_json(path: Path, fields: Fields) -> Records:
     """Objects on a line each, indented, or in an array. Only one is in memory at a time."""
     decoder, chunks = json.JSONDecoder(strict=False), read_chunks(path)
-    text, start, line = "", 0, 1
+    text, start, line, open_arrays = "", 0, 1, 0
     while True:
         position = _BETWEEN_RECORDS.match(text, start).end()  # type: ignore[union-attr]  # It matches anywhere.
         line += text.count("\n", start, position)
+        open_arrays += text.count("[", start, position) - text.count("]", start, position)
         where = f"{path}, line {line}"
         try:
             record, start = decoder.raw_decode(text, position)
@@ -60,7 +66,7 @@ def read_json(path: Path, fields: Fields) -> Records:
             # the time linear.
             goes_on = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
             more = "".join(islice(chunks, (len(text) - position) // CHUNK_CHARACTERS + 1)) if goes_on else ""
-            if not more and position == len(text):
+            if not more and position == len(text) and not open_arrays:
                 return
             if not more:
                 line += text.count("\n", position, error.pos)
@@ -123,6 +129,9 @@ def _find_header(path: Path, fields: Fields) -> tuple[int, str, list[str]] | Non
         cells = next(csv.reader([lines[index]], delimiter=delimiter))
         if not fields.kind_of([cell.strip().strip('"') for cell in cells]):
             continue
+        below = [lines[each] for each in filled if each > index]
+        if not "".join(cells[1:]).strip() and below and _names_columns(below[0], fields):
+            continue  # The title is the word `Text`.
         above = [lines[each] for each in filled if each < index and not lines[each].startswith(("#", "sep="))]
         # A row of data may hold the word `text` too. It has numbers, or stands below a row that is built like it.
         rival = next(csv.reader(above[-1:], delimiter=delimiter), [])

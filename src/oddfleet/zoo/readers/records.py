@@ -22,7 +22,7 @@ _AFTER_PROMPT = ("input", "context", "question")
 _CONTENTS = {"content", "value", "tool_calls", "function_call"}
 _LIKE_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 _ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
-_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "bot", "ai", "function_call"), REPLIER)
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "bot", "chatbot", "ai", "function_call"), REPLIER)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _chat(values: dict[str, Any], used: tuple[str, ...], where: str) -> Chat:
     options = dict(_decoded(values.get("chat_template_kwargs", {})))
     if tools := _decoded(values.get("tools")):
         options["tools"] = [_decoded(tool) for tool in tools]
-    trained = [index for index, (_, is_trained) in enumerate(parsed) if is_trained]
+    trained = [index for index, (_, is_trained) in enumerate(parsed) if is_trained and values.get("weight") != 0]
     return Chat([message for message, _ in parsed], trained, where, options)
 
 
