@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.cuda.nccl
 from torch import Tensor
 
 from oddfleet.spec.errors import Error
@@ -76,7 +77,8 @@ def _gpu_problem(index: int) -> str | None:
         return f"CUDA doesn't start: {str(error).splitlines()[0]} Update the driver, or install a torch that suits it."
     if torch.version.hip:
         architecture = gpu.gcnArchName.partition(":")[0]
-        has_kernels = architecture in targets
+        # A generic target, such as gfx11-generic, serves a whole family, whose members only the driver knows.
+        has_kernels = any(target.partition(":")[0] == architecture or "generic" in target for target in targets)
         fix = "Install a ROCm build that lists it, or set HSA_OVERRIDE_GFX_VERSION to a close relative"
     else:
         capability = 10 * gpu.major + gpu.minor
@@ -138,7 +140,10 @@ def capability(device: torch.device) -> int:
 
 def collective_library() -> str:
     """The NCCL of this build of torch, such as `NCCL 2.28.9`. It talks only to its very like."""
-    version = ".".join(map(str, torch.cuda.nccl.version()))
+    try:
+        version = ".".join(map(str, torch.cuda.nccl.version()))
+    except AttributeError:  # A build without that binding is known to agree only with itself.
+        version = f"of torch {torch.__version__}"
     return f"{'RCCL' if torch.version.hip else 'NCCL'} {version}"
 
 
@@ -289,6 +294,7 @@ class Moment(NamedTuple):
         """Waits for the device to get here."""
         if self.event is None or earlier.event is None:
             return self.on_host - earlier.on_host
+        earlier.event.synchronize()  # The user may have changed streams in between.
         self.event.synchronize()
         return float(earlier.event.elapsed_time(self.event)) / 1000
 

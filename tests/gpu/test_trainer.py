@@ -38,6 +38,8 @@ def losses(trainer, batches=BATCHES):
         ((6, 1), "sm_75 sm_80 compute_120", None, r"the Card \(sm_61\), only for sm_75.*CUDA 12.6"),
         ((12, 0), "sm_50 sm_90", None, "sm_120.*the newest CUDA"),
         ((11, 0), "gfx942 gfx1100", "7.0", None),
+        ((11, 0), "gfx1100:xnack-", "7.0", None),
+        ((11, 0), "gfx11-generic", "7.0", None),
         ((11, 0), "gfx942", "7.0", "gfx1100.*HSA_OVERRIDE_GFX_VERSION"),
     ],
 )

@@ -16,6 +16,7 @@ import zlib
 from datetime import timedelta
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 
 from tests.hostcuda import runtime
@@ -221,7 +222,5 @@ def install(kind):
     os.register_at_fork(after_in_child=_launches.clear)
     dist.ProcessGroupGloo = ProcessGroupGloo
     if kind == "cuda":
-        import torch.cuda.nccl
-
         dist.ProcessGroupNCCL, dist.is_nccl_available = ProcessGroupNCCL, lambda: True
         torch.cuda.nccl.version = _version
