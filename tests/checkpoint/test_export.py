@@ -170,6 +170,34 @@ def test_an_adapter_holds_a_frozen_head_that_its_base_lacks(tmp_path):
             assert_same_logits(auto.from_pretrained(folder), net, hf.text(0))
 
 
+@pytest.mark.parametrize("layout", ["data", "sharded"])
+@distributed(2)
+def test_an_adapter_holds_the_frozen_weights_that_a_load_has_changed_and_no_others(tmp_path, layout):
+    def adapted():
+        return hf.lora(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / f"base-{rank()}"))
+
+    hf.llama().save_pretrained(tmp_path / f"base-{rank()}")
+    state = {key: value.clone() for key, value in adapted().state_dict().items()}
+    changed = {key for key in state if key.endswith(("0.self_attn.q_proj.base_layer.weight", "model.norm.weight"))}
+    for key in changed:
+        state[key][-1] += 1  # In the last rank's shard alone.
+    ways = {
+        "state": lambda trainer: trainer.load_state_dict(state),
+        "weights": lambda trainer: trainer.load(tmp_path / "state/checkpoint", only="weights"),
+        "resumed": lambda trainer: trainer.load(tmp_path / "state/checkpoint"),
+    }
+    for name, load in ways.items():
+        with by_default_loss(net := adapted(), layout=layout, shares=(1, 1)) as trainer:
+            trainer.step(hf.text(0))
+            load(trainer)
+            folders = exported(trainer, hf.text, tmp_path / name)
+        for folder in folders:
+            keys = safetensors.torch.load_file(folder / "adapter_model.safetensors")
+            assert {key for key in keys if "lora_" not in key} == changed
+            for auto in (transformers.AutoModelForCausalLM, peft.AutoPeftModelForCausalLM):
+                assert_same_logits(auto.from_pretrained(folder), net, hf.text(0))
+
+
 def test_an_export_over_its_own_base_brings_a_new_one(tmp_path):
     by_default_loss(adapted_resnet(tmp_path / "base", 5)).export(tmp_path / "out")
     net = peft.AutoPeftModel.from_pretrained(tmp_path / "out", is_trainable=True)

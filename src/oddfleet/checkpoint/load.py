@@ -51,22 +51,24 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: H
     spreads = survey(group, model)
     held, whole = by_name(model), dict[str, Tensor]()
     cut: dict[tuple[str, Box], dict[str, Tensor]] = {}
-    for entry in entries:
-        name, shape, dtype = entry
-        if not (receivers := _receivers(name, group.size, same_ranks, same_sync)):
-            continue
-        tensor = None  # The last one goes first.
-        trim_heap(entry.size_bytes)
-        tensor = reader.read(name) if reader else None
-        if name.startswith("model/"):
-            fill(group, held.get(follows[name], {}), tensor, source, spreads[follows[name]])
-        elif name in follows:
-            spread = dataclasses.replace(spreads[follows[name]], dtype=dtype)
-            for box, part in scatter(group, tensor, source, spread).items():
-                cut.setdefault((follows[name], box), {})[name] = part
-        else:
-            for part in scatter(group, tensor, source, Spread(shape, dtype, {whole_box(shape): receivers})).values():
-                whole[name] = part
+    with state.weights.loading(resuming=True):
+        for entry in entries:
+            name, shape, dtype = entry
+            if not (receivers := _receivers(name, group.size, same_ranks, same_sync)):
+                continue
+            tensor = None  # The last one goes first.
+            trim_heap(entry.size_bytes)
+            tensor = reader.read(name) if reader else None
+            if name.startswith("model/"):
+                fill(group, held.get(follows[name], {}), tensor, source, spreads[follows[name]])
+            elif name in follows:
+                spread = dataclasses.replace(spreads[follows[name]], dtype=dtype)
+                for box, part in scatter(group, tensor, source, spread).items():
+                    cut.setdefault((follows[name], box), {})[name] = part
+            else:
+                spread = Spread(shape, dtype, {whole_box(shape): receivers})
+                for part in scatter(group, tensor, source, spread).values():
+                    whole[name] = part
 
     stored = values["ranks"][group.rank if same_ranks else 0]
     own = decode(stored if same_sync else stored | {"sync": {}, "replica": {}}, whole)
@@ -99,9 +101,10 @@ def load_weights(group: Group, state: TrainingState, folder: Path, history: Hist
     weights.holdings.park()
     pieces = weights.pieces()
     held = by_name(pieces)
-    for name, spread in survey(group, pieces).items():
-        tensor = reader.read(stored[plain_key(name)].name).to(spread.dtype) if reader else None
-        fill(group, held.get(name, {}), tensor, source, spread)
+    with weights.loading():
+        for name, spread in survey(group, pieces).items():
+            tensor = reader.read(stored[plain_key(name)].name).to(spread.dtype) if reader else None
+            fill(group, held.get(name, {}), tensor, source, spread)
     whole = {}
     for name, shape, dtype in entries:
         if name.partition("/")[0] in ("extra", "module_state"):

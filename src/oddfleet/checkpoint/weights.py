@@ -1,6 +1,7 @@
 """The model's state dict, gathered from its pieces and dealt out to them."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +31,22 @@ class Weights:
     def note_trained(self, names: Iterable[str]) -> None:
         """Of parameters, which may be frozen later."""
         self._trained.update(map(self.stored_name, names))
+
+    @contextlib.contextmanager
+    def loading(self, *, resuming: bool = False) -> Iterator[None]:
+        """On all ranks, around a load. A frozen weight to which it gives other values counts as trained."""
+        if not hasattr(self.model, "peft_config"):
+            yield
+            return
+        trained = self.holdings.trained_names()
+        frozen = [piece for piece in self.holdings.pieces if piece.name not in trained]
+        if resuming:  # Another device may have rounded differently as it quantised the same base.
+            frozen = [piece for piece in frozen if piece.tensor.is_floating_point()]
+        before = [checksum(piece.tensor) for piece in frozen]
+        yield
+        moved = [piece.name for piece, old in zip(frozen, before, strict=True) if checksum(piece.tensor) != old]
+        for names in self._group.exchange("the frozen weights that a load has changed", moved):
+            self.note_trained(names)
 
     def changed(self) -> frozenset[str]:
         """The stored names of the parameters that are or were trained, and of an adapter's buffers that have moved."""
@@ -100,9 +117,10 @@ class Weights:
             tensors = {name: all_gather(self._group, name, tensors.get(name, torch.empty(0)))[0] for name in names}
             self.model.load_state_dict(decode(module_state, tensors), strict=False)
         held = by_name(self.pieces())
-        for name in dict.fromkeys(keys.values()):
-            whole = state[name].detach().to(spreads[name].dtype) if self._group.rank == 0 else None
-            fill(self._group, held.get(name, {}), whole, 0, spreads[name])
+        with self.loading():
+            for name in dict.fromkeys(keys.values()):
+                whole = state[name].detach().to(spreads[name].dtype) if self._group.rank == 0 else None
+                fill(self._group, held.get(name, {}), whole, 0, spreads[name])
 
 
 def fill(group: Group, held: Mapping[Box, Tensor], whole: Tensor | None, rank: int, spread: Spread) -> None:
