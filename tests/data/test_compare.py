@@ -143,3 +143,28 @@ def test_a_resume_on_data_of_another_length_warns_and_one_on_random_data_does_no
     with pytest.warns(UserWarning, match="a dataset of 40 rows, and this one has 41 rows"):
         step_once(trainer, torch.zeros(41))
     step_once(trainer, random_rows, epochs=2)
+
+
+def test_a_resume_goes_on_with_rare_augmentation_from_a_generator_of_its_own(tmp_path):
+    def rows(seed):
+        own = numpy.random.default_rng(seed)
+        return Rows(lambda index: torch.tensor([index, own.random() < 0.03]))
+
+    step_once(trainer := any_rows_trainer(), rows(0), epochs=2)
+    trainer.save(tmp_path)
+    for seed in range(1, 6):
+        trainer.load(tmp_path)
+        step_once(trainer, rows(seed), epochs=2)
+        assert trainer.steps == 2
+
+
+def test_a_resume_goes_on_with_a_transform_that_the_run_changes_as_it_goes(tmp_path):
+    trainer = any_rows_trainer()
+    growing = Rows(lambda index: torch.full([1 + trainer.steps], index))
+    for batch in trainer.batches(growing, 20, epochs=1):
+        trainer.step(batch)
+        trainer.save(tmp_path)
+    (trainer := any_rows_trainer()).load(tmp_path)
+    for batch in trainer.batches(growing, 20, epochs=2):
+        trainer.step(batch)
+    assert trainer.steps == 4

@@ -15,7 +15,15 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import checksum
-from oddfleet.data.compare import Marks, first_difference, is_steady, marks_of, require_same_rows, require_same_start
+from oddfleet.data.compare import (
+    Marks,
+    first_difference,
+    is_steady,
+    marks_of,
+    require_same_rows,
+    require_same_start,
+    still_valid,
+)
 from oddfleet.data.loading import CHANGED_DATA, Portion, Read, Source, from_indexed, from_iterable
 from oddfleet.rows.batch import Batch, LoadedRows, Position
 from oddfleet.spec.errors import Error
@@ -59,8 +67,10 @@ class Positions:
     def state_dict(self) -> dict[str, Any]:
         state = {}
         for stream, position in self._reached.items():
-            if stream not in self.marks and (source := self._sources.get(stream)) is not None:
-                self.marks[stream] = marks_of(source)
+            source = self._sources.get(stream)
+            if source is not None:
+                known = self.marks.get(stream)
+                self.marks[stream] = still_valid(source, known) if known else marks_of(source)
             marks = position.mark if isinstance(position, Read) else self.marks.get(stream)
             state[stream] = [position.epoch, position.row, *([marks] if marks else [])]
         return state

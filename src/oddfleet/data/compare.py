@@ -24,7 +24,7 @@ _BLOCKS = 256
 _MOST_LISTED_ROWS = 40  # Of a block. Python looks at each.
 _MOST_TABLE_BYTES = 1 << 19  # Of a block, since a table may be larger than memory.
 _LEAST_SAMPLE, _MOST_SAMPLE, _SAMPLE_BYTES = 8, 256, 1 << 23
-_REPEATS = 12
+_ROW_REPEATS, _SAMPLE_REPEATS = 12, 3
 _LOADED = "loaded"
 
 Marks = dict[str, list[Mark | None]]
@@ -36,8 +36,7 @@ _ADVICE = "Give every machine the same data in the same order: sort lists of fil
 def marks_of(source: Source, *, loading: bool = True) -> Marks:
     """Of a dataset that can be indexed."""
     held: list[Mark | None] = [mark_of(block, exact_bytes=True) for block in _blocks(source.dataset)]
-    loaded = [_load_mark(source, row) for row in _spread(len(source.dataset), _sample_size(source))] if loading else []
-    return {f"held in a {type(source.dataset).__name__}": held, _LOADED: loaded}
+    return {f"held in a {type(source.dataset).__name__}": held, _LOADED: _load_sample(source) if loading else []}
 
 
 def first_difference(source: Source, ours: Marks, theirs: Marks) -> tuple[str, int] | None:
@@ -59,7 +58,17 @@ def is_steady(source: Source, kind: str, row: int) -> bool:
     if kind != _LOADED:
         return True
     first = _load_mark(source, row)
-    return all(alike(first, _load_mark(source, row)) for _ in range(_REPEATS))
+    if not all(alike(first, _load_mark(source, row)) for _ in range(_ROW_REPEATS)):
+        return False
+    sample = _load_sample(source)  # An augmentation that is rare shows only among many rows.
+    return all(all(map(alike, sample, _load_sample(source))) for _ in range(_SAMPLE_REPEATS))
+
+
+def still_valid(source: Source, marks: Marks) -> Marks:
+    """Without the loaded rows, if the run changes those as it goes, as a curriculum does."""
+    if not marks.get(_LOADED) or alike(marks[_LOADED][0], _load_mark(source, 0)):
+        return marks
+    return marks | {_LOADED: []}
 
 
 def require_same_rows(group: Group, source: Source) -> None:
@@ -159,6 +168,10 @@ def _sample_size(source: Source) -> int:
         leaf.nbytes for _, leaf in leaves(_load(source, 0), "") if isinstance(leaf, Tensor) and _is_dense(leaf)
     )
     return min(max(_SAMPLE_BYTES >> row_bytes.bit_length(), _LEAST_SAMPLE), _MOST_SAMPLE)
+
+
+def _load_sample(source: Source) -> list[Mark | None]:
+    return [_load_mark(source, row) for row in _spread(len(source.dataset), _sample_size(source))]
 
 
 def _load_mark(source: Source, row: int) -> Mark | None:
