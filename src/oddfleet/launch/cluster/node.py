@@ -1,7 +1,9 @@
 """The actor on each node. The driver says again and again what should be running, and hears how it is going."""
 
 import os
+import selectors
 import tempfile
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from oddfleet.launch.store import store_variables
 
 RESULT = "oddfleet-result"
 """The attachment in which the main rank leaves what the driver is to return."""
+_PIPE_BYTES = 1 << 20  # No pipe holds more.
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,36 @@ class Answer:
     result: bytes = b""
 
 
+class _Output:
+    """A pipe whose content waits in memory for the driver. With a file, a full disk would fail the script's `print`."""
+
+    def __init__(self) -> None:
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        self.file = os.fdopen(writing, "wb")
+        self._reader = os.fdopen(reading, "rb", buffering=0)
+        self._chunks: list[bytes] = []
+        self._lock = threading.Lock()
+        threading.Thread(target=self._collect, daemon=True).start()
+
+    def take(self) -> bytes:
+        """All that has been written since the last call."""
+        with self._lock:
+            chunks, self._chunks = self._chunks, []
+            return b"".join([*chunks, self._reader.read(_PIPE_BYTES) or b""])
+
+    def _collect(self) -> None:
+        selector = selectors.DefaultSelector()
+        selector.register(self._reader, selectors.EVENT_READ)
+        while True:
+            selector.select()
+            with self._lock:
+                chunk = self._reader.read(_PIPE_BYTES)
+                if chunk == b"":
+                    return
+                self._chunks.append(chunk or b"")  # None if `take` came first.
+
+
 class Node:
     def __init__(self, parcel: Parcel, cores: int, gpus: int, backend: str | None) -> None:
         """Ray has reserved so many `gpus`. It counts those of any make, also where torch has no kernels for them."""
@@ -43,9 +76,8 @@ class Node:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(code)]))
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's value is for the whole actor.
         # Not Ray's own logs, which drop repeated lines, and the last ones of a job.
-        self._outputs = [tempfile.TemporaryFile("a+b") for _ in range(2)]  # noqa: SIM115
-        self._offsets = [0, 0]
-        self._forks = Forks(folder, *self._outputs)
+        self._stdout, self._stderr = _Output(), _Output()
+        self._forks = Forks(folder, self._stdout.file, self._stderr.file)
         self._machine = Machine(self._forks, program, cores, backend)
         self._round: Round | None = None
         # Both imports of torch end here, since the node would seem lost during a later one.
@@ -71,16 +103,10 @@ class Node:
         if not report.running and path.exists():
             result = path.read_bytes()
             path.unlink()
-        return Answer(self._round, report, self._gpus, (self._news(0), self._news(1)), result)
+        return Answer(self._round, report, self._gpus, (self._stdout.take(), self._stderr.take()), result)
 
     def close(self) -> Answer:
         answer = self.follow(Order())
         self._forks.close()
         self._scratch.cleanup()
         return answer
-
-    def _news(self, stream: int) -> bytes:
-        descriptor, offset = self._outputs[stream].fileno(), self._offsets[stream]
-        news = os.pread(descriptor, os.fstat(descriptor).st_size - offset, offset)
-        self._offsets[stream] += len(news)
-        return news
