@@ -73,6 +73,13 @@ def test_pruning_leaves_notes_exports_copies_and_other_series(tmp_path):
         toy.trainer(half_frozen()).load(tmp_path / name)
 
 
+@pytest.mark.parametrize("name", ["best", "step-2 (1)", "step-20"])
+def test_a_run_goes_on_from_its_own_checkpoint_and_not_from_a_copy_made_by_hand(tmp_path, name):
+    saved(tmp_path, 2)
+    shutil.copytree(tmp_path / "step-2", tmp_path / name)
+    assert toy.trainer().checkpoints(tmp_path) == [tmp_path / "step-1", tmp_path / name, tmp_path / "step-2"]
+
+
 def test_pruning_leaves_both_names_of_a_save_from_before_manifests_had_theirs(tmp_path):
     for name in ("step-3", "step-03"):
         shutil.copytree(RELEASED / "1/exact", tmp_path / name)
@@ -220,6 +227,18 @@ def test_a_file_that_the_user_has_changed_is_the_users(tmp_path):
     refused_export(trainer, tmp_path / "out", "config.json", overwrite=True)
 
 
+def test_an_export_goes_beside_a_folder_that_is_read_only(tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(os, "access", lambda path, _: path != tmp_path / "out")  # Modes don't bind root.
+    assert (refused_export(toy.trainer(), tmp_path / "out", "may not write") / "model.safetensors").exists()
+
+
+def test_a_hidden_folder_of_the_users_is_no_leftover(tmp_path):
+    write(tmp_path / ".export-settings/notes")
+    toy.trainer().export(tmp_path)
+    assert (tmp_path / ".export-settings/notes").read_text() == "mine"
+
+
 def test_a_record_gives_no_right_to_files_outside_its_folder(tmp_path):
     toy.trainer().export(tmp_path / "theirs")
     (trainer := toy.trainer()).export(tmp_path / "out")
@@ -237,10 +256,47 @@ def test_a_runs_model_from_before_exports_had_records_is_that_runs(tmp_path):
     with saved(tmp_path, 1, run_dir=tmp_path) as trainer:
         trainer.export(tmp_path / "model")
         (tmp_path / "model/oddfleet-export.json").unlink()
+        identity = json.loads((tmp_path / "run.json").read_text())
+        write(tmp_path / "run.json", json.dumps({key: identity[key] for key in ("format", "version", "id")}))
         refused_export(toy.trainer(), tmp_path / "model", "another run's")
         trainer.export(tmp_path / "model")
     with pytest.raises(oddfleet.Error, match="folder of another run"):
         toy.trainer().save(tmp_path / "checkpoints/step-00000005")
+
+
+def test_a_model_of_the_users_in_a_scripts_run_folder_is_not_the_runs(tmp_path):
+    hf.llama().save_pretrained(tmp_path / "model")
+    with saved(tmp_path, 1, run_dir=tmp_path) as trainer:
+        refused_export(trainer, tmp_path / "model", "model.safetensors", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("TORCHELASTIC_RUN_ID", "{job}"), ("TORCHELASTIC_ERROR_FILE", "logs/none_{job}/attempt_{restart}/0/error.json")],
+)
+def test_a_restart_before_the_first_checkpoint_begins_again_in_its_folder(tmp_path, monkeypatch, variable, value):
+    def attempt(job, restart, steps):
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+        monkeypatch.setenv(variable, value.format(job=job, restart=restart))
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restart))
+        with toy.trainer(run_dir=tmp_path) as trainer:
+            for step in range(steps):
+                trainer.step(toy.batch(step))
+            if restart:
+                trainer.save(tmp_path / "checkpoints/step-00000002")
+
+    def assert_refused(job, restart):
+        before = contents(tmp_path)
+        with pytest.raises(oddfleet.Error, match="holds another run"):
+            attempt(job, restart, 1)
+        assert contents(tmp_path) == before
+
+    attempt("a", 0, 3)
+    assert_refused("a", 0)  # A second trainer of the same process.
+    assert_refused("b", 1)
+    attempt("a", 1, 2)
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 2
+    assert_refused("a", 2)  # Now there is a checkpoint to go on from.
 
 
 @pytest.mark.parametrize(

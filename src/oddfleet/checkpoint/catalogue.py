@@ -150,11 +150,11 @@ def _verify_newest(
             damaged.append(copy._replace(damage=damage))
         else:
             whole.setdefault(copy.name, copy)
-    return sorted(whole.values()), sorted(damaged)
+    return list(reversed(whole.values())), sorted(damaged)
 
 
 def _newest_first(found: Sequence[Found]) -> list[Found]:
-    """Among equals the first rank's, which is the likeliest to have written it."""
+    """Among equals, one made by hand comes after its original, and the first rank's before the others'."""
     return sorted(found, key=lambda each: (-each.saved_at, -each.steps, each.name != each.saved_as, each.rank))
 
 

@@ -60,7 +60,8 @@ def train(
     request = Request(flags=flags, config_file=config, out=out, resume=resume, dry_run=dry_run, timeout_seconds=timeout)
     fleet = FleetFlags(join, ray, nodes, max_restarts, ranks, devices, backend, secret_file, trusted_network)
     if ROUND_VARIABLE in os.environ:
-        out = out or Path("runs", f"fleet-{os.environ['TORCHELASTIC_RUN_ID']}")
+        began_at = os.environ["TORCHELASTIC_RUN_ID"].partition(".")[0]
+        out = out or Path("runs", f"fleet-{began_at}")
         request = dataclasses.replace(request, out=out, round=int(os.environ[ROUND_VARIABLE]))
     elif fleet.are_given:
         _launch(context, fleet, request)

@@ -6,6 +6,7 @@ Nothing here touches a process, so `--join` and Ray decide alike.
 import math
 import os
 import re
+import secrets
 import signal
 import time
 from collections.abc import Collection, Sequence
@@ -46,7 +47,8 @@ def read_limits(nodes: int | str | None, restarts: int | None) -> Limits:
 
 
 def name_run() -> str:
-    return time.strftime("%Y%m%d-%H%M%S")
+    """Two jobs that begin in the same second must not pass for one."""
+    return time.strftime("%Y%m%d-%H%M%S.") + secrets.token_hex(3)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import secrets
 import shutil
 import warnings
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import safetensors
@@ -41,7 +41,7 @@ JOB_FILES = ("config.toml", "epochs.jsonl", "comparison.json", "assets", "checkp
 
 # A loader prefers these to an export's own weights, or applies them on top.
 _MODEL_FILE = re.compile(r"(adapter_|pytorch_)?model\.(safetensors|bin)(\.index\.json)?|adapter_config\.json")
-_STAGE = re.compile(r"\.export-\w{8}")
+_STAGE = re.compile(r"\.export-[0-9a-f]{8}")
 
 
 # ---- Run folders -----------------------------------------------------------------------------------------------------
@@ -52,6 +52,10 @@ class Identity:
     """What `run.json` holds. Its version is also that of `metrics.jsonl`."""
 
     id: str
+    launch: str | None = None
+    """The launcher's name for the job that began the run, if it has one. The first version's files lack the key."""
+    attempt: str = ""
+    """Tells the process that began it from those that the launcher starts later."""
 
 
 def new_run() -> str:
@@ -60,12 +64,25 @@ def new_run() -> str:
 
 def run_in(folder: Path) -> str | None:
     """The run whose folder this is, if it is any's."""
+    identity = _identity_in(folder)
+    return identity.id if identity else None
+
+
+def _identity_in(folder: Path) -> Identity | None:
     path = folder / RUN_FILE
     try:
         text = path.read_bytes()
     except OSError:
         return None
-    return stored.from_json(Identity, text, "run", 1, str(path)).id if text else None
+    return stored.from_json(Identity, text, "run", 1, str(path)) if text else None
+
+
+def _present_identity(run: str) -> Identity:
+    launch = os.environ.get("TORCHELASTIC_RUN_ID", "")
+    if "TORCHELASTIC_ERROR_FILE" in os.environ:
+        # torchrun's run id may be used again. But each launch has its own LOGS/attempt_N/RANK/error.json.
+        launch = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent.parent.parent.name
+    return Identity(run, launch, f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{os.getpid()}")
 
 
 def check_absent(folder: Path, names: Collection[str], advice: str) -> None:
@@ -78,20 +95,30 @@ def check_absent(folder: Path, names: Collection[str], advice: str) -> None:
 
 def claim_run_folder(folder: Path, run: str) -> None:
     """From here on, the files that a run writes there are this run's."""
-    owner = run_in(folder)
-    if owner not in (None, run):
-        raise Error(
-            f"{folder} holds another run. Choose a new folder, or load one of that run's checkpoints before the first "
-            "step, to continue it."
-        )
-    if owner is None:
-        check_absent(folder, TRAINER_FILES, "Choose another folder.")
-        with explained("run", folder):
+    owner, own = _identity_in(folder), _present_identity(run)
+    with explained("run", folder):
+        if owner is None:
+            check_absent(folder, TRAINER_FILES, "Choose another folder.")
             (folder / RUN_FILE).unlink(missing_ok=True)
             with (folder / RUN_FILE).open("x") as file:
-                file.write(stored.to_json(Identity(run), "run", 1))
+                file.write(stored.to_json(own, "run", 1))
+        elif owner.id != run and _is_false_start(folder, owner, own):
+            stored.write_whole(folder / RUN_FILE, stored.to_json(replace(owner, id=run), "run", 1))
+        elif owner.id != run:
+            raise Error(
+                f"{folder} holds another run. Choose a new folder, or load one of that run's checkpoints before the "
+                "first step, to continue it."
+            )
     with contextlib.suppress(OSError):
         stored.clear_partials(folder, (*TRAINER_FILES, *JOB_FILES))
+
+
+def _is_false_start(folder: Path, owner: Identity, own: Identity) -> bool:
+    """Whether the launcher has restarted this very job, which had saved nothing there to go on from."""
+    if not own.launch or own.launch != owner.launch or own.attempt == owner.attempt:
+        return False
+    found = (checkpoint_in(path.parent) for depth in ("", "*/", "*/*/") for path in folder.glob(depth + MANIFEST))
+    return not any(each and each.run in (owner.id, "") for each in found)
 
 
 def _run_around(folder: Path) -> str | None:
@@ -278,7 +305,7 @@ def exporting(folder: Path, run: str, names: Collection[str], *, overwrite: bool
 def _earlier_export(folder: Path, names: Collection[str]) -> tuple[str | None, set[str]]:
     """The run that has a claim to the folder, if any has, and the files that exports have left there."""
     owner, record = _run_around(folder), _record_in(folder)
-    if record is None and owner and folder.resolve().name == "model":  # The first exports had no record.
+    if record is None and owner and _is_runs_model(folder.resolve()):
         present = {name for name in names if (folder / name).is_file()}
         return owner, present | {path.name for path in _files_like(folder, _MODEL_FILE)}
     files = _unchanged(folder, record) if record else set()
@@ -287,6 +314,16 @@ def _earlier_export(folder: Path, names: Collection[str]) -> tuple[str | None, s
         if unfinished := _record_in(stage):
             files |= _unchanged(folder, unfinished)
     return owner, files | ({EXPORT_RECORD} if record else set())
+
+
+def _is_runs_model(folder: Path) -> bool:
+    """With no record, that holds only where `train` keeps the folder, or the first version, which wrote none.
+
+    A script's run folder may have a `model/` of the user's, such as the very base that it trains.
+    """
+    identity = _identity_in(folder.parent) if folder.name == "model" else None
+    is_of_train = all((folder.parent / name).exists() for name in ("config.toml", "assets"))
+    return identity is not None and (identity.launch is None or is_of_train)
 
 
 def _record_in(folder: Path) -> ExportRecord | None:
@@ -310,6 +347,8 @@ def _refusal(folder: Path, replaceable: Collection[str], names: Collection[str],
     """Why files of these names can't go there, or nothing."""
     if os.path.lexists(folder) and not folder.is_dir():
         return f"{folder} is no folder. Choose another."
+    if folder.is_dir() and not os.access(folder, os.W_OK | os.X_OK):
+        return f"You may not write to {folder}. Choose another."
     taken = {name for name in (*names, EXPORT_RECORD) if os.path.lexists(folder / name)}
     taken |= {path.name for path in _files_like(folder, _MODEL_FILE)}
     for parent in {parent for name in names for parent in Path(name).parents[:-1]}:
