@@ -150,6 +150,11 @@ def test_a_record_that_says_it_is_held_out_is_not_trained_on(tmp_path):
     assert list(map(read, open_text(str(tmp_path)))) == ["train\n", "Test\n"]
 
 
+def test_a_completion_that_is_labelled_as_bad_is_not_learned(tmp_path):
+    records = [{"prompt": "a", "completion": text, "label": text == "good"} for text in ("good", "bad")]
+    assert learned(tokenize(open_text(save(tmp_path / "a.jsonl", records))[0], Bytes())) == ["good\n"]
+
+
 def test_records_of_two_kinds_say_so_and_can_be_chosen(tmp_path):
     path = save(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b", "text": "a b"}])
     assert "--records alpaca" in str(tokenize(open_text(path)[0], Bytes()).notes)
@@ -309,6 +314,7 @@ def test_clear_splits_are_found_and_notes_are_just_notes(tmp_path, training, hel
         ["notes.txt", "test_clean.txt", "train.txt"],
         ["devtest.txt", "train.txt"],
         ["tests.txt", "train.txt"],
+        ["mytest.txt", "mytrain.txt"],
         ["wiki.txt", "wiki_test.txt"],
         ["test.txt", "valid.txt"],
         ["corpus.markdown", "test.markdown"],

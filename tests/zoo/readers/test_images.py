@@ -61,6 +61,14 @@ def test_bad_idx_files_are_refused(tmp_path, images, labels, message):
         open_images(str(tmp_path))
 
 
+def test_a_folder_with_only_a_packed_test_split_is_refused(tmp_path):
+    (tmp_path / "test_batch.bin").write_bytes(bytes(1 + 3 * 32 * 32))
+    with pytest.raises(Error, match=r"test_batch\.bin is a test split.*--all-files"):
+        open_images(str(tmp_path))
+    for chosen, _ in (open_images(str(tmp_path), strict=False), open_images(str(tmp_path / "test_batch.bin"))):
+        assert chosen.labels.tolist() == [0]
+
+
 def test_cifar_planes_become_coloured_pixels(tmp_path):
     planes = np.random.default_rng(0).integers(256, size=(3, 32, 32), dtype=np.uint8)
     for label, name in enumerate(["data_batch_1.bin", "data_batch_2.bin", "test_batch.bin"]):

@@ -85,7 +85,8 @@ def split_files(files: Sequence[Path], folder: Path, *, strict: bool = True) -> 
     all_named = bool(training) and None not in splits
     if all_named and all(are_clear):
         return training, next((splits[name] for name in HELD_OUT_NAMES if name in splits), [])
-    is_hinted = "train" in splits and any(_LIKE_HELD_OUT.search(name) for name in entries)
+    are_twins = any("test" in name and name.replace("test", "train") in entries for name in entries)
+    is_hinted = are_twins or ("train" in splits and any(_LIKE_HELD_OUT.search(name) for name in entries))
     if strict and (all_named or any(are_clear) or is_hinted):
         found = format_names(sorted(entries, key=lambda name: entries[name][0] not in HELD_OUT_NAMES))
         raise Error(

@@ -32,7 +32,7 @@ def open_images(data: str, *, strict: bool = True) -> tuple[Pictures, Pictures |
         return _read_splits(data, *hub.open_splits(data, strict=strict))
     path = Path(data).expanduser().absolute()
     files = list_files(path)
-    if packed := open_packed(files):
+    if packed := open_packed(files, strict=strict and path.is_dir()):
         return packed
     if path.is_dir() and (found := [file for file in files if file.suffix.lower() in SUFFIXES]):
         labels = _read_metadata([file for file in files if file.name in _METADATA])

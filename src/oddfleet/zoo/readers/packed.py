@@ -23,8 +23,8 @@ _CIFAR_RECORD_BYTES = 1 + 3 * 32 * 32  # A label, and a plane of pixels for each
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def open_packed(files: Sequence[Path]) -> tuple[Pictures, Pictures | None] | None:
-    """The training pictures and the held-out ones, or None if no file is of these kinds."""
+def open_packed(files: Sequence[Path], *, strict: bool) -> tuple[Pictures, Pictures | None] | None:
+    """The training pictures and the held-out ones, or None if no file is of these kinds. See `open_images`."""
     for name, read in ((_IDX_NAME, _read_idx), (_CIFAR_NAME, _read_cifar)):
         if found := [file for file in files if name.search(file.name)]:
             # Download tools keep the packed file beside the unpacked one.
@@ -32,6 +32,8 @@ def open_packed(files: Sequence[Path]) -> tuple[Pictures, Pictures | None] | Non
             training = [file for file in found if split_of(file.name) not in HELD_OUT_NAMES]
             splits = ([file for file in found if split_of(file.name) == split] for split in HELD_OUT_NAMES)
             held_out = next(filter(None, splits), [])
+            if strict and not training:
+                raise Error(f"{found[0]} is a test split, with none to train on beside it. To use it, add --all-files.")
             return read(training or found), read(held_out) if training and held_out else None
     return None
 

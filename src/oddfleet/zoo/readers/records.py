@@ -105,7 +105,8 @@ def _chat(values: dict[str, Any], used: tuple[str, ...], where: str) -> Chat:
     options = dict(_decoded(values.get("chat_template_kwargs", {})))
     if tools := _decoded(values.get("tools")):
         options["tools"] = [_decoded(tool) for tool in tools]
-    trained = [index for index, (_, is_trained) in enumerate(parsed) if is_trained and values.get("weight") != 0]
+    is_unwanted = values.get("weight") == 0 or values.get("label") is False  # The second is KTO's bad example.
+    trained = [index for index, (_, is_trained) in enumerate(parsed) if is_trained and not is_unwanted]
     return Chat([message for message, _ in parsed], trained, where, options)
 
 
