@@ -28,6 +28,12 @@ def is_quick(fleet, sync):
     return fleet == "2 GPUs" or bool(_QUICK_ON_ALL.search(sync))
 
 
+def run_with(fleet, sync):
+    """The syncs that share a set of ranks with this one: ten at most, so that they end within a test's time."""
+    alike = [each for each in SYNCS if is_quick(fleet, each) == is_quick(fleet, sync)]
+    return tuple(alike[alike.index(sync) // 10 * 10 :][:10])
+
+
 def train(sync, layout, shares, default_device, folder):
     """The weights after six steps, and after resuming from the third."""
     batches = [tuple(part.float() for part in toy.batch(step)) for step in range(6)]
@@ -50,14 +56,18 @@ def train_all(syncs, layout, shares, default_device, folder):
 
 
 @functools.cache
-def results(fleet, quick, on_cpus, folder):
+def results(fleet, syncs, on_cpus, folder):
     names, layout, default_device = FLEETS[fleet]
     devices = ["cpu" if on_cpus else name for name in names.split(",")]
-    syncs = [sync for sync in SYNCS if is_quick(fleet, sync) == quick]
     arguments = layout, (2, 1, 1, 1)[: len(devices)], "cpu" if on_cpus else default_device
-    return on_ranks(len(devices), train_all, syncs, *arguments, folder / f"{fleet} {quick} {on_cpus}", devices=devices)[
-        0
-    ]
+    return on_ranks(
+        len(devices),
+        train_all,
+        syncs,
+        *arguments,
+        folder / f"{fleet} {SYNCS.index(syncs[0])} {on_cpus}",
+        devices=devices,
+    )[0]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +82,7 @@ def results(fleet, quick, on_cpus, folder):
 )
 def test_a_sync_on_gpus(fleet, sync, tmp_path_factory):
     on_gpus, on_cpus = (
-        succeeded(results(fleet, is_quick(fleet, sync), cpus, tmp_path_factory.getbasetemp())[sync])
+        succeeded(results(fleet, run_with(fleet, sync), cpus, tmp_path_factory.getbasetemp())[sync])
         for cpus in (False, True)
     )
     runs.assert_equal(*on_gpus)
