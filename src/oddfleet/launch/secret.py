@@ -15,6 +15,7 @@ from pathlib import Path
 
 from oddfleet.launch.supervise import announce
 from oddfleet.spec.errors import Error
+from oddfleet.spec.stored import flush_to_disk
 
 SECRET_VARIABLE = "ODDFLEET_SECRET"
 SIGNATURE_BYTES = 32
@@ -87,7 +88,7 @@ def _create(path: Path, host: str) -> None:
         with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".secret-") as draft:  # For its owner only.
             draft.write(secrets.token_hex(32) + "\n")
             draft.flush()
-            os.fsync(draft.fileno())
+            flush_to_disk(draft.fileno())
             # Unlike a rename, a link fails if another machine with this home folder was quicker.
             os.link(draft.name, path)
     except OSError as error:

@@ -7,7 +7,6 @@ into place, so an entry is either whole or absent.
 import fcntl
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from numpy.typing import NDArray
 
 from oddfleet.spec.cache import cache_section
 from oddfleet.spec.errors import Error
-from oddfleet.spec.stored import cache_folder
+from oddfleet.spec.stored import cache_folder, flush_to_disk
 
 VERSION = 1
 """Raise it whenever an entry's format changes, or a reader makes something else of the same file."""
@@ -105,7 +104,7 @@ def _write(entry: Path, fill: Callable[[Path], object]) -> None:
         for file in draft.iterdir():
             file.chmod(0o600)
             with file.open("rb") as written:
-                os.fsync(written.fileno())
+                flush_to_disk(written.fileno())
         shutil.rmtree(entry, ignore_errors=True)
         draft.rename(entry)
     finally:
