@@ -53,10 +53,13 @@ def rank_variables(device: str | None, backend: str | None) -> dict[str, str]:
 def _default_gpus() -> list[str]:
     from oddfleet import accelerator
 
+    usable = []
     for name, problem in accelerator.visible_gpus().items():
         if problem:
             print(f"oddfleet leaves {name} out: {problem}", file=sys.stderr)
-    return accelerator.usable_gpus()
+        else:
+            usable.append(name)
+    return usable
 
 
 def _check_usable(name: str) -> None:

@@ -52,9 +52,8 @@ class Update:
         every = {piece: norm * factor for piece, norm in zip(held, norms_of(gradients), strict=True)}
         norms = {piece: norm for piece, norm in every.items() if self.counts(piece) or not math.isfinite(norm)}
         mine = [math.hypot(*norms.values()), len(gradients)]
-        reports = (self._clipping_alike or self._replica).exchange("the norm of the gradient", mine)[
-            : self._replica.size
-        ]
+        among = self._clipping_alike or self._replica
+        reports = among.exchange("the norm of the gradient", mine)[: self._replica.size]  # The first replica's.
         norm = math.hypot(*(part for part, _ in reports))
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return Applied(False, norm, norms)

@@ -79,11 +79,9 @@ def _direct_curve(pair: Group, sender: int) -> tuple[float, float]:
 
 def _staged_curve(pair: Group, sender: int) -> tuple[float, float]:
     """From device to device over a pipeline's own channels."""
-    channels, there, back = (
-        Channels(pair),
-        Channel("a probe", sender, 1 - sender),
-        Channel("a probe", 1 - sender, sender),
-    )
+    there = Channel("a probe", sender, 1 - sender)
+    back = Channel("a probe", 1 - sender, sender)
+    channels = Channels(pair)
     channels.begin([there, back])
 
     def round_trip(tensor: Tensor) -> None:
