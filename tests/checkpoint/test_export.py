@@ -223,6 +223,17 @@ def test_merging_needs_only_the_checkpoint_and_keeps_tied_weights_right(tmp_path
     assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), net, hf.text(0))
 
 
+def test_an_adapter_holds_a_frozen_weight_that_was_edited_by_hand(tmp_path):
+    hf.llama().save_pretrained(tmp_path / "base")
+    net = hf.lora(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
+    with by_default_loss(net) as trainer:
+        trainer.step(hf.text(0))
+        net.base_model.model.model.norm.weight.data.mul_(1.5)
+        folders = exported(trainer, hf.text, tmp_path)
+    for folder in folders:
+        assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder), net, hf.text(0))
+
+
 def test_only_an_adapter_is_merged(tmp_path):
     toy.trainer().save(tmp_path / "checkpoint")
     with pytest.raises(oddfleet.Error, match="no adapter to merge"):

@@ -17,8 +17,8 @@ from tests import toy
 from tests.checkpoint.machines import half_frozen, move_to
 from tests.checkpoint.test_copies import names, warnings_of
 from tests.checkpoint.test_damage import DAMAGE
-from tests.checkpoint.test_released import RELEASED
 from tests.ranks import distributed, rank
+from tests.released.test_formats import RELEASED
 from tests.zoo.job.running import contents
 
 KINDS_OF_DAMAGE = [name for name in DAMAGE if name != "no folder"]

@@ -9,7 +9,7 @@ EVERY_HELP = """
 import contextlib, sys, typer
 from oddfleet import cli
 
-for command in [[], *([name] for name in typer.main.get_command(cli._build_app()).commands)]:
+for command in [[], *([name] for name in typer.main.get_command(cli.build_app()).commands)]:
     with contextlib.suppress(SystemExit):
         cli.main([*command, "--help"])
 sys.exit("torch" in sys.modules)

@@ -9,7 +9,7 @@ from oddfleet.report.run import read_runs
 from oddfleet.spec.fleet import Device, Fleet, Link
 from oddfleet.spec.plan import Alternative, Plan, plan_to_json
 
-RELEASED = Path(__file__).parents[1] / "checkpoint/released/1/run"
+RELEASED = Path(__file__).parents[1] / "released/1/run"
 MARKUP = "<b id=\"theirs\">a & b's</b></pre></title><script>document.title = 'ran'</script>"
 
 

@@ -9,7 +9,7 @@ from oddfleet.spec.fleet_file import fleet_from_json, fleet_from_toml, read_flee
 from oddfleet.spec.upgrades import with_links_of, with_twin
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "fleets"
-RELEASED = Path(__file__).parents[1] / "checkpoint" / "released" / "1" / "run" / "fleet.json"
+RELEASED = Path(__file__).parents[1] / "released" / "1" / "run" / "fleet.json"
 TWO_HOSTS = """
 network = "1 Gbit/s"
 [[hosts]]

@@ -12,7 +12,7 @@ from oddfleet.spec.plan_check import check_plan
 from oddfleet.spec.plan_file import plan_from_json, read_plan
 from oddfleet.spec.shares import normalise
 
-RELEASED = Path(__file__).parents[1] / "checkpoint" / "released" / "1" / "run" / "plan.json"
+RELEASED = Path(__file__).parents[1] / "released" / "1" / "run" / "plan.json"
 MODEL = mark_model("Net", {"weight": (3, 4), "bias": (3,)})
 PLAN = Plan(
     layout="pipeline",

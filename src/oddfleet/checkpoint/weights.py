@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from oddfleet.comm.collectives import all_gather
 from oddfleet.comm.group import Group
-from oddfleet.comm.raw import checksum
+from oddfleet.comm.raw import as_bytes, checksum
 from oddfleet.pieces.buffers import buffer_pieces
 from oddfleet.pieces.holdings import Holdings
 from oddfleet.pieces.move import Spread, by_name, gather, scatter, survey
@@ -26,7 +26,9 @@ class Weights:
         self._prefix = "" if self.model is model else "_orig_mod."
         self._trained: set[str] = set()
         # Only an adapter's export asks what has changed, and only the main rank writes it.
-        self._first_buffers = self._buffer_checksums() if hasattr(self.model, "peft_config") and not group.rank else {}
+        watches = hasattr(self.model, "peft_config") and group.rank == 0
+        self._first_buffers = self._buffer_checksums() if watches else {}
+        self._first_frozen = self._frozen_sums() if watches else {}
 
     def note_trained(self, names: Iterable[str]) -> None:
         """Of parameters, which may be frozen later."""
@@ -51,8 +53,19 @@ class Weights:
     def changed(self) -> frozenset[str]:
         """The stored names of the parameters that are or were trained, and of an adapter's buffers that have moved."""
         self.note_trained(self.holdings.trained_names())
+        sums = self._frozen_sums() if self._first_frozen else {}
+        self._trained |= {name for name in sums if sums[name] != self._first_frozen.get(name, sums[name])}
         now = self._buffer_checksums() if self._first_buffers else {}
         return frozenset(self._trained | {name for name in now if now[name] != self._first_buffers.get(name)})
+
+    def _frozen_sums(self) -> dict[str, int]:
+        """Of the weights that this rank holds whole, and so may be edited by hand. A GPU sums its own bytes."""
+        trained = self.holdings.trained_names()
+        return {
+            self.stored_name(piece.name): sum(int(part.sum()) for part in as_bytes(piece.tensor).split(1 << 22))
+            for piece in self.holdings.pieces
+            if piece.name not in trained and piece.label == piece.name and piece.tensor.is_floating_point()
+        }
 
     def _buffer_checksums(self) -> dict[str, int]:
         return {self.stored_name(piece.name): checksum(piece.tensor) for piece in buffer_pieces(self._wrapped, 1)}

@@ -1,6 +1,6 @@
 """The `oddfleet` command: its subcommands, and how an error becomes one message and an exit status.
 
-A subcommand is a function in a module of its own, registered in `_build_app`. It imports what needs torch inside the
+A subcommand is a function in a module of its own, registered in `build_app`. It imports what needs torch inside the
 function, so that `--help` answers at once.
 """
 
@@ -32,7 +32,7 @@ from oddfleet.spec.version import __version__
 _PASSES_ON_ARGUMENTS = {"allow_interspersed_args": False}
 
 
-def _build_app() -> typer.Typer:
+def build_app() -> typer.Typer:
     app = typer.Typer(cls=Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
     for function in (train, run, export, probe, plan, schedule, bench, verify, doctor, report, emulate, cache):
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _dispatch(invocation: Invocation) -> int:
-    group: Any = typer.main.get_command(_build_app())
+    group: Any = typer.main.get_command(build_app())
     debug = next(option for option in group.params if option.name == "debug")
     for command in group.commands.values():
         command.params.append(debug)

@@ -122,6 +122,7 @@ def test_alpacas_input_system_and_history_are_kept(tmp_path):
         ({"system_prompt": "s", "question": "a", "response": "b"}, ["s", "a", "b"], [2]),
         ({"instruction": "Answer", "question": "a", "answer": 0}, ["Answer\n\na", "0"], [1]),
         ({"history": [{"role": "user", "content": "h"}], "prompt": "a", "response": "b"}, ["h", "a", "b"], [2]),
+        ({"messages": [{"role": "user", "content": "a"}], "response": "b"}, ["a", "b"], [1]),
         ({"prompt": "a", "completion": "b", "weight": 0}, ["a", "b"], []),
         *(
             ({"conversations": [{"from": "gpt", "value": v, mark: v == "b"} for v in "ab"]}, ["a", "b"], [1])

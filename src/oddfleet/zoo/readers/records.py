@@ -99,6 +99,9 @@ def _chat(values: dict[str, Any], used: tuple[str, ...], where: str) -> Chat:
     if not isinstance(turns, list):
         raise Error(f"{where}: `{used[0]}` must be a list, but is {turns!r:.40}.")
     parsed = [_message(_decoded(turn), number, where) for number, turn in enumerate(turns, 1)]
+    answer = next((values[name] for name in _ANSWERS if name in values), None)
+    if isinstance(answer, str) and parsed and parsed[-1][0]["role"] == "user":  # The last reply has its own field.
+        parsed.append(_message(_turn(REPLIER, answer), len(parsed) + 1, where))
     system = values.get("system") or values.get("system_prompt")
     if system and not any(message["role"] == "system" for message, _ in parsed):
         parsed.insert(0, _message(_turn("system", system), 0, where))
