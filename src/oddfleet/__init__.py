@@ -12,7 +12,7 @@ from oddfleet.spec.local_syncs import Choco, DeepSqueeze, DiLoCo, Gossip, Moniqu
 from oddfleet.spec.options import Auto, Data, Decay, Mean
 from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.plan import Plan
-from oddfleet.spec.results import Evaluation, StepResult
+from oddfleet.spec.results import BackwardResult, Evaluation, StepResult
 from oddfleet.spec.sharded import Sharded
 from oddfleet.spec.spmd import SPMD
 from oddfleet.spec.syncs import (
@@ -44,6 +44,7 @@ __all__ = [
     "SVD",
     "Atomo",
     "Auto",
+    "BackwardResult",
     "Choco",
     "Custom",
     "Data",
@@ -86,17 +87,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from oddfleet.engine.trainer import Trainer
     from oddfleet.launch.cluster.function import run_on_ray
     from oddfleet.reducers.protocol import Reducer, Reduction
     from oddfleet.rows.coupling import all_rows
     from oddfleet.rows.loss import Loss
-    from oddfleet.trainer import Trainer
 else:
     _MODULES = {
         "Loss": "rows.loss",
         "Reducer": "reducers.protocol",
         "Reduction": "reducers.protocol",
-        "Trainer": "trainer",
+        "Trainer": "engine.trainer",
         "all_rows": "rows.coupling",
         "run_on_ray": "launch.cluster.function",
     }

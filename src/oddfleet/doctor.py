@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from oddfleet import accelerator
 from oddfleet.comm.connect import connect
 from oddfleet.comm.group import Group
+from oddfleet.engine.trainer import Trainer
 from oddfleet.layouts.choose import NAMES
 from oddfleet.nn import MoE
 from oddfleet.probe.fleet import probe_fleet
@@ -28,7 +29,6 @@ from oddfleet.spec.errors import Error
 from oddfleet.spec.findings import Finding, as_json, summary
 from oddfleet.spec.text import format_bandwidth, format_bytes, format_seconds
 from oddfleet.spec.version import __version__
-from oddfleet.trainer import Trainer
 
 _TIMEOUT_SECONDS = 90
 _STEPS, _WIDTH = 3, 32

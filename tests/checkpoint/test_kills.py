@@ -19,7 +19,7 @@ import oddfleet
 from oddfleet.checkpoint.export import export_checkpoint
 from oddfleet.cli.export import export as export_command
 from tests import hf_models as hf
-from tests import toy
+from tests import inside, toy
 from tests.checkpoint.machines import half_frozen
 from tests.checkpoint.test_copies import names
 from tests.checkpoint.test_damage import DAMAGE
@@ -181,7 +181,7 @@ class History:
             with toy.trainer(net := half_frozen()) as trainer:
                 if resumes and (found := trainer.checkpoints("saves", "step-?")):
                     trainer.load(found[-1])
-                (self.root / "identity").write_text(trainer._progress.run)
+                (self.root / "identity").write_text(inside.state(trainer).progress.run)
                 for _ in range(2):
                     trainer.step(toy.batch())
                     for folder in filter(None, (other, f"saves/step-{trainer.steps}")):

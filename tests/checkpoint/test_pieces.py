@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from oddfleet.checkpoint.checkpoints import Checkpoints
-from oddfleet.checkpoint.state import Progress, TrainingState
+from oddfleet.checkpoint.state import CheckpointState, Progress
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.connect import connect
 from oddfleet.layouts.protocol import Layout
@@ -43,7 +43,7 @@ def make_state(group, edges, holders):
     holdings = Holdings(group, model, optimizers, average, types.SimpleNamespace(names=set()))
     holdings.place(placement(edges, holders))
     weights, progress = Weights(group, model, holdings), Progress("run", 0)
-    return TrainingState(
+    return CheckpointState(
         weights, optimizers, [], average, progress, {}, {}, "toy", Residual(), "toy", Undecided(), False
     )
 

@@ -20,7 +20,7 @@ from oddfleet.comm import lines, store
 from oddfleet.comm.connect import connect
 from oddfleet.comm.versions import Versions, mismatch
 from oddfleet.spec import version
-from tests import toy
+from tests import inside, toy
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, rank
 
 
@@ -111,7 +111,7 @@ def train_across(hosts, folder):
     with toy.trainer(shares=(1, 1, 2)) as trainer:
         loss = trainer.step(toy.batch()).loss
         trainer.save(folder / str(rank()), background=True)
-        return loss, [member.address for member in trainer._group.members]
+        return loss, [member.address for member in inside.group(trainer).members]
 
 
 def test_ranks_use_the_interface_that_routes_to_the_main_rank_and_no_other(hosts, tmp_path):
@@ -151,7 +151,7 @@ def meet_by_the_users_own_group(hosts):
     dist.init_process_group("gloo", init_method=f"tcp://{address}:29501", rank=rank(), world_size=2)
     del os.environ["GLOO_SOCKET_IFNAME"], os.environ["MASTER_ADDR"]
     with toy.trainer() as trainer:
-        return [member.address for member in trainer._group.members]
+        return [member.address for member in inside.group(trainer).members]
 
 
 def test_without_a_master_address_the_users_own_store_shows_the_way(hosts):

@@ -11,7 +11,7 @@ from torch import nn
 import oddfleet
 from oddfleet.comm.connect import connect
 from oddfleet.comm.lane import Lane
-from tests import toy
+from tests import inside, toy
 from tests.ranks import assert_refused, outcomes, rank
 
 HOST = socket.gethostname()
@@ -38,11 +38,13 @@ def train(fault, culprit, where, timeout=1000):
     net = toy.model(nn.BatchNorm1d(8)) if where == "forward" else toy.model()
     with toy.trainer(net, loss, shares=[1] * 4, sync="exact:bucket_mb=0.00001") as trainer:
         if where == "transfer":
-            wait = trainer._group.wait
-            trainer._group.wait = lambda work: (strike(), wait(work))
+            wait = inside.group(trainer).wait
+            inside.group(trainer).wait = lambda work: (strike(), wait(work))
         for step in range(5):
             trainer.step(toy.batch(step))
-            trainer._group._mesh.timeout_seconds = timeout  # Only now, as starting may be slow on a busy machine.
+            inside.group(
+                trainer
+            )._mesh.timeout_seconds = timeout  # Only now, as starting may be slow on a busy machine.
             if where == "loop":
                 strike()
 

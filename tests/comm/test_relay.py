@@ -14,7 +14,7 @@ from oddfleet.comm.collectives import start_sum
 from oddfleet.comm.connect import connect
 from oddfleet.comm.group import BACKGROUND
 from oddfleet.comm.sites import find_sites
-from oddfleet.spec.errors import Retry
+from oddfleet.spec.causes import OutOfMemory, Replan
 from tests import toy
 from tests.ranks import Failure, attempt, on_ranks, rank, succeeded
 from tests.sync import runs
@@ -58,11 +58,11 @@ def a_retry_drops_the_sums_under_way():
             attempts.append(tensors := [torch.ones(size + len(attempts)) for size in (5, 9)])
             first = start_sum(group, tensors[0])
             if rank() == 3 and len(attempts) == 1:
-                raise Retry("a test")
+                raise Replan(OutOfMemory("training"))
             for work in (first, start_sum(group, tensors[1])):
                 group.wait(work)
 
-        group.retrying(once, lambda _: None)
+        group.retrying(once)
         assert [tensor.tolist() for tensor in attempts[1]] == [[4] * 6, [4] * 10]
 
 

@@ -9,8 +9,7 @@ from torch import nn
 
 import oddfleet
 from oddfleet.data.order import shuffled_index, shuffled_stream
-from oddfleet.spec.shares import normalise
-from tests import toy
+from tests import inside, toy
 from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank
 
 
@@ -48,7 +47,7 @@ def rows_seen(dataset, shares=None, workers=(0,), seed=0, stop=None, folder=None
     for batch in batches:
         seen += [(batches.epoch, *row) for row in trainer.step(batch).carry.tolist()]
         if shares:
-            trainer._planner.balance.shares = normalise(numpy.roll(shares, trainer.steps).tolist())
+            inside.reconfigure(trainer, shares=numpy.roll(shares, trainer.steps).tolist())
         if trainer.steps == stop:
             trainer.save(folder)
             break

@@ -12,8 +12,7 @@ import torch
 
 import oddfleet
 from oddfleet.rows.tree import map_leaves
-from oddfleet.spec.shares import normalise
-from tests import toy
+from tests import inside, toy
 from tests.exactness.table import JOBS, OPTIMIZERS
 from tests.ranks import assert_refused, attempt, needs_gpus, on_ranks, rank, succeeded
 
@@ -156,7 +155,7 @@ def with_oddfleet(fleet, job, optimizer):
 
         def step(index, batch):
             if changing:
-                trainer._planner.balance.shares = normalise(fleet.shares[index])
+                inside.reconfigure(trainer, shares=fleet.shares[index])
             result = trainer.step(batch)
             return {key: getattr(result, key) for key in ("loss", "grad_norm", "skipped", "metrics", "carry")}
 

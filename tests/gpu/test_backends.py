@@ -20,9 +20,9 @@ from oddfleet.comm.channel import Channel, Channels
 from oddfleet.comm.collectives import start_sum
 from oddfleet.comm.connect import connect
 from oddfleet.probe.fleet import probe_fleet
+from oddfleet.spec.causes import OutOfMemory, Replan
 from oddfleet.spec.devices import Member, backend_of, nccl_islands
-from oddfleet.spec.errors import Retry
-from tests import toy
+from tests import inside, toy
 from tests.hostcuda import collectives, runtime
 from tests.ranks import assert_refused, distributed, needs_the_stand_in, outcomes, rank
 
@@ -115,7 +115,7 @@ def test_a_gpu_has_one_communicator_for_each_set_of_ranks_and_the_budget_leaves_
     with toy.trainer(layout="sharded:replicas=2", shares=(1, 1, 1, 1)) as trainer:
         trainer.step(toy.batch())
         assert len(collectives.OPEN) == 3
-        assert max(trainer._means.budgets) <= 8e9 - 2 * nccl.COMMUNICATOR_BYTES
+        assert max(inside.state(trainer).budgets) <= 8e9 - 2 * nccl.COMMUNICATOR_BYTES
     with toy.trainer(sync="gossip", shares=(1, 1, 1, 1)) as trainer:
         trainer.step(toy.batch())
         assert len(collectives.OPEN) == 1
@@ -198,10 +198,10 @@ def retry_on_a_mac(with_a_transfer):
             if rank() == 0 and len(attempts) == 1:
                 if with_a_transfer:
                     start_sum(group, torch.ones(3))
-                raise Retry("memory")
+                raise Replan(OutOfMemory("training"))
             return group.exchange("the end", len(attempts))
 
-        return group.retrying(attempt, lambda _: None)
+        return group.retrying(attempt)
 
 
 def test_where_gloo_cannot_cancel_a_transfer_a_retry_says_so():

@@ -12,12 +12,12 @@ from torch import nn
 
 import oddfleet
 from oddfleet import accelerator
+from oddfleet.engine import parallelism
 from oddfleet.layouts import activations
 from oddfleet.layouts.choose import NAMES
 from oddfleet.pieces import update
 from oddfleet.pieces.update import norms_of
-from oddfleet.planner import arrangement
-from tests import hf_models, mixtures, toy
+from tests import hf_models, inside, mixtures, toy
 from tests.ranks import assert_refused, distributed, needs_the_stand_in, outcomes, rank
 from tests.sync import runs
 
@@ -160,7 +160,7 @@ def test_only_activations_are_offloaded():
         moved.clear()
         with toy.trainer(runs.model(), layout=f"{layout}activations=offload", shares=(1, 1)) as trainer:
             toy.assert_close([trainer.step(batch).loss for batch in BATCHES], toy.plain(runs.model(), BATCHES))
-            weights = {piece.tensor.untyped_storage().data_ptr() for piece in trainer._holdings.pieces}
+            weights = {piece.tensor.untyped_storage().data_ptr() for piece in inside.state(trainer).holdings.pieces}
         assert moved
         assert not any(tensor.untyped_storage().data_ptr() in weights for tensor in moved), layout
 
@@ -276,13 +276,15 @@ class Rounding(torch.optim.SGD):
 @distributed("cuda:0,cpu")
 def test_replicas_on_unlike_devices_clip_alike_and_are_pulled_together():
     update.norms_of = lambda tensors: [norm * (1 + rank()) for norm in norms_of(tensors)]
-    arrangement._REALIGN_STEPS = 3
+    parallelism._REALIGN_STEPS = 3
     for layout in ("data", "sharded:replicas=2", "pipeline:replicas=2"):
         options = {"layout": layout, "shares": (1, 1), "clip_norm": 0.01}
         with toy.trainer(optimizer=lambda net: Rounding(net.parameters(), 0.1), **options) as trainer:
             for step, batch in enumerate(BATCHES, start=1):
                 trainer.step(batch)
-                own = torch.cat([piece.tensor.detach().flatten().cpu() for piece in trainer._holdings.pieces])
+                own = torch.cat(
+                    [piece.tensor.detach().flatten().cpu() for piece in inside.state(trainer).holdings.pieces]
+                )
                 first, second = runs.of_all_ranks(trainer, own)
                 toy.assert_close(first, second, 1e-10)
                 assert torch.equal(first, second) == (step == 3)
@@ -326,7 +328,7 @@ def test_mps_is_measured_its_generator_is_resumed_and_float64_is_refused(tmp_pat
         return toy.trainer(toy.model().float())
 
     with build() as trainer:
-        assert 0 < trainer._means.budgets[0] <= torch.mps.recommended_max_memory()
+        assert 0 < inside.state(trainer).budgets[0] <= torch.mps.recommended_max_memory()
         trainer.save(tmp_path / "checkpoint")
         drawn = torch.rand(3, device="mps")
     with build() as trainer:

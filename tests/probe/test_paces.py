@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from oddfleet.planner import auto, start
+from oddfleet.engine import planning, search
 from oddfleet.probe import instruments, paces, rehearsal
 from tests import toy
 from tests.planner.fleets import fleet
@@ -28,17 +28,17 @@ def measure(pass_seconds, row_seconds):
         run()
         return seconds(seen[-1]), seconds(seen[-1])
 
-    def spy(chooser, present, *args, real=auto.Chooser._paces):
-        found.update(rehearsed=present.planner.paces, timed=real(chooser, present, *args))
+    def spy(chooser, present, *args, real=search.LayoutSearch._paces):
+        found.update(rehearsed=present.paces, timed=real(chooser, present, *args))
         return found["timed"]
 
     with (
         mock.patch.dict(os.environ, ODDFLEET_PLAN_CACHE="off"),
-        mock.patch.object(start, "_SMALL_BYTES", 0),
+        mock.patch.object(planning, "_SMALL_BYTES", 0),
         mock.patch.object(rehearsal, "_time", lambda *args: seconds(len(args[3]))),
         mock.patch.object(paces, "both_clocks", both_clocks),
         mock.patch.object(instruments, "probe_fleet", return_value=fleet()),
-        mock.patch.object(auto.Chooser, "_paces", spy),
+        mock.patch.object(search.LayoutSearch, "_paces", spy),
         toy.trainer(torch.nn.Linear(256, 256).double(), loss, layout="auto") as trainer,
     ):
         trainer.step(torch.ones(128, 256, dtype=torch.float64))

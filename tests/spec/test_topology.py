@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oddfleet
-from oddfleet.spec.topology import make_topology
+from oddfleet.spec.gossip_graph import make_gossip_graph
 
 
 @st.composite
@@ -13,7 +13,7 @@ def topologies(draw):
     tree = [(draw(st.integers(0, rank - 1)), rank) for rank in range(1, ranks)]
     more = draw(st.lists(st.permutations(range(ranks)).map(lambda order: order[:2]), max_size=5))
     edges = "/".join(f"{a}-{b}" for a, b in [*tree, *more])
-    return make_topology(draw(st.sampled_from([edges, "ring", "complete"])), ranks)
+    return make_gossip_graph(draw(st.sampled_from([edges, "ring", "complete"])), ranks)
 
 
 @given(topologies())
@@ -30,7 +30,7 @@ def test_mixing_keeps_the_mean_and_shrinks_all_else(topology):
 
 @given(st.integers(2, 5), st.integers(2, 5))
 def test_on_a_torus_neighbours_are_one_step_along_a_side(height, width):
-    topology = make_topology(f"{height}x{width}", height * width)
+    topology = make_gossip_graph(f"{height}x{width}", height * width)
     for rank in range(height * width):
         row, column = divmod(rank, width)
         steps = {(row + y) % height * width + (column + x) % width for y, x in [(0, 1), (0, -1), (1, 0), (-1, 0)]}
@@ -38,10 +38,10 @@ def test_on_a_torus_neighbours_are_one_step_along_a_side(height, width):
 
 
 def test_named_graphs_have_their_shapes():
-    assert make_topology("torus", 12) == make_topology("3x4", 12)
-    assert make_topology("ring", 4) == make_topology("0-1/2-1/2-3/3-0", 4)
-    assert len(make_topology("complete", 5).edges) == 10
-    assert make_topology("ring", 1).edges == ()
+    assert make_gossip_graph("torus", 12) == make_gossip_graph("3x4", 12)
+    assert make_gossip_graph("ring", 4) == make_gossip_graph("0-1/2-1/2-3/3-0", 4)
+    assert len(make_gossip_graph("complete", 5).edges) == 10
+    assert make_gossip_graph("ring", 1).edges == ()
 
 
 @pytest.mark.parametrize(
@@ -58,4 +58,4 @@ def test_named_graphs_have_their_shapes():
 )
 def test_mistakes_are_named(text, message):
     with pytest.raises(oddfleet.Error, match=message):
-        make_topology(text, 5)
+        make_gossip_graph(text, 5)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from oddfleet.comm.collectives import all_gather
-from tests import toy
+from tests import inside, toy
 
 REDUCERS = [
     "half:dtype=bf16",
@@ -67,8 +67,8 @@ def flat(net):
 
 
 def of_all_ranks(trainer, tensor):
-    with trainer._group.call("a test"):
-        return torch.stack(all_gather(trainer._group, "a tensor", tensor))
+    with inside.group(trainer).call("a test"):
+        return torch.stack(all_gather(inside.group(trainer), "a tensor", tensor))
 
 
 def assert_equal(actual, expected):

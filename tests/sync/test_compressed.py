@@ -12,7 +12,7 @@ import oddfleet
 from oddfleet.comm.coroutines import Job
 from oddfleet.rows.tree import leaves
 from oddfleet.sync import compressed
-from tests import toy
+from tests import inside, toy
 from tests.exactness import models, table
 from tests.exactness.suite import Fleet, in_one_process, with_oddfleet
 from tests.ranks import attempt, distributed, on_ranks, rank, succeeded
@@ -106,11 +106,11 @@ def test_power_iteration_is_the_papers(method):
     trainer.step(first)
 
     # The reference takes over after the one step that draws at random.
-    optimizer, state = toy.sgd(reference), trainer._sync.state_dict()["feedback"]
+    optimizer, state = toy.sgd(reference), inside.parallelism(trainer).sync.state_dict()["feedback"]
     reference.load_state_dict(net.state_dict())
     for ours, theirs in zip(reference.parameters(), net.parameters(), strict=True):
         optimizer.state[ours]["momentum_buffer"] = (
-            trainer._update.optimizers[0].state[theirs]["momentum_buffer"].clone()
+            inside.state(trainer).update.optimizers[0].state[theirs]["momentum_buffer"].clone()
         )
     errors = {name: runs.of_all_ranks(trainer, error).mean(0) for name, error in state["residuals"].items()}
     factors = {name: kept if method == "powersgd" else kept["factor"] for name, kept in state["reducer"].items()}
@@ -216,8 +216,8 @@ def test_factors_keep_32_bits_with_16_bit_weights_and_under_the_users_autocast()
                 with torch.autocast("cpu", enabled=dtype == torch.float32, cache_enabled=False):
                     results = [trainer.step(batch) for _ in range(4)]
                 assert results[-1].loss < results[0].loss, sync
-                with trainer._group.call("a test"):
-                    state = trainer._sync.state_dict()
+                with inside.group(trainer).call("a test"):
+                    state = inside.parallelism(trainer).sync.state_dict()
             assert {leaf.dtype for _, leaf in leaves(state, "") if torch.is_tensor(leaf)} == {torch.float32}, sync
 
 

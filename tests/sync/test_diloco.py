@@ -9,7 +9,7 @@ import torch
 
 import oddfleet
 from oddfleet.pieces.piece import Piece, in_parts
-from tests import toy
+from tests import inside, toy
 from tests.exactness import table
 from tests.ranks import distributed, rank
 from tests.sync import runs
@@ -127,8 +127,8 @@ def test_after_a_failure_that_ends_a_flight_the_ranks_still_agree(reducer, tmp_p
     trainer = toy.trainer(runs.model(), sync=f"diloco:every=4,fragments=1,delay=2,reducer={reducer}", shares=(1, 1))
     runs.train(trainer, 4)
     # One rank's transfer is over, and the other hasn't looked at its own yet.
-    sync = trainer._sync._across.sync
-    with trainer._group.call("a test"):
+    sync = inside.parallelism(trainer).sync._across.sync
+    with inside.group(trainer).call("a test"):
         sync._job.finish()
     with contextlib.suppress(oddfleet.Error):
         trainer.load(tmp_path / "missing")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from oddfleet.spec.topology import make_topology
+from oddfleet.spec.gossip_graph import make_gossip_graph
 from tests import toy
 from tests.ranks import attempt, distributed, on_ranks, rank, succeeded
 from tests.sync import runs
@@ -72,7 +72,7 @@ def test_a_step_moves_a_rank_toward_its_neighbours_and_sends_to_them_alone():
             expected = torch.linalg.matrix_power((torch.eye(4) + mixing) / 2, 2) @ before
             toy.assert_close(runs.flat(net), expected[rank()], tolerance)
             if sync == "gossip:":
-                degree = len(make_topology(edges, 4).neighbours(rank()))
+                degree = len(make_gossip_graph(edges, 4).neighbours(rank()))
                 assert (result.bytes_sent, result.diagnostics["messages_sent"]) == (degree * before[0].nbytes, degree)
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import oddfleet
-from tests import toy
+from tests import inside, toy
 from tests.exactness import table
 from tests.exactness.suite import Fleet, in_one_process, with_oddfleet
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, outcomes, rank
@@ -245,7 +245,7 @@ def test_a_checkpoint_saved_after_a_failure_resumes_from_the_average(sync, tmp_p
     trainer = toy.trainer(net := runs.model(), sync=sync, shares=(1, 1, 1))
     with pytest.warns(UserWarning, match="after a failure") if rank() == 0 else contextlib.nullcontext():
         trainer.load(tmp_path / "saved")
-    trainer._update.optimizers[0].param_groups[0]["lr"] = 0
+    inside.state(trainer).update.optimizers[0].param_groups[0]["lr"] = 0
     runs.train(trainer, 9)
     if rank() == 0:
         toy.assert_close(net.state_dict(), average)

@@ -18,8 +18,8 @@ from torch import nn
 import oddfleet
 from oddfleet.comm import lines
 from oddfleet.probe import instruments
-from oddfleet.probe.memory import Memory
-from tests import toy
+from oddfleet.spec.limits import Memory
+from tests import inside, toy
 from tests.checkpoint.test_resume import Counting
 from tests.clock import wind
 from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank
@@ -106,7 +106,7 @@ def test_the_rehearsal_calls_the_loss_equally_often_on_unequal_ranks_and_spares_
     dist.init_process_group("gloo")
     trainer = toy.trainer(toy.model(nn.SyncBatchNorm(8)), loss, shares=(1, 1))
     assert not trainer.step(toy.batch(rows=64)).skipped
-    assert trainer._planner.profile.gradient_order
+    assert inside.parallelism(trainer).profile.gradient_order
 
 
 def test_passes_of_one_row_still_get_the_split_check():
@@ -261,4 +261,4 @@ def test_batches_that_a_checkpoint_had_finished_say_so_and_then_start_afresh(tmp
 @distributed(2)
 def test_a_lossy_sync_sends_nothing_to_measure_a_link_that_it_spares(sync):
     trainer = toy.trainer(toy.model(nn.Linear(8, 300), nn.Linear(300, 300), nn.Linear(300, 8)), sync=sync)
-    assert trainer.step(toy.batch()).bytes_sent > trainer._group.bytes_sent - 10_000
+    assert trainer.step(toy.batch()).bytes_sent > inside.group(trainer).bytes_sent - 10_000

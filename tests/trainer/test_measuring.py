@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from oddfleet.probe import instruments
-from oddfleet.probe.memory import Memory
+from oddfleet.spec.limits import Memory
 from tests import toy
 from tests.clock import wind
 from tests.ranks import distributed, rank

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import oddfleet
-from tests import toy
+from tests import inside, toy
 from tests.ranks import distributed, on_ranks, rank
 
 
@@ -28,7 +28,7 @@ def test_ranks_start_from_the_main_ranks_weights():
 @distributed(2)
 def test_weights_that_are_alike_already_are_not_sent():
     trainer = toy.trainer(nn.Linear(1000, 1000))
-    assert trainer._group.bytes_sent < 2000
+    assert inside.group(trainer).bytes_sent < 2000
 
 
 @distributed(2)
@@ -46,13 +46,13 @@ def test_buckets_travel_while_backward_still_runs():
     sent = []
 
     def loss(model, batch):
-        batch[0].requires_grad_().register_hook(lambda _: sent.append(trainer._group.bytes_sent))
+        batch[0].requires_grad_().register_hook(lambda _: sent.append(inside.group(trainer).bytes_sent))
         return toy.loss(model, batch)
 
     net = toy.model(*(nn.Linear(8, 8) for _ in range(4)))
     trainer = toy.trainer(net, loss, sync="exact:bucket_mb=0.0005", shares=(1, 1))
     trainer.step(toy.batch())
-    before = trainer._group.bytes_sent
+    before = inside.group(trainer).bytes_sent
     trainer.step(toy.batch())
     assert sent[-1] - before > 0.6 * sum(p.nbytes for p in net.parameters())
 

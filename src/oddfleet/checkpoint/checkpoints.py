@@ -15,7 +15,7 @@ from oddfleet.checkpoint.load import load_checkpoint, load_weights
 from oddfleet.checkpoint.recipe import make_recipe
 from oddfleet.checkpoint.save import Save, begin_save, finish_save
 from oddfleet.checkpoint.staging import Staging
-from oddfleet.checkpoint.state import History, TrainingState
+from oddfleet.checkpoint.state import CheckpointState, History
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
@@ -42,7 +42,7 @@ class Checkpoints:
         self._history.only_run = run
 
     def save(
-        self, state: TrainingState, folder: Path, extra: Any, *, background: bool = False, overwrite: bool = False
+        self, state: CheckpointState, folder: Path, extra: Any, *, background: bool = False, overwrite: bool = False
     ) -> None:
         self._wait(folder)
         recipe = self._recipe(state.weights) if self._group.rank == 0 else None
@@ -55,7 +55,7 @@ class Checkpoints:
             self._finish(save, self._group, trim=True)
             self._wait()
 
-    def load(self, state: TrainingState, folder: Path, only: str | None = None) -> Any:
+    def load(self, state: CheckpointState, folder: Path, only: str | None = None) -> Any:
         if only not in (None, "weights"):
             raise Error(f"Unknown only={only!r}. Pass only='weights' for the model alone, or leave it out to resume.")
         self._wait(folder)

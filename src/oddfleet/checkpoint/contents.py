@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from oddfleet.checkpoint.optimizers import take_apart
-from oddfleet.checkpoint.state import TrainingState
+from oddfleet.checkpoint.state import CheckpointState
 from oddfleet.comm.group import Group
 from oddfleet.pieces.piece import Piece
 from oddfleet.pieces.values import encode
@@ -23,7 +23,7 @@ class Contents:
         self.pieces: list[Piece] = []
         self.follows: dict[str, str] = {}
 
-    def collect(self, state: TrainingState, extra: Any) -> dict[str, Any]:
+    def collect(self, state: CheckpointState, extra: Any) -> dict[str, Any]:
         """Returns the manifest's values, which are complete on the main rank."""
         group, model = self._group, state.pieces()
         replica = self._weights(state)
@@ -69,7 +69,7 @@ class Contents:
             ],
         }
 
-    def _weights(self, state: TrainingState) -> dict[str, Any]:
+    def _weights(self, state: CheckpointState) -> dict[str, Any]:
         """Add the agreed model and its running average. Returns this replica's own, where they differ from those."""
         entries = []
         for live, piece in zip(state.weights.pieces(), state.pieces(), strict=True):

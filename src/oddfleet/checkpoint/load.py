@@ -14,7 +14,7 @@ from oddfleet.checkpoint import frozen
 from oddfleet.checkpoint.catalogue import open_newest
 from oddfleet.checkpoint.optimizers import check_optimizers, put_together
 from oddfleet.checkpoint.recipe import plain_key
-from oddfleet.checkpoint.state import FrozenFile, History, TrainingState
+from oddfleet.checkpoint.state import CheckpointState, FrozenFile, History
 from oddfleet.checkpoint.weights import check_fit, fill
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
@@ -28,7 +28,7 @@ from oddfleet.spec.errors import Error
 from oddfleet.spec.manifest import Manifest
 
 
-def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: History) -> Any:
+def load_checkpoint(group: Group, state: CheckpointState, folder: Path, history: History) -> Any:
     """Returns the checkpoint's `extra`. One that is refused changes nothing."""
     source, manifest, reader = open_newest(group, folder, history)
     entries, follows, values = _share_contents(group, source, manifest, reader)
@@ -87,7 +87,7 @@ def load_checkpoint(group: Group, state: TrainingState, folder: Path, history: H
     return decode(values["extra"], whole)
 
 
-def load_weights(group: Group, state: TrainingState, folder: Path, history: History) -> Any:
+def load_weights(group: Group, state: CheckpointState, folder: Path, history: History) -> Any:
     """Only the parameters and buffers, cast to the model's dtypes. Returns the checkpoint's `extra`."""
     source, manifest, reader = open_newest(group, folder, history)
     entries, _, values = _share_contents(group, source, manifest, reader)
@@ -137,7 +137,7 @@ def _receivers(name: str, ranks: int, same_ranks: bool, same_sync: bool) -> tupl
     return (int(owner),) if same_ranks else tuple(range(ranks)) * (owner == "0")
 
 
-def _check(source: str, state: TrainingState, entries: list[Entry], values: dict[str, Any]) -> None:
+def _check(source: str, state: CheckpointState, entries: list[Entry], values: dict[str, Any]) -> None:
     def described(tensor: Entry | Tensor) -> str:
         return f"{dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)}"
 
@@ -157,7 +157,7 @@ def _check(source: str, state: TrainingState, entries: list[Entry], values: dict
 
 
 def _restore_pieces(
-    state: TrainingState,
+    state: CheckpointState,
     values: dict[str, Any],
     whole: dict[str, Tensor],
     cut: Mapping[tuple[str, Box], dict[str, Tensor]],
@@ -194,7 +194,7 @@ class _Copies(dict[str, Tensor]):
 
 
 def _restore_values(
-    group: Group, state: TrainingState, values: dict[str, Any], whole: dict[str, Tensor], own: Mapping[str, Any]
+    group: Group, state: CheckpointState, values: dict[str, Any], whole: dict[str, Tensor], own: Mapping[str, Any]
 ) -> None:
     if module_state := decode(values["module_state"], whole):
         state.weights.model.load_state_dict(module_state, strict=False)
@@ -209,7 +209,7 @@ def _restore_values(
 
 
 def _frozen_file(
-    group: Group, state: TrainingState, folder: Path, manifest: Manifest | None, reader: TensorReader | None
+    group: Group, state: CheckpointState, folder: Path, manifest: Manifest | None, reader: TensorReader | None
 ) -> FrozenFile | None:
     checksums = frozen.frozen_checksums(group, state.pieces())
     if manifest and reader:

@@ -18,7 +18,7 @@ from oddfleet.checkpoint import frozen
 from oddfleet.checkpoint.contents import Contents
 from oddfleet.checkpoint.folder import Draft
 from oddfleet.checkpoint.keepers import Keepers, choose_keepers
-from oddfleet.checkpoint.state import History, TrainingState
+from oddfleet.checkpoint.state import CheckpointState, History
 from oddfleet.checkpoint.tensor_file import file_order
 from oddfleet.comm.group import Group
 from oddfleet.pieces.move import Spread, by_name, move, survey
@@ -47,7 +47,7 @@ class Save:
 
 def begin_save(
     group: Group,
-    state: TrainingState,
+    state: CheckpointState,
     folder: Path,
     extra: Any,
     recipe: Recipe | None,

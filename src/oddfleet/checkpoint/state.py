@@ -81,7 +81,7 @@ class History:
 
 
 @dataclass
-class TrainingState:
+class CheckpointState:
     weights: Weights
     optimizers: Sequence[Optimizer]
     schedulers: Sequence[Any]
@@ -97,7 +97,7 @@ class TrainingState:
     layout: Stateful
     repeats_plan: bool
     """Whether a resumed run keeps what the layout had measured, as fixed shares and a sync's state need."""
-    follow: Callable[[str], "TrainingState"] | None = None
+    follow: Callable[[str], "CheckpointState"] | None = None
     """If the layout is still open, and the sync has state: takes that of a placement's name, and gives the state."""
 
     def groups(self) -> list[list[list[str]]]:

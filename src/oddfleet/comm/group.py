@@ -4,7 +4,7 @@ import contextlib
 import copy
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
@@ -16,8 +16,9 @@ from oddfleet.comm.lines import Message
 from oddfleet.comm.mesh import Mesh, Posted
 from oddfleet.comm.relay import Polled, Relay
 from oddfleet.comm.timeline import Stopwatch
+from oddfleet.spec.causes import Cause, Replan
 from oddfleet.spec.devices import backend_of, nccl_islands
-from oddfleet.spec.errors import Error, Retry
+from oddfleet.spec.errors import Error
 from oddfleet.spec.sites import Sites, sites_by_label
 
 __all__ = ["BACKGROUND", "BLOCKING", "Group", "Posted"]
@@ -181,18 +182,29 @@ class Group:
         """Something that all ranks do. If it raises on one, it raises on the others, with that cause."""
         return self._mesh.call(name)
 
-    def retrying(self, attempt: Callable[[], T], recover: Callable[[set[str]], None]) -> T:
-        """Repeat `attempt` on all ranks while any raises `Retry`. Between attempts, `recover` gets all reasons."""
-        if not self._audience:
-            return self._mesh.retrying(attempt, recover)
-        try:
-            return attempt()
-        except Retry as retry:  # A retry starts all lanes afresh, and the other ranks may be at any point.
-            recover({retry.reason})
+    def agree_on_causes(self, cause: Cause) -> set[Cause]:
+        """After a `Replan`: end all transfers, and give every rank's cause. `restart` must follow."""
+        return {cause} if self._audience else self._mesh.agree_on_causes(cause)
+
+    def restart(self, causes: Collection[Cause]) -> None:
+        """Open the lanes afresh for another attempt."""
+        if self._audience:  # That takes all ranks, and the others may be at any point.
             raise Error(
-                f"A pass had to be repeated (for {retry.reason}), which a split model can't do under gossip or "
-                "DiLoCo. Lower microbatch_size, or use a sync under which all ranks step together."
-            ) from None
+                f"A pass had to be repeated (for {', '.join(map(str, causes))}), which a split model can't do under "
+                "gossip or DiLoCo. Lower microbatch_size, or use a sync under which all ranks step together."
+            )
+        self._mesh.restart(causes)
+
+    def retrying(self, attempt: Callable[[], T], recover: Callable[[set[Cause]], None] | None = None) -> T:
+        """Repeat `attempt` while any rank raises `Replan`, for work that leaves nothing to undo."""
+        while True:
+            try:
+                return attempt()
+            except Replan as replan:
+                causes = self.agree_on_causes(replan.cause)
+            if recover:
+                recover(causes)
+            self.restart(causes)
 
     def exchange(self, topic: str, value: Any = None) -> list[Any]:
         """Every rank's `value`, by rank. Other ranks' values have been through JSON."""

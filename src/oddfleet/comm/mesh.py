@@ -15,7 +15,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch.distributed import HashStore, Work
@@ -24,10 +24,9 @@ from oddfleet import accelerator
 from oddfleet.comm.lanes import Lanes, NoNCCL, Route
 from oddfleet.comm.lines import Door, Line, Lines, Message, NoLine, open_lines
 from oddfleet.comm.timeline import Timeline
+from oddfleet.spec.causes import Cause, Replan, decode_cause, encode_cause
 from oddfleet.spec.devices import Member
-from oddfleet.spec.errors import Error, PeerError, Retry
-
-T = TypeVar("T")
+from oddfleet.spec.errors import Error, PeerError
 
 _GLANCE_SECONDS = 0.1  # How often a rank that waits for a tensor looks for bad news.
 _ADVANCE_SECONDS = 0.001
@@ -147,29 +146,31 @@ class Mesh:
             self._resume()
             self.lines.calls += 1
             yield
+        except Replan as replan:  # From a rank that was a call ahead, and has ended this one's last transfers.
+            late = PeerError(f"Another rank had to repeat a pass (for {replan.cause}) before this one ended {name}.")
+            self.fail(late)
+            raise late from None
         except BaseException as error:
             self.fail(error)
             raise
         finally:
             self.current_call = None
 
-    def retrying(self, attempt: Callable[[], T], recover: Callable[[set[str]], None]) -> T:
-        while True:
-            try:
-                return attempt()
-            except Retry as retry:
-                reasons = {retry.reason}
-                self._abort(retry=retry.reason)
-            self._await(self._everyone, lambda line: _notice(line) is not None)
-            self._raise_known_cause(retries=False)
-            recover(reasons | {notice["retry"] for notice in self._notices().values() if "retry" in notice})
-            self._resume()
-            if self._is_stuck:
-                raise Error(
-                    f"A pass has to be repeated (for {', '.join(reasons)}), but Gloo on this system can't cancel the "
-                    "transfers that are under way, as it can on Linux. If memory ran out, set a smaller "
-                    "microbatch_size, and start again."
-                )
+    def agree_on_causes(self, cause: Cause) -> set[Cause]:
+        # Every other rank reads this notice wherever it waits, raises `Replan` too, and comes here.
+        self._abort(retry=encode_cause(cause))
+        self._await(self._everyone, lambda line: _notice(line) is not None)
+        self._raise_known_cause(retries=False)
+        return {cause} | {decode_cause(notice["retry"]) for notice in self._notices().values() if "retry" in notice}
+
+    def restart(self, causes: Collection[Cause]) -> None:
+        self._resume()
+        if self._is_stuck:
+            raise Error(
+                f"A pass has to be repeated (for {', '.join(map(str, causes))}), but Gloo on this system can't cancel "
+                "the transfers that are under way, as it can on Linux. If memory ran out, set a smaller "
+                "microbatch_size, and start again."
+            )
 
     def post(self, ranks: tuple[int, ...], topic: str, value: Any, body: bytes) -> Posted:
         audience = self.audience(ranks)
@@ -239,7 +240,7 @@ class Mesh:
         if not self.lanes:
             self.open_lanes(self._everyone, {})
 
-    def _abort(self, **notice: str) -> None:
+    def _abort(self, **notice: object) -> None:
         if self._aborted or not self.close.alive:
             return
         self._aborted = True
@@ -315,7 +316,7 @@ class Mesh:
                 ) from None
         for notice in notices.values():
             if retries and "retry" in notice:
-                raise Retry(notice["retry"]) from None
+                raise Replan(decode_cause(notice["retry"])) from None
 
     def _explain(self, symptom: str, seconds: float) -> NoReturn:
         """Something went wrong elsewhere. Find out what, and raise it."""

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import join_bytes, split_beside
-from oddfleet.spec.topology import Topology
+from oddfleet.spec.gossip_graph import GossipGraph
 
 
 class Neighbours:
-    def __init__(self, group: Group, topology: Topology) -> None:
+    def __init__(self, group: Group, topology: GossipGraph) -> None:
         self.rank = group.rank
         self.weights = topology.weights(group.rank)
         """Of the edge to each neighbour."""

@@ -3,6 +3,7 @@
 The global generators are seeded for each row by its place in the stream, so augmentation is the same on any fleet.
 """
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -63,31 +64,40 @@ class Source(Dataset[LoadedRows]):
     collate: Callable[[list[Any]], Any]
 
     def __getitem__(self, request: Request) -> LoadedRows:
-        epoch, order = request.start.epoch, derive_seed(self.seed, request.start.epoch)
+        return self.assemble(request, functools.partial(self.fetch, request.start))
 
-        def fetch(row: int) -> Any:
-            position = request.start.row + row
-            seed_generators(derive_seed(self.seed, epoch, position), _CPU)
-            return self.dataset[shuffled_index(position, len(self.dataset), order) if self.shuffle else position]
-
-        return self.assemble(request, fetch)
+    def fetch(self, start: Position, row: int) -> Any:
+        """One item of the batch that begins at `start`."""
+        position = start.row + row
+        seed_generators(derive_seed(self.seed, start.epoch, position), _CPU)
+        if self.shuffle:
+            position = shuffled_index(position, len(self.dataset), derive_seed(self.seed, start.epoch))
+        return self.dataset[position]
 
     def assemble(self, request: Request, fetch: Callable[[int], Any]) -> LoadedRows:
         held = (request.taker is not None and rows_of(request.split, request.taker)) or range(1)
-        start = request.start
+        start, size = request.start, sum(request.split)
+        end = Position(start.stream, start.epoch, start.row + size)
+        return LoadedRows(self.collated(start, size, fetch, held), held, request.split, end)
+
+    def collated(self, start: Position, size: int, fetch: Callable[[int], Any], rows: range) -> Any:
+        """Some rows of the batch of `size` that begins at `start`."""
         with private_generators(derive_seed(self.seed, start.epoch, start.row), _CPU):
-            items = [fetch(row) for row in held]
+            items = [fetch(row) for row in rows]
             states = generator_states(_CPU)
             data = self.collate(items)
-            if drew_since(states, _CPU):
-                # It draws for all its rows at once, as a masking collator does. So it must see the whole batch.
-                everything = range(sum(request.split))
-                items = [fetch(row) for row in everything]
-                seed_generators(derive_seed(self.seed, start.epoch, start.row, "collate"), _CPU)
-                data = cut_collated(self.collate(items), everything, held)
-        return LoadedRows(
-            data, held, request.split, Position(start.stream, start.epoch, start.row + sum(request.split))
-        )
+            if not drew_since(states, _CPU):
+                return data
+            # It draws for all its rows at once, as a masking collator does. So it must see the whole batch.
+            items = [fetch(row) for row in range(size)]
+            seed_generators(derive_seed(self.seed, start.epoch, start.row, "collate"), _CPU)
+            return cut_collated(self.collate(items), range(size), rows)
+
+    def reloadable(self, loaded: LoadedRows) -> LoadedRows:
+        """In the rank's own process, since a worker would have to send the dataset along."""
+        start = replace(loaded.end, row=loaded.end.row - len(loaded))
+        fetch = functools.partial(self.fetch, start)
+        return replace(loaded, load=functools.partial(self.collated, start, len(loaded), fetch))
 
 
 def from_indexed(
@@ -103,7 +113,7 @@ def from_indexed(
     # Shares change, so all ranks must split a batch at the same moment: when the most eager of them needs it.
     early = _ahead(requests, _PREFETCH * (most_workers - workers))
     if not workers:
-        return map(source.__getitem__, early)
+        return map(source.reloadable, map(source.__getitem__, early))
     loader = DataLoader(
         source,
         batch_size=None,
@@ -113,7 +123,7 @@ def from_indexed(
         collate_fn=_unchanged,
         generator=torch.Generator(),  # Or it would draw from the user's.
     )
-    return iter(loader)
+    return map(source.reloadable, loader)
 
 
 def from_iterable(source: Source, starts: Iterable[Position], split: Callable[[int], Portion]) -> Iterator[LoadedRows]:
@@ -133,7 +143,9 @@ def from_iterable(source: Source, starts: Iterable[Position], split: Callable[[i
             request = Request(Position(start.stream, start.epoch, row), *split(len(items)))
             row, mark = row + len(items), mark_of(items, mark)
             yield replace(
-                source.assemble(request, items.__getitem__), end=Read(start.stream, start.epoch, row, mark[0], mark)
+                source.assemble(request, items.__getitem__),
+                end=Read(start.stream, start.epoch, row, mark[0], mark),
+                load=functools.partial(source.collated, request.start, len(items), items.__getitem__),
             )
         if not row:  # Empty or used up, and endless epochs would never return.
             return

@@ -19,7 +19,7 @@ from typing import IO, Any
 from oddfleet.launch import bootstrap
 from oddfleet.spec.errors import Error
 
-_PRELOADED = ("oddfleet.trainer", "torch._dynamo")  # Every optimizer imports the second.
+_PRELOADED = ("oddfleet.engine.trainer", "torch._dynamo")  # Every optimizer imports the second.
 _DEFAULTS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Or an import that asks for a GPU would start CUDA before the fork.
     "TORCH_CPP_LOG_LEVEL": "ERROR",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from oddfleet.spec.errors import Error
-from oddfleet.spec.topology import Edge
+from oddfleet.spec.gossip_graph import Edge
 
 _MIN_MBIT, _MAX_MBIT = 0.01, 1e6
 _MAX_DELAY_MS = 2000

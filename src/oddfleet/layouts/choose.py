@@ -14,9 +14,7 @@ NAMES = tuple(_PREFIXES)
 
 
 def layout_class(name: str) -> LayoutClass:
-    """`auto` places nothing, until another layout has been chosen in its stead."""
-    module, prefix = (f"{name}.layout", _PREFIXES[name]) if name in _PREFIXES else ("idle", "Idle")
-    found: LayoutClass = getattr(import_module(f"oddfleet.layouts.{module}"), f"{prefix}Layout")
+    found: LayoutClass = getattr(import_module(f"oddfleet.layouts.{name}.layout"), f"{_PREFIXES[name]}Layout")
     return found
 
 

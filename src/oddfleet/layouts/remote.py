@@ -16,14 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from oddfleet.comm.collectives import send
-from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
-from oddfleet.layouts.protocol import Context
+from oddfleet.layouts.context import Context
+from oddfleet.layouts.driver import Driver
 from oddfleet.pieces.values import decode, encode
-from oddfleet.rows.batch import Batch
-from oddfleet.rows.containers import join_parts
-from oddfleet.rows.join import Part
-from oddfleet.spec.shares import cut
+from oddfleet.spec.tally import Tally
 
 _TOPIC = "the use of a weight"
 _SERVED: dict[str, Callable[..., Any]] = {
@@ -41,31 +38,26 @@ _OF_THE_SHAPE = {*(getattr(Tensor, name).__get__ for name in _PROPERTIES), *(get
 _ROOM = 0.5  # Of what the budget leaves, for fetched weights. The rest is for the call's own tensors.
 
 
-def predict_remotely(
-    context: Context, batch: Batch, rows: range, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
-) -> Any:
-    """`Layout.predict`, for a replica all of whose ranks have its `rows`."""
-    replica, objective = context.replica, context.objective
-    budgets = context.budgets[context.group.rank - replica.rank :]
-    driver = max(range(replica.size), key=lambda rank: (replica.members[rank].device != "cpu", -rank))
-    parts: list[Part] = []
-    with objective.autocast():
-        if replica.rank == driver:
-            held_bytes = (
-                sum(piece.tensor.nbytes for piece in context.holdings.pieces) + context.holdings.bytes_to_come()
-            )
-            with torch.compiler.set_stance("force_eager"), _Driver(context, _ROOM * (budgets[driver] - held_bytes)):
-                for some in cut(rows, -(-len(rows) // context.limit.rows(batch, "prediction"))) if rows else ():
-                    with context.limit.trying(batch, len(some), "prediction", reason="memory for a prediction"):
-                        parts.append((len(some), call(objective.model, batch.take(some, objective.device))))
-            replica.exchange(_TOPIC, None)
-        else:
-            while request := replica.exchange(_TOPIC, None)[driver]:
-                _answer(context, driver, request, {})
-    return join_parts(peers, "prediction", parts, padding)
+def predict_remotely(context: Context, driver: Driver) -> Tally:
+    """`Layout.run` in prediction, for a replica whose ranks all have its rows."""
+    replica = context.replica
+    caller = max(range(replica.size), key=lambda rank: (replica.members[rank].device != "cpu", -rank))
+    if replica.rank != caller:
+        with context.objective.autocast():
+            while request := replica.exchange(_TOPIC, None)[caller]:
+                _answer(context, caller, request, {})
+        return driver.tally()
+    held_bytes = sum(piece.tensor.nbytes for piece in context.holdings.pieces) + context.holdings.bytes_to_come()
+    room_bytes = _ROOM * (context.budgets[context.group.rank] - held_bytes)
+    with torch.compiler.set_stance("force_eager"), _RemoteWeights(context, room_bytes):
+        for microbatch in driver.cut(driver.count()):
+            with driver.guard(microbatch):
+                driver.run(microbatch)
+    replica.exchange(_TOPIC, None)  # The others stop serving.
+    return driver.tally()
 
 
-class _Driver(TorchFunctionMode):
+class _RemoteWeights(TorchFunctionMode):
     def __init__(self, context: Context, room_bytes: float) -> None:
         super().__init__()
         self._context, self._room_bytes = context, room_bytes
@@ -126,16 +118,16 @@ class _Driver(TorchFunctionMode):
         return answer.to(self._context.group.device)
 
 
-def _answer(context: Context, driver: int, request: Mapping[str, Any], tensors: dict[str, Tensor]) -> Tensor | None:
-    """Every rank takes its part, and the driver gets the tensor."""
+def _answer(context: Context, caller: int, request: Mapping[str, Any], tensors: dict[str, Tensor]) -> Tensor | None:
+    """Every rank takes its part, and the caller gets the tensor."""
     replica, holdings, device = context.replica, context.holdings, context.group.device
     if "fetch" in request:
-        return holdings.whole(request["fetch"], [driver])
+        return holdings.whole(request["fetch"], [caller])
     owner, result = request["on"], None
     for path, (dtype, shape) in request["kinds"].items():
         if replica.rank == owner:
             tensors[path] = torch.empty(shape, dtype=dtype_named(dtype), device=device)
-        send(replica, tensors.get(path), driver, [owner])
+        send(replica, tensors.get(path), caller, [owner])
     if replica.rank == owner:
 
         def real(item: Any) -> Any:
@@ -146,9 +138,9 @@ def _answer(context: Context, driver: int, request: Mapping[str, Any], tensors: 
         with torch.autocast(device.type, autocast, enabled=bool(autocast), cache_enabled=False):
             result = _SERVED[request["run"]](*map(real, args), **{key: real(item) for key, item in kwargs.items()})
     dtype, shape = replica.exchange(_TOPIC, result is not None and [dtype_name(result.dtype), result.shape])[owner]
-    if replica.rank == driver:
+    if replica.rank == caller:
         result = torch.empty(shape, dtype=dtype_named(dtype), device=device)
-    send(replica, result, owner, [driver])
+    send(replica, result, owner, [caller])
     return result
 
 

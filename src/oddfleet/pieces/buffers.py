@@ -1,6 +1,6 @@
 """Seeing and undoing what a pass does to a model's buffers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -8,8 +8,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.accelerator import float64_device
+from oddfleet.comm.collectives import summed
+from oddfleet.comm.group import Group
 from oddfleet.comm.raw import as_bytes
 from oddfleet.pieces.piece import Piece
+from oddfleet.spec.errors import Error
+from oddfleet.spec.profile import BufferRule
 
 
 class Slot(NamedTuple):
@@ -79,6 +83,15 @@ class Snapshot:
             if not slot.of_batch_norm and not torch.equal(as_bytes(now), as_bytes(old))
         }
 
+    def take_back(self, names: Collection[str]) -> dict[str, Tensor]:
+        """Undo the changes to these buffers, and return them. Nothing is compared, so the host needn't wait."""
+        changes = {}
+        for slot, _, old, now in self._tracked():
+            if slot.name in names:
+                changes[slot.name] = _difference(now, old)
+                now.detach().copy_(old)
+        return changes
+
     def restore(self, *, batch_norm: bool = True) -> None:
         for slot, tensor, old, _ in self._tracked():
             if batch_norm or not slot.of_batch_norm:
@@ -110,3 +123,48 @@ def write_rounded(buffer: Tensor, wide: Tensor) -> None:
 def _difference(new: Tensor, old: Tensor) -> Tensor:
     new, old = in_float64(new), in_float64(old)
     return torch.where(new == old, 0, new - old.nan_to_num(0, 0, 0))
+
+
+class BufferChanges:
+    """Keeps buffers as one process would have them, when one batch is cut into parts.
+
+    Every part starts from the same values. The changes that the parts make are then added up, by the rule that the
+    rehearsal found for each buffer.
+    """
+
+    def __init__(self, model: nn.Module, rules: Mapping[str, BufferRule | None]) -> None:
+        self._rules = rules
+        self._slots = {slot.name: slot for slot in buffer_slots(model) if slot.persistent or slot.name in rules}
+        self.before = Snapshot(self._slots.values())
+        self.sums: dict[str, Tensor] = {}
+
+    def collect(self, fraction: float) -> None:
+        """After a part with this fraction of the batch's rows, in which BatchNorm's statistics were global."""
+        changes = self.before.changes()
+        for name, change in changes.items() if fraction else ():
+            rule = self._rules.get(name, "mean")
+            if rule is None and fraction < 1:
+                raise Error(
+                    f"The buffer {name} follows the rows of a batch in a way that is no mean or sum over them, so a "
+                    "split batch would leave it wrong. Update it from oddfleet.all_rows(x), or keep the batch whole: "
+                    "shares such as (1, 0), and no microbatches."
+                )
+            self.sums[name] = self.sums.get(name, 0) + change * (fraction if rule == "mean" else 1)
+        if changes:
+            self.before.restore(batch_norm=False)
+
+    def collect_statistics(self, names: Collection[str], fraction: float) -> None:
+        """Of BatchNorm layers that only one rank of a replica has run, on this fraction of the batch's rows."""
+        self.sums = {name: change * fraction for name, change in self.before.take_back(names).items()}
+
+    def merge(self, peers: Group, names: Collection[str]) -> None:
+        """Apply all peers' changes to the buffers that any of them has changed. They all call this."""
+        buffers = {name: buffer for name in sorted(names) if (buffer := self._slots[name].tensor) is not None}
+        olds = {name: in_float64(buffer) for name, buffer in buffers.items()}
+        for dtype in dict.fromkeys(old.dtype for old in olds.values()):  # One message for the real ones.
+            alike = {name: old for name, old in olds.items() if old.dtype == dtype}
+            own = torch.cat([self.sums.get(name, torch.zeros_like(old)).flatten() for name, old in alike.items()])
+            totals = summed(peers, "the changes to buffers", own).split([old.numel() for old in alike.values()])
+            for (name, old), total in zip(alike.items(), totals, strict=True):
+                change = total.view_as(old)
+                write_rounded(buffers[name], torch.where(change == 0, old, old.nan_to_num(0, 0, 0) + change))

@@ -95,6 +95,14 @@ class Holdings:
         names = self.trained_names()
         return [piece for piece in self.pieces if piece.name in names]
 
+    def of_optimizers(self, pieces: list[Piece], places: Sequence[int]) -> list[Piece]:
+        """Those of some trained pieces that these optimizers update."""
+        if len(places) == len(self._optimizers):
+            return pieces
+        groups = self.groups()
+        names = {name for place in places for group in groups[place] for name in group}
+        return [piece for piece in pieces if piece.name in names]
+
     def stored_bytes(self) -> dict[str, int]:
         """What each whole parameter takes in training, with its gradient, its optimizer state and its average."""
         return stored_bytes(self.parameters, self._optimizers, self.groups(), self._average is not None)

@@ -16,8 +16,8 @@ from oddfleet.spec.errors import Error
 _CHUNK = 4096
 
 
-class Applied(NamedTuple):
-    updated: bool
+class Clipped(NamedTuple):
+    is_finite: bool
     grad_norm: float
     grad_norms: dict[Piece, float]
     """Of the pieces that this rank counts for its replica."""
@@ -43,8 +43,18 @@ class Update:
         self._replica, self._first_rank = replica, first_rank
         self._clipping_alike = unlike if self._clip_norm is not None else None
 
-    def apply(self, pieces: Sequence[Piece], divisor: float, loss: float, weight: float) -> Applied:
-        """Update by the gradients over `divisor`, clipped and then times `weight`, if they and the loss are finite."""
+    def select(self, optimizer: Any) -> list[int]:
+        """The places of these optimizers among the trainer's. None means all."""
+        if optimizer is None:
+            return list(range(len(self.optimizers)))
+        places = {id(own): place for place, own in enumerate(self.optimizers)}
+        chosen = _listed(optimizer)
+        if not chosen or any(id(each) not in places for each in chosen):
+            raise Error("optimizer must be one of this trainer's optimizers, or a list of some. Pass all to Trainer.")
+        return sorted({places[id(each)] for each in chosen})
+
+    def clip(self, pieces: Sequence[Piece], divisor: float, loss: float, weight: float) -> Clipped:
+        """Divide the gradients by `divisor`, clip them, and multiply by `weight`, if they and the loss are finite."""
         factor = 1 / divisor if divisor else math.nan
         seen: set[int] = set()
         held = {piece: _values(piece.tensor, seen) for piece in pieces if piece.tensor.grad is not None}
@@ -56,7 +66,7 @@ class Update:
         reports = among.exchange("the norm of the gradient", mine)[: self._replica.size]  # The first replica's.
         norm = math.hypot(*(part for part, _ in reports))
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            return Applied(False, norm, norms)
+            return Clipped(False, norm, norms)
         if weight and not any(count for _, count in reports):
             raise Error(
                 "The loss depends on no parameter that the optimizer trains. Compute it from the model that the loss "
@@ -69,20 +79,22 @@ class Update:
         if gradients and self._clip_value is not None:
             torch._foreach_clamp_min_(gradients, -self._clip_value * weight)
             torch._foreach_clamp_max_(gradients, self._clip_value * weight)
-        self.step_optimizers()
-        return Applied(True, norm, norms)
+        return Clipped(True, norm, norms)
 
     def counts(self, piece: Piece) -> bool:
         """Whether this is the first rank of its replica to hold the piece."""
         return self._rank == next(rank for rank in piece.ranks if rank >= self._first_rank)
 
-    def step_optimizers(self) -> None:
-        for optimizer in self.optimizers:
-            optimizer.step()
+    def step_optimizers(self, chosen: Sequence[int]) -> None:
+        for place in chosen:
+            self.optimizers[place].step()
 
-    def step_schedulers(self) -> None:
+    def step_schedulers(self, chosen: Sequence[int]) -> None:
+        """One that names no optimizer steps every time."""
+        stepped = [self.optimizers[place] for place in chosen]
         for scheduler in self.schedulers:
-            scheduler.step()
+            if getattr(scheduler, "optimizer", stepped[0]) in stepped:
+                scheduler.step()
 
 
 def _values(parameter: Tensor, seen: set[int]) -> Tensor:

@@ -13,9 +13,9 @@ from oddfleet.pieces.piece import Piece
 from oddfleet.pieces.update import Update, norms_of
 from oddfleet.reducers.matrices import widened
 from oddfleet.spec.errors import Error
+from oddfleet.spec.gossip_graph import read_pair
 from oddfleet.spec.syncs import SyncOptions
 from oddfleet.spec.text import format_names
-from oddfleet.spec.topology import read_pair
 
 
 class Inspection:

@@ -23,7 +23,7 @@ from oddfleet.report.operators import Operators, Profiler, profiler_is_busy
 from oddfleet.report.trace_events import Process
 from oddfleet.report.trace_file import Part, check_writable, write_trace
 from oddfleet.report.trace_meeting import closing_call, parts_on_main
-from oddfleet.spec.errors import Error, Retry
+from oddfleet.spec.errors import Error
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Tracer:
     def __init__(self, group: Group) -> None:
         self._group, self._owner = group, os.getpid()
         self._trace: _Trace | None = None
+        self._step = contextlib.ExitStack()
 
     def request(
         self, file: str | os.PathLike[str], *, steps: int = 3, warmup: int = 1, operators: bool = False
@@ -70,11 +71,8 @@ class Tracer:
         self._trace = _Trace(path, steps, warmup, operators, self._group.failures)
         atexit.register(self._at_exit)
 
-    @contextlib.contextmanager
-    def step(self, number: int) -> Iterator[None]:
-        """Around every step, inside its call."""
+    def begin_step(self, number: int) -> None:
         if (trace := self._trace) is None:
-            yield
             return
         trace.begun += 1
         if trace.wants_operators and trace.begun == max(trace.warmup, 1):
@@ -82,16 +80,24 @@ class Tracer:
                 warnings.warn("The trace will hold no operators, as torch.profiler is already running.", stacklevel=4)
             else:
                 trace.profiler = Profiler(self._group.device)
-        with self._recording(trace, number) if trace.begun > trace.warmup else contextlib.nullcontext():
-            yield
-        trace.failures = self._group.failures
-        if trace.begun >= trace.warmup + trace.steps:
-            self._finish(contextlib.nullcontext())
+        if trace.begun > trace.warmup:
+            self._step.enter_context(self._recording(trace, number))
+
+    def end_step(self) -> None:
+        """Inside a call, since the ranks meet after the last step."""
+        self.abandon_step()
+        if (trace := self._trace) is not None:
+            trace.failures = self._group.failures
+            if trace.begun >= trace.warmup + trace.steps:
+                self._finish(contextlib.nullcontext())
+
+    def abandon_step(self) -> None:
+        self._step.close()
 
     def close(self) -> None:
         """Write what an unfinished trace has. Outside any call, and before the group closes."""
         if self._trace is not None:
-            with contextlib.suppress(Error, Retry):
+            with contextlib.suppress(Error):
                 self._finish(closing_call(self._group, failed=self._group.failures > self._trace.failures))
 
     def _at_exit(self) -> None:
@@ -117,6 +123,7 @@ class Tracer:
     def _finish(self, call: contextlib.AbstractContextManager[None]) -> None:
         if (trace := self._trace) is None:
             return
+        self.abandon_step()
         self._trace, rank = None, self._group.rank
         atexit.unregister(self._at_exit)
         trace.spans = self._group.timeline.stop()

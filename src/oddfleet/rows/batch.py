@@ -1,6 +1,7 @@
 """A global batch, checked once, from which a rank takes its rows."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ class LoadedRows:
     split: Split
     end: Position
     """Where the stream stands after this batch."""
+    load: Callable[[range], Any] | None = field(default=None, repr=False, compare=False)
+    """Fetches and collates any other rows of the global batch."""
 
     def __len__(self) -> int:
         return sum(self.split)
@@ -47,6 +50,21 @@ class Batch:
     """The elements in one row of each tensor."""
     marks: list[Any] = field(default_factory=list, init=False)
     """Its fingerprint, once that has been taken."""
+
+    def holding(self, rows: range) -> "Batch":
+        """With these rows at hand. A batch that was loaded for another topology collates them now."""
+        if not rows or (rows[0] in self.held and rows[-1] in self.held):
+            return self
+
+        def reload(_: str, leaf: Any) -> Any:
+            return replace(leaf, data=leaf.load(rows), held=rows) if is_loaded(leaf) else leaf
+
+        return read_batch(map_leaves(reload, self.tree, is_leaf=is_loaded))
+
+    def copied(self) -> "Batch":
+        """To be kept while the user's loop goes on, and perhaps writes the next batch into the same tensors."""
+        tree = map_leaves(lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, self.tree, "", is_loaded)
+        return replace(self, tree=tree)
 
     def take(self, rows: range, device: torch.device, *, copy: bool = True) -> Any:
         """The user's batch, cut to some of its rows. Without `copy` they are views, and stay where they are."""

@@ -1,6 +1,8 @@
 """Joining what passes and ranks computed for their rows, such as a carry or a prediction, into one for all rows."""
 
+import dataclasses
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any
@@ -20,20 +22,25 @@ Part = tuple[int, Any]
 """A number of rows, and the tree that was computed for them."""
 
 
-def join_rows(group: Group, what: str, parts: Sequence[Part], like: Any, padding: int | None = 0) -> Any:
-    """One tree for the rows of all parts of all ranks, in order. `like` is a tree with the containers' types.
+def join_parts(group: Group, what: str, parts: Sequence[Part], padding: int | None = 0) -> Any:
+    """One tree for the rows of all parts of all ranks, in order. A part of no rows only shows the containers' types.
 
     Tensors and arrays are concatenated, and filled up with `padding` where their other dimensions differ. So are lists
     with an entry a row. Scalars are averaged by rows. A model's cache, which is of some rows only, becomes None.
     """
+    like = parts[0][1] if parts else None
+    parts = [part for part in parts if part[0]]
     if group.size == 1 and len(parts) == 1:
         return detached(parts[0][1])
     tensors: list[Tensor] = []
     outlines = [[rows, _outline(tree, what, tensors)] for rows, tree in parts]
-    by_rank = group.exchange(what, [outlines, [[dtype_name(t.dtype), list(t.shape)] for t in tensors]])
+    kinds = [[dtype_name(tensor.dtype), list(tensor.shape)] for tensor in tensors]
+    by_rank = group.exchange(what, [outlines, kinds, parts and _classes(like)])
+    if like is None:
+        like = next((_example(classes) for _, _, classes in by_rank if classes), None)
     message = join_bytes(tensors, group.device) if tensors else torch.empty(0, dtype=torch.uint8, device=group.device)
     every: list[Part] = []
-    for (listed, kinds), data in zip(by_rank, all_gather(group, f"the tensors of the {what}", message), strict=True):
+    for (listed, kinds, _), data in zip(by_rank, all_gather(group, f"the tensors of the {what}", message), strict=True):
         blanks = [torch.empty(shape, dtype=dtype_named(dtype), device="meta") for dtype, shape in kinds]
         arrived = iter(split_bytes(data, blanks) if blanks else ())
         every += [(rows, _filled(outline, arrived)) for rows, outline in listed]
@@ -152,3 +159,31 @@ def _join_tensors(path: str, tensors: Sequence[Tensor], rows: Sequence[int], pad
         return F.pad(tensor, widths, value=value) if any(widths) else tensor
 
     return torch.cat([padded(tensor) for tensor in tensors])
+
+
+def _classes(tree: Any) -> list[Any]:
+    children = children_of(tree)
+    inner = None if children is None else [[key, _classes(child)] for key, child in children.items()]
+    return [type(tree).__module__, type(tree).__qualname__, inner]
+
+
+def _example(classes: list[Any]) -> Any:
+    """A tree of the same containers, as far as this process has their classes already. It imports and runs nothing."""
+    module, name, inner = classes
+    if inner is None:
+        return None
+    children = {key: _example(child) for key, child in inner}
+    cls: Any = getattr(sys.modules.get(module), name, None)
+    if isinstance(cls, type) and issubclass(cls, tuple | list):
+        return getattr(cls, "_make", list if cls is list else tuple)(children.values())
+    if isinstance(cls, type) and issubclass(cls, dict):
+        mapping = cls.__new__(cls)
+        for key, child in children.items():
+            mapping[key] = torch.empty(0, device="cpu") if child is None else child  # Some leave out what is None.
+        return mapping
+    if isinstance(cls, type) and dataclasses.is_dataclass(cls):
+        record = object.__new__(cls)
+        for key, child in children.items():
+            object.__setattr__(record, key, child)
+        return record
+    return children

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,6 +48,30 @@ def add_outcome(tally: Tally, outcome: Outcome) -> None:
     for name, value in outcome.metrics.items():
         total, count = tally.metrics.get(name, (0.0, 0.0))
         tally.metrics[name] = [total + float(value) * outcome.weight, count + outcome.weight]
+
+
+class CurrentLoss:
+    """The trainer's own loss, or the one that a call has named. Layouts and the profiler all call this."""
+
+    def __init__(self, default: LossFunction) -> None:
+        self.default = default
+        self._function = default
+
+    def __call__(self, model: Any, batch: Any) -> Tensor | tuple[Any, ...]:
+        return self._function(model, batch)
+
+    @contextlib.contextmanager
+    def using(self, function: LossFunction) -> Iterator[None]:
+        self._function = function
+        try:
+            yield
+        finally:
+            self._function = self.default
+
+
+def check_loss(loss: object) -> None:
+    if loss is not None and not callable(loss):
+        raise Error(f"loss must be a function of the model and a batch, not a {type(loss).__name__}.")
 
 
 @dataclass(frozen=True)

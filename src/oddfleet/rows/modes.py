@@ -55,3 +55,27 @@ def uncompiled(function: FunctionT) -> FunctionT:
 def local_forward(layer: _BatchNorm) -> Callable[..., Any]:
     """SyncBatchNorm's own would use the default process group."""
     return functools.partial(_BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else layer.forward
+
+
+class Modes:
+    """Which modules are in training mode, and which parameters are frozen, at one moment."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._training = {module: module.training for module in model.modules()}
+        self._requires_grad = {parameter: parameter.requires_grad for parameter in model.parameters()}
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        present = Modes(self._model)
+        self._apply()
+        try:
+            yield
+        finally:
+            present._apply()
+
+    def _apply(self) -> None:
+        for module, training in self._training.items():
+            module.training = training
+        for parameter, requires_grad in self._requires_grad.items():
+            parameter.requires_grad_(requires_grad)

@@ -11,14 +11,6 @@ class PeerError(Error):
     """Another rank failed, died or froze. The cause is in the message, and the mistake is not this rank's."""
 
 
-class Retry(Exception):
-    """Asks all ranks to drop the present attempt and make another. It never reaches the user."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-
 class NoGraph(Error):
     """The loss does something that a layout which captures it can't follow."""
 

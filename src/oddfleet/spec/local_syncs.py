@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.gossip_graph import make_gossip_graph
 from oddfleet.spec.options import Options, bounded
 from oddfleet.spec.syncs import CODECS, QSGD, Custom, ReducerOptions, SignNorm, SyncOptions
-from oddfleet.spec.topology import make_topology
 from oddfleet.spec.traffic import Compressed, Shapes, Traffic, by_entry, by_factors, compress_all
 
 
@@ -31,7 +31,7 @@ class Gossip(SyncOptions):
     def traffic(self, shapes: Shapes, element_bytes: int, replicas: int) -> Traffic:
         if replicas == 1:
             return Traffic(0, 0, overlaps=False, flops=0)
-        neighbours = 2 * len(make_topology(self.topology, replicas).edges) / replicas
+        neighbours = 2 * len(make_gossip_graph(self.topology, replicas).edges) / replicas
         (size_bytes, flops), whole_bytes = compress_all(shapes, element_bytes, self.compressed)
         rounds = bool(whole_bytes) + bool(size_bytes) * self.rounds()
         return Traffic(neighbours * (size_bytes + whole_bytes), rounds, overlaps=False, flops=neighbours * flops)

@@ -49,3 +49,19 @@ class Rehearsal:
     seconds_per_row: float | None = None
     bytes_per_row: float | None = None
     """That activations take at their peak."""
+
+
+def agreed_profile(profiles: Sequence[Profile]) -> Profile:
+    """Ranks may have rehearsed different rows. What any of them found holds for all."""
+    if not profiles:
+        return Profile()
+    return Profile(
+        gradient_order=list(dict.fromkeys(name for profile in profiles for name in profile.gradient_order)),
+        sparse=sorted({name for profile in profiles for name in profile.sparse}),
+        terms_per_row=max(profile.terms_per_row for profile in profiles),
+        couples_rows=any(profile.couples_rows for profile in profiles),
+        shares_statistics=any(profile.shares_statistics for profile in profiles),
+        carries=any(profile.carries for profile in profiles),
+        buffer_rules={name: rule for profile in reversed(profiles) for name, rule in profile.buffer_rules.items()},
+        split_losses=next((profile.split_losses for profile in profiles if profile.split_losses), None),
+    )

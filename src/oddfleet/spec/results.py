@@ -1,4 +1,4 @@
-"""What `step` and `evaluate` return. Both are the same on every rank, but for what each rank measures of itself."""
+"""What the trainer's calls return. It is the same on every rank, but for what each rank measures of itself."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,15 @@ class StepResult:
     diagnostics: dict[str, float]
     carry: Any
     """The loss's `carry` for all rows, detached."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardResult:
+    """Of one call's batch alone."""
+
+    loss: float
+    metrics: dict[str, float]
+    carry: Any
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oddfleet.spec.options import Data, Decay, LayoutOptions, Mean, check_positive
+from oddfleet.spec.options import Decay, LayoutOptions, Mean, check_positive
 from oddfleet.spec.parse import parse_ema, parse_layout, parse_sync
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.shares import check_shares
 from oddfleet.spec.syncs import SyncOptions
 
 _LONGEST_SECONDS = 1e7  # Backends count milliseconds in few bits, so "for ever" is some months.
-_WITH_SHARES = " with shares "
 
 
 @dataclass(frozen=True)
@@ -26,14 +25,6 @@ class Settings:
     def common(self) -> dict[str, str]:
         """Those that must be the same on every rank."""
         return {name: str(value) for name, value in vars(self).items() if name != "microbatch_size"}
-
-    def placement_name(self, layout: LayoutOptions) -> str:
-        """Runs on equally many ranks that agree in this can have the same pieces on each."""
-        return Data.name if isinstance(layout, Data) and not layout.ranks else f"{layout}{_WITH_SHARES}{self.shares}"
-
-
-def placed_by(placement_name: str) -> LayoutOptions:
-    return parse_layout(placement_name.partition(_WITH_SHARES)[0])
 
 
 def read_settings(

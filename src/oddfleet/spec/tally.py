@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -35,6 +35,33 @@ class Tally:
     """Of this rank's earlier steps, if the run is recorded."""
     parts: list[dict[str, Any]] = field(default_factory=list)
     """If it is a replica's, the tallies of its ranks."""
+    last_call: dict[str, Any] | None = None
+    """If it adds up several calls of `backward`, the tally of the last."""
+
+    def of_last_call(self) -> "Tally":
+        return Tally(**self.last_call) if self.last_call else self
+
+
+def accumulated(calls: Sequence[Tally], weights: Sequence[float]) -> Tally:
+    """One rank's tally for a step of several calls of `backward`. Each call's loss counts `weights` times."""
+    if len(calls) == 1:
+        return calls[0]
+    rows = sum(call.rows for call in calls)
+    leads = [call.lead_seconds for call in calls if call.lead_seconds is not None]
+    exact_marks = [call.fingerprint[0] for call in calls]
+    return replace(
+        calls[-1],
+        rows=rows,
+        count=total_count(calls),
+        loss_sum=sum(call.loss_sum * weight for call, weight in zip(calls, weights, strict=True)),
+        metrics=_metric_sums(calls),
+        fingerprint=[exact_marks, *(mark for call in calls for mark in call.fingerprint[1:])],
+        growth=sum(call.growth * call.rows for call in calls) / rows if rows else 1.0,
+        busy_seconds=sum(call.busy_seconds for call in calls),
+        forward_seconds=sum(call.forward_seconds for call in calls),
+        lead_seconds=sum(leads) if len(leads) == len(calls) else None,
+        last_call=vars(calls[-1]),
+    )
 
 
 def merged(tallies: Sequence[Tally]) -> Tally:

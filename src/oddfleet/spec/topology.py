@@ -1,78 +1,91 @@
-"""The graphs along which ranks gossip."""
+"""`Topology`: which ranks work, how they are grouped into replicas of the model, and each one's layout and share."""
 
-import itertools
-import math
-import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from oddfleet.spec.errors import Error
+from oddfleet.spec.options import Data, LayoutOptions
+from oddfleet.spec.parse import parse_layout
 
-Edge = tuple[int, int]
+_WITH_SHARES = " with shares "
+
+
+@dataclass(frozen=True)
+class Replica:
+    """Some ranks that hold one copy of the model between them."""
+
+    ranks: tuple[int, ...]
+    layout: LayoutOptions
+    shares: tuple[float, ...] | None = None
+    """Each rank's fraction of the fleet's work, if the user fixed it."""
 
 
 @dataclass(frozen=True)
 class Topology:
-    ranks: int
-    edges: tuple[Edge, ...]
-    """In order, each with its lower rank first."""
+    """A rank that is in no replica is a spare: it holds nothing, and only hears how each step went."""
 
-    def neighbours(self, rank: int) -> list[int]:
-        return sorted(a + b - rank for a, b in self.edges if rank in (a, b))
+    world_size: int
+    replicas: tuple[Replica, ...]
 
-    def weights(self, rank: int) -> dict[int, float]:
-        """Metropolis's. Both ends of an edge have the same, so mixing keeps the mean."""
-        mine = self.neighbours(rank)
-        return {peer: 1 / (1 + max(len(mine), len(self.neighbours(peer)))) for peer in mine}
+    @classmethod
+    def of(cls, layout: LayoutOptions, world_size: int, shares: tuple[float, ...] | None = None) -> Self:
+        """From a trainer's arguments, or a plan's: equal replicas, each on a run of the layout's `ranks`."""
+        workers = layout.working_ranks(world_size)
+        if shares and any(share for rank, share in enumerate(shares) if rank not in workers):
+            listed = "/".join(map(str, workers))
+            raise Error(f"A rank outside ranks={listed} has a share above 0. Add it to ranks, or set its share to 0.")
+        size = layout.replica_size(len(workers))
+        replicas = []
+        for first in range(0, len(workers), size):
+            ranks = workers[first : first + size]
+            replicas.append(Replica(ranks, layout, shares and tuple(shares[rank] for rank in ranks)))
+        return cls(world_size, tuple(replicas))
 
-    def hops(self, start: int) -> dict[int, int]:
-        hops, waiting = {start: 0}, [start]
-        for rank in waiting:
-            for peer in self.neighbours(rank):
-                if peer not in hops:
-                    hops[peer] = hops[rank] + 1
-                    waiting.append(peer)
-        return hops
+    @property
+    def workers(self) -> tuple[int, ...]:
+        return tuple(rank for replica in self.replicas for rank in replica.ranks)
 
-    def diameter(self) -> int:
-        return max(max(self.hops(rank).values()) for rank in range(self.ranks))
+    @property
+    def has_spares(self) -> bool:
+        return len(self.workers) < self.world_size
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all replicas are laid out alike, on runs of ranks in order."""
+        kinds = {(replica.layout, len(replica.ranks)) for replica in self.replicas}
+        return len(kinds) == 1 and list(self.workers) == sorted(self.workers)
+
+    @property
+    def layout(self) -> LayoutOptions:
+        """That of the first replica."""
+        return self.replicas[0].layout
+
+    @property
+    def replica_size(self) -> int:
+        """That of the first replica."""
+        return len(self.replicas[0].ranks)
+
+    @property
+    def shares(self) -> tuple[float, ...] | None:
+        """Of each worker, if they are fixed."""
+        return tuple(share for replica in self.replicas for share in replica.shares or ()) or None
+
+    def by_rank(self, shares: Sequence[float]) -> tuple[float, ...]:
+        """The workers' shares, with a 0 for each spare."""
+        of_workers = dict(zip(self.workers, shares, strict=True))
+        return tuple(of_workers.get(rank, 0.0) for rank in range(self.world_size))
+
+    def without_shares(self) -> Self:
+        return replace(self, replicas=tuple(replace(replica, shares=None) for replica in self.replicas))
+
+    @property
+    def name(self) -> str:
+        """As checkpoints store it. Runs on equally many ranks that agree in this can have the same pieces on each."""
+        if isinstance(self.layout, Data) and not self.layout.ranks:
+            return Data.name
+        return f"{self.layout}{_WITH_SHARES}{self.shares and self.by_rank(self.shares)}"
 
 
-def make_topology(text: str, ranks: int) -> Topology:
-    edges = {(min(edge), max(edge)) for edge in _edges(text, ranks) if edge[0] != edge[1]}
-    topology = Topology(ranks, tuple(sorted(edges)))
-    if apart := sorted(set(range(ranks)) - topology.hops(0).keys()):
-        raise Error(f"The topology {text} is disconnected: no path leads from rank 0 to rank {apart[0]}. Add an edge.")
-    return topology
-
-
-def read_pair(text: str, ranks: int, option: str) -> Edge:
-    found = re.fullmatch(r"\s*(\d+)-(\d+)\s*", text)
-    if not found or int(found[1]) == int(found[2]) or max(int(found[1]), int(found[2])) >= ranks:
-        raise Error(f"'{text}' in the option {option} is no pair of the {ranks} ranks. Write one as 0-1.")
-    return int(found[1]), int(found[2])
-
-
-def _edges(text: str, ranks: int) -> Collection[Edge]:
-    if text == "ring":
-        return [(rank, (rank + 1) % ranks) for rank in range(ranks)]
-    if text == "complete":
-        return list(itertools.combinations(range(ranks), 2))
-    if text == "torus":
-        height = max(side for side in range(1, math.isqrt(ranks) + 1) if ranks % side == 0)
-        return _torus(height, ranks // height, ranks)
-    if sides := re.fullmatch(r"(\d+)x(\d+)", text):
-        return _torus(int(sides[1]), int(sides[2]), ranks)
-    if text[:1].isdigit():
-        return [read_pair(pair, ranks, "topology") for pair in text.split("/")]
-    raise Error(f"Unknown topology '{text}'. Give ring, complete, torus, sides such as 2x3, or edges such as 0-1/1-2.")
-
-
-def _torus(height: int, width: int, ranks: int) -> list[Edge]:
-    if height * width != ranks or min(height, width) < 2:
-        raise Error(
-            f"A torus of {height}x{width} doesn't fit {ranks} ranks: its sides must be 2 or more, and multiply to "
-            "that number. Use other sides, or a ring."
-        )
-    right = [(rank, rank - rank % width + (rank + 1) % width) for rank in range(ranks)]
-    return right + [(rank, (rank + width) % ranks) for rank in range(ranks)]
+def layout_in(topology_name: str) -> LayoutOptions:
+    return parse_layout(topology_name.partition(_WITH_SHARES)[0])

@@ -4,7 +4,7 @@ A reducer gets rank i's mean gradient times W cᵢ / Σc, so that with no loss t
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -98,10 +98,12 @@ class CompressedSync(Sync):
                 tensor.grad = _like(tensor, self._momentum.apply(piece.name, widened(exact) / scale, tensor) * scale)
         return tallies
 
-    def conclude(self, tallies: list[Tally], updated: bool, state: Sequence[Piece]) -> list[list[Tally]]:
+    def conclude(
+        self, tallies: list[Tally], updated: bool, state: Sequence[Piece], unstepped: Collection[str]
+    ) -> list[list[Tally]]:
         if updated:
-            self._feedback.commit(self._unused)
-            self._momentum.commit(self._unused)
+            self._feedback.commit({*self._unused, *unstepped})
+            self._momentum.commit({*self._unused, *unstepped})
             self._updates += 1
         else:
             self._feedback.discard()

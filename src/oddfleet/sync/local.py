@@ -10,7 +10,7 @@ import math
 import warnings
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -97,7 +97,9 @@ class LocalSync(Sync):
         metrics = {name: [mean, 1] for name, mean in mean_metrics(self._fleet).items()}
         return [dataclasses.replace(tally, count=1, loss_sum=mean_loss(self._fleet), metrics=metrics)]
 
-    def conclude(self, tallies: list[Tally], updated: bool, state: Sequence[Piece]) -> list[list[Tally]]:
+    def conclude(
+        self, tallies: list[Tally], updated: bool, state: Sequence[Piece], unstepped: Collection[str]
+    ) -> list[list[Tally]]:
         count = total_count(tallies) if updated and tallies[0].rows else 0
         self.round, self._count, self.state, self._distances = self.round + 1, self._count + count, state, {}
         self._exchanging = True

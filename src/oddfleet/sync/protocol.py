@@ -1,6 +1,6 @@
 """What the trainer asks of a sync. In a step: begin, counted, add, finish, the optimizer, and conclude."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -49,10 +49,12 @@ class Sync(Protocol):
         """What the optimizer's gradient is multiplied by, if the peers had this share of the batch's rows."""
         return 1
 
-    def conclude(self, tallies: list[Tally], updated: bool, state: Sequence[Piece]) -> list[list[Tally]]:
+    def conclude(
+        self, tallies: list[Tally], updated: bool, state: Sequence[Piece], unstepped: Collection[str]
+    ) -> list[list[Tally]]:
         """After the optimizer. Returns all ranks' tallies of any steps that have now become known.
 
-        `state` is all parameters and buffers.
+        `state` is all parameters and buffers. `unstepped` are the labels of the pieces whose optimizers were left out.
         """
         return [tallies]
 

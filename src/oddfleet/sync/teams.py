@@ -101,8 +101,12 @@ class Teams(Sync):
     def gradient_weight(self, share: float) -> float:
         return self._across.sync.gradient_weight(share)
 
-    def conclude(self, tallies: list[Tally], updated: bool, state: Sequence[Piece]) -> list[list[Tally]]:
-        known = [team.sync.conclude(team.tallies, updated, self._seen_by(team, state)) for team in self._teams]
+    def conclude(
+        self, tallies: list[Tally], updated: bool, state: Sequence[Piece], unstepped: Collection[str]
+    ) -> list[list[Tally]]:
+        known = [
+            team.sync.conclude(team.tallies, updated, self._seen_by(team, state), unstepped) for team in self._teams
+        ]
         return [_by_rank(step) for step in known[0]]
 
     def diagnostics(self, detailed: bool) -> dict[str, float]:

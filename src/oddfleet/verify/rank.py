@@ -9,7 +9,7 @@ from pathlib import Path
 
 def main(folder: Path, began: float, orders_text: str, program: list[str]) -> None:
     del sys.path[0]  # The working folder, whose files must not shadow what is imported here.
-    import oddfleet.trainer
+    import oddfleet.engine.trainer
     from oddfleet.launch import bootstrap
     from oddfleet.verify.record import Orders, Run
     from oddfleet.verify.shelter import shelter_files
@@ -25,7 +25,9 @@ def main(folder: Path, began: float, orders_text: str, program: list[str]) -> No
         sys.stdout.flush()
         os._exit(0)
 
-    vars(oddfleet)["Trainer"] = vars(oddfleet.trainer)["Trainer"] = Watch(orders, Run(folder), stop).trainer_class()
+    vars(oddfleet)["Trainer"] = vars(oddfleet.engine.trainer)["Trainer"] = Watch(
+        orders, Run(folder), stop
+    ).trainer_class()
     shelter_files(folder, began)
     os.dup2(2, 1)  # Standard output is the verdict's.
     bootstrap.main(program)

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from oddfleet.comm.device import choose_device
 from oddfleet.comm.raw import checksum
+from oddfleet.engine.trainer import Trainer
 from oddfleet.rows.batch import read_batch
 from oddfleet.rows.default_loss import DefaultLoss
-from oddfleet.rows.loss import Objective
+from oddfleet.rows.loss import LossFunction, Objective
 from oddfleet.spec.errors import Error
 from oddfleet.spec.options import Auto
 from oddfleet.spec.parse import parse_layout, parse_sync
 from oddfleet.spec.plan import layout_text
-from oddfleet.spec.results import StepResult
+from oddfleet.spec.results import BackwardResult, StepResult
 from oddfleet.spec.syncs import Exact
-from oddfleet.trainer import Trainer
 from oddfleet.verify.clues import mark_of, mark_of_dataset, plain, switch_off_dropout, try_loss
 from oddfleet.verify.record import Orders, Record, Run, Step
 from oddfleet.verify.rounding import ROUNDINGS, coarsest_precision
@@ -65,27 +65,24 @@ class _Watched(Trainer):
             switch_off_dropout(given["model"])
         self._watched_number, self._watched_record, self._watched_arguments = len(watch.records), record, given
         self._watched_calls, self._watched_sums = 0, dict[str, int]()
+        self._watched_batches: list[tuple[Any, LossFunction | None]] = []
         super().__init__(**given | _overrides(watch.orders, given.get("layout", Auto.name)))
         watch.records.append(record)
         watch.write()
 
-    def step(self, batch: Any) -> StepResult:
-        watch, record = self._watch, self._watched_record
-        self._watched_calls += 1
-        if len(record.steps) >= watch.orders.steps:
-            result = super().step(batch)
-        else:
-            if not record.changed:
-                self._watch_start()
-            record.batches.append(mark_of(batch))
-            watch.write()
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", UserWarning)
-                result = super().step(batch)
-            record.warnings += [str(each.message) for each in caught if each.category is UserWarning]
-            self._watch_step(batch, result)
-            watch.write()
-        watch.stepped(self._watched_calls)
+    def step(self, batch: Any, *, loss: LossFunction | None = None, optimizer: Any = None) -> StepResult:
+        with self._watch_call(batch, loss):
+            result = super().step(batch, loss=loss, optimizer=optimizer)
+        self._watch_update(result)
+        return result
+
+    def backward(self, batch: Any, *, loss: LossFunction | None = None, last: bool = False) -> BackwardResult:
+        with self._watch_call(batch, loss):
+            return super().backward(batch, loss=loss, last=last)
+
+    def update(self, optimizer: Any = None) -> StepResult:
+        result = super().update(optimizer)
+        self._watch_update(result)
         return result
 
     def batches(self, dataset: Any, batch_size: int, **options: Any) -> Any:
@@ -113,6 +110,32 @@ class _Watched(Trainer):
     def prune(self, *args: Any, **kwargs: Any) -> None:
         return
 
+    @contextlib.contextmanager
+    def _watch_call(self, batch: Any, loss: LossFunction | None) -> Iterator[None]:
+        """Around whatever takes a batch. A step has one mark for all of its batches."""
+        record = self._watched_record
+        if len(record.steps) >= self._watch.orders.steps:
+            yield
+            return
+        if not record.changed:
+            self._watch_start()
+        self._watched_batches.append((batch, loss))
+        batches = [each for each, _ in self._watched_batches]
+        record.batches[len(record.steps) :] = [mark_of(batches if len(batches) > 1 else batch)]
+        self._watch.write()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            yield
+        record.warnings += [str(each.message) for each in caught if each.category is UserWarning]
+
+    def _watch_update(self, result: StepResult) -> None:
+        self._watched_calls += 1
+        if self._watched_batches:
+            self._watch_step(result)
+            self._watched_batches = []
+            self._watch.write()
+        self._watch.stepped(self._watched_calls)
+
     def _watch_target(self, folder: Any) -> Path:
         self._watched_record.has_saved = True
         self._watch.write()
@@ -132,15 +155,18 @@ class _Watched(Trainer):
             self.load_state_dict(state)
         self._watch_weights()
 
-    def _watch_step(self, batch: Any, result: StepResult) -> None:
-        record, given, rows, plan = self._watched_record, self._watched_arguments, read_batch(batch), self.plan
+    def _watch_step(self, result: StepResult) -> None:
+        record, given, plan = self._watched_record, self._watched_arguments, self.plan
+        calls = [(read_batch(batch), loss) for batch, loss in self._watched_batches]
+        rows = sum(batch.rows for batch, _ in calls)
         self._watch_weights()
-        record.steps.append(Step(result.loss, result.grad_norm, layout_text(plan), list(plan.shares), rows.rows))
-        if self._watch.orders.role == "alone" and not record.flaw:
-            device = next(given["model"].parameters()).device
-            objective = Objective(given["model"], given.get("loss") or DefaultLoss(), device, None)
-            is_random, record.flaw = try_loss(objective, rows, given.get("microbatch_size"))
-            record.is_random |= is_random
+        record.steps.append(Step(result.loss, result.grad_norm, layout_text(plan), list(plan.shares), rows))
+        for batch, loss in calls:
+            if self._watch.orders.role == "alone" and not record.flaw:
+                device = next(given["model"].parameters()).device
+                objective = Objective(given["model"], loss or given.get("loss") or DefaultLoss(), device, None)
+                is_random, record.flaw = try_loss(objective, batch, given.get("microbatch_size"))
+                record.is_random |= is_random
 
     def _watch_weights(self) -> None:
         tensors = {name: plain(value) for name, value in self.state_dict().items() if isinstance(value, Tensor)}

@@ -11,7 +11,7 @@ from transformers import MixtralForCausalLM
 
 import oddfleet
 from tests import hf_models as hf
-from tests import mixtures, toy
+from tests import inside, mixtures, toy
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, rank
 
 
@@ -71,7 +71,7 @@ def test_shares_and_memory_set_how_many_experts_a_rank_holds():
     for options, held in (({"shares": (3, 1)}, (6, 2)), ({"memory": (3.5 * expert_bytes, 1e8)}, (2, 6))):
         with trainer(model=model, **options) as fleet:
             assert f"of 8 in 1 layer: {held[0]}, {held[1]}" in str(fleet.plan)
-            assert sum(piece.tensor.dim() == 2 for piece in fleet._holdings.pieces) == held[rank()] + 1
+            assert sum(piece.tensor.dim() == 2 for piece in inside.state(fleet).holdings.pieces) == held[rank()] + 1
     assert_refused([attempt(trainer, model=model, memory=3.5 * expert_bytes)], "doesn't fit", "Add ranks")
 
 

@@ -11,7 +11,7 @@ import transformers
 import oddfleet
 from oddfleet.layouts.pipeline import deferred
 from tests import hf_models as hf
-from tests import toy
+from tests import inside, toy
 from tests.clock import wind
 from tests.layouts.pipeline import models
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, rank
@@ -95,9 +95,11 @@ def test_lora_on_a_meta_model_trains_generates_and_exports(tmp_path):
     results = [trainer.step(hf.text(0)) for _ in range(2)]
     expected = toy.plain(reference, [hf.text(0)] * 2, lambda m, batch: m(**batch).loss)
     toy.assert_close([result.loss for result in results], expected, 1e-5)
-    copies = dict(trainer._layout._loans._copies)
+    copies = dict(inside.parallelism(trainer).layout._loans._copies)
     trainer.evaluate([hf.text(0)])
-    assert [copy is trainer._layout._loans._copies[name] for name, copy in copies.items()] == [True] * rank()  # Frozen.
+    assert [copy is inside.parallelism(trainer).layout._loans._copies[name] for name, copy in copies.items()] == [
+        True
+    ] * rank()  # Frozen.
 
     def generate(model, ids):
         return model.generate(input_ids=ids, max_new_tokens=5, do_sample=False)
@@ -125,7 +127,7 @@ def test_precision_is_near_to_autocast():
         model, batches = models.Skips(), [tuple(x.float() for x in toy.batch(step)) for step in range(3)]
         reference = copy.deepcopy(model)
         with toy.trainer(model, layout="pipeline", shares=(1, 1), precision=precision) as trainer:
-            trainer._scale.loss_scale = 256
+            inside.state(trainer).scale.loss_scale = 256
             toy.assert_close([trainer.step(batch).loss for batch in batches], toy.plain(reference, batches, loss), 2e-2)
         toy.assert_close(model.state_dict(), reference.state_dict(), 2e-2)
 

@@ -14,7 +14,7 @@ import oddfleet
 from oddfleet.layouts.spmd import planning
 from oddfleet.spec.budget import Room
 from oddfleet.zoo.models.gpt import GPT
-from tests import toy
+from tests import inside, toy
 from tests.ranks import distributed, on_ranks, rank
 
 FREE = "mbit=1e6,latency_ms=0"
@@ -46,7 +46,7 @@ def test_other_rows_and_lengths_need_no_new_search_and_the_plan_shows_the_progra
     with mock.patch.object(planning, "search", wraps=planning.search) as search:
         with toy.trainer(gpt(), next_token, layout=SPLIT) as trainer:
             toy.assert_close([trainer.step(batch).loss for batch in batches], toy.plain(gpt(), batches, next_token))
-            assert isinstance(trainer._layout._latest.module, fx.GraphModule)
+            assert isinstance(inside.parallelism(trainer).layout._latest.module, fx.GraphModule)
             plan = trainer.plan
         assert search.call_count == (rank() == 0)
     assert plan.layout == "spmd"
@@ -195,7 +195,7 @@ def test_a_batch_that_the_plan_has_no_room_for_runs_in_passes():
     batches = [toy.batch(step, rows=256) for step in range(2)]
     with rooms, toy.trainer(layout=SPLIT, microbatch_size=200) as trainer:
         toy.assert_close([trainer.step(batch).loss for batch in batches], toy.plain(toy.model(), batches))
-        assert trainer._layout._passes.count > 2
+        assert inside.parallelism(trainer).layout._latest_count > 2
 
 
 @distributed(4)

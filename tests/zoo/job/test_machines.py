@@ -11,8 +11,8 @@ from unittest import mock
 
 import pytest
 
+from oddfleet.engine.trainer import Trainer
 from oddfleet.spec.errors import Error, MismatchError
-from oddfleet.trainer import Trainer
 from oddfleet.zoo.job.checkpoints import checkpoint_at, saved_steps
 from oddfleet.zoo.job.request import Request
 from tests import toy

@@ -8,7 +8,7 @@ from oddfleet.bench.contenders import Ours, splits_model
 from oddfleet.bench.entrants.arena import Arena, Cost
 from oddfleet.bench.figures import PHASES
 from oddfleet.bench.workload import Batch, loss
-from oddfleet.trainer import Trainer
+from oddfleet.engine.trainer import Trainer
 
 _PHASE_OF_SPAN = {"forward": "forward", "F": "forward", "optimizer": "optimizer"} | dict.fromkeys(
     ("backward", "B", "W"), "backward"

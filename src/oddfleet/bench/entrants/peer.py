@@ -45,8 +45,9 @@ class Peer:
             tracer, self.watch.timeline = Tracer(group), group.timeline
             tracer.request(file, steps=len(batches) - 1, warmup=1, operators=True)
             for number, batch in enumerate(batches):
-                with tracer.step(number):
-                    self.step(batch)
+                tracer.begin_step(number)
+                self.step(batch)
+                tracer.end_step()
 
     def passes(self, batch: Batch) -> None:
         arena = self.arena

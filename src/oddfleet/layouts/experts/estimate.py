@@ -5,7 +5,7 @@ import torch
 
 from oddfleet.layouts.data.estimate import last_backward_seconds
 from oddfleet.layouts.estimating import Estimator, Subject
-from oddfleet.layouts.experts.layers import Layer, find_layers
+from oddfleet.layouts.experts.layers import Layer, NoExperts, find_layers
 from oddfleet.rows.tree import leaves
 from oddfleet.spec.errors import Error
 from oddfleet.spec.estimate import Estimate, Situation, no_room
@@ -22,8 +22,8 @@ class ExpertsEstimator(Estimator):
     def __init__(self, subject: Subject) -> None:
         try:
             self._layers = find_layers(subject.model)
-        except Error as error:
-            raise Error("The model has no experts." if "found no experts" in str(error) else str(error)) from None
+        except NoExperts:
+            raise Error("The model has no experts.") from None
         parts = {part.name: part.parameter for layer in self._layers for part in layer.parts}
         if trained := parts.keys() & subject.sizes.trained:
             subject.require_cut("elements" if any(layer.fused for layer in self._layers) else "tensors")

@@ -16,6 +16,10 @@ from oddfleet.pieces.piece import Box, box_shape, whole_box
 from oddfleet.spec.errors import Error
 
 
+class NoExperts(Error):
+    """The model has no layer of experts."""
+
+
 class Part(NamedTuple):
     """One expert's box of a parameter."""
 
@@ -85,7 +89,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
         elif is_fused(module):
             layers.append(_fused(name, module, names, shared))
     if not layers:
-        raise Error(
+        raise NoExperts(
             f"The experts layout found no experts in this {type(model).__name__}. It places those of oddfleet.nn.MoE "
             "and the fused ones of transformers' models, such as Mixtral's. Use layout='data' or 'auto'."
         )

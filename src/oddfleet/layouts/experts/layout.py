@@ -10,34 +10,30 @@ import functools
 import itertools
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor
 
-from oddfleet.comm.group import Group
+from oddfleet.layouts.context import Context
 from oddfleet.layouts.data.layout import DataLayout
-from oddfleet.layouts.data.passes import Pass
+from oddfleet.layouts.driver import Driver, Microbatch
 from oddfleet.layouts.experts.absent import absent, gathered, watching
 from oddfleet.layouts.experts.checks import Checks, refuse_use
 from oddfleet.layouts.experts.layers import Part, find_layers
 from oddfleet.layouts.experts.seating import Costs, Seating
 from oddfleet.layouts.experts.service import Service
-from oddfleet.layouts.protocol import Context, Listener
+from oddfleet.layouts.protocol import LayoutView
 from oddfleet.pieces.buffers import move_model
 from oddfleet.pieces.move import Places
-from oddfleet.pieces.piece import Piece
-from oddfleet.rows.batch import Batch
 from oddfleet.rows.loss import LossFunction, as_loss
 from oddfleet.rows.modes import with_forwards
-from oddfleet.spec.errors import Retry
+from oddfleet.spec.causes import Cause, NeedsExpertWeights, Phase, Replan
 from oddfleet.spec.experts import Experts
 from oddfleet.spec.profile import Rehearsal
-from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 
 _WORTH_MEASURING_BYTES = 1_000_000  # Of all experts. Smaller ones start evenly spread, and the steps' timings follow.
-_WEIGHTS = "a call that reads the weights of experts"
 _USUAL_BYTES_PER_SECOND = {"gloo": 1e8, "nccl": 1e10}
 
 
@@ -49,37 +45,44 @@ class ExpertsLayout(DataLayout):
         layers = find_layers(context.objective.model)
         self._layers = layers if context.replica.size > 1 else []  # A rank that has all experts runs them as they are.
         self._checks = Checks(self._layers, context.holdings)
-        self._diagnostics: dict[str, float] = {}
         self._step_seconds: deque[float] = deque(maxlen=5)
-        self._training = self._gathers = False
+        self._gathers = False
+        """Whether the next prediction needs all experts' weights on every rank."""
         super().__init__(options, context)
-        self._objective = dataclasses.replace(self._objective, loss=functools.partial(self._loss, self._objective.loss))
 
-    def prepare(self, batch: Batch, split: Split) -> Rehearsal:
+    def prepare(self, driver: Driver) -> Rehearsal:
         with with_forwards(self._service.understudies()):
-            return super().prepare(batch, split)
+            return super().prepare(driver)
 
-    def backward(
-        self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
-    ) -> Tally:
+    def run(self, driver: Driver) -> Tally:
         self._service.begin()
-        tally, effort = super().backward(batch, split, trained, factor, listener), self._service.effort
-        self._checks.after_passes([*self._profile.buffer_rules, *tally.changed_buffers])
-        effort.seconds = self._service.stopwatch.read()
-        tally.loads = dict(vars(effort))
-        # Shares divide the dense work, so that is the time that they must follow.
-        tally.busy_seconds = max(tally.busy_seconds - effort.seconds, 0.0)
-        self._diagnostics = {"experts_borrowed": effort.experts_borrowed, "experts_moved": 0}
+        loss = functools.partial(self._then_serve, driver.phase, driver.objective.loss)
+        driver.objective = dataclasses.replace(driver.objective, loss=loss)
+        names = list(self._placement(range(len(self._layers)))) if self._gathers else []
+        try:
+            with gathered(self._holdings, names, self._replica.size) if names else contextlib.nullcontext():
+                tally = super().run(driver)
+        finally:
+            self._gathers = False
+        if driver.phase == "training":
+            self._checks.after_passes([*driver.profile.buffer_rules, *tally.changed_buffers])
+            effort = self._service.effort
+            effort.seconds = self._service.stopwatch.read()
+            tally.loads = dict(vars(effort))
+            # Shares divide the dense work, so that is the time that they must follow.
+            tally.busy_seconds = max(tally.busy_seconds - effort.seconds, 0.0)
         return tally
 
-    def commit(self, tallies: Sequence[Tally]) -> None:
-        super().commit(tallies)
+    def recover(self, causes: set[Cause]) -> None:
+        super().recover(causes)
+        self._gathers = NeedsExpertWeights() in causes
+
+    def rebalance(self, tallies: Sequence[Tally]) -> dict[str, float]:
         if not self._layers:
-            return
+            return {}
         size, before = self._replica.size, list(self._seating.owners)
         own = tallies if len(tallies) == size else tallies[self._group.rank - self._replica.rank :][:size]
         served = [tally.loads["choices_served"] for tally in own]
-        self._diagnostics["choices_served"] = served[self._replica.rank] / (sum(served) or 1)
         dense_seconds = max(tally.busy_seconds + (tally.lead_seconds or 0) for tally in tallies)
         self._step_seconds.append(dense_seconds + max(tally.loads["seconds"] for tally in tallies))
 
@@ -88,43 +91,27 @@ class ExpertsLayout(DataLayout):
             [{key: sum(tally.loads[key] for tally in place) for key in ("seconds", "work")} for place in places],
             [_seconds_per_row(place) for place in places],
         )
-        if self._context.may_move:
-            if moved := self._seating.revise([tally.loads["loads"] for tally in tallies], len(tallies) // size):
-                with self._group.span("moving experts"):
-                    self._holdings.place(self._placement(moved))
-            old, new = (itertools.chain(*owners) for owners in (before, self._seating.owners))
-            self._diagnostics["experts_moved"] = sum(a != b for a, b in zip(old, new, strict=True))
+        loads = [tally.loads["loads"] for tally in tallies]
+        if self._context.may_move and (moved := self._seating.revise(loads, len(tallies) // size)):
+            with self._group.span("moving experts"):
+                self._holdings.place(self._placement(moved))
+        old, new = (list(itertools.chain(*owners)) for owners in (before, self._seating.owners))
+        return {
+            "experts_held": new.count(self._replica.rank),
+            "experts_borrowed": own[self._replica.rank].loads["experts_borrowed"],
+            "experts_moved": sum(a != b for a, b in zip(old, new, strict=True)),
+            "choices_served": served[self._replica.rank] / (sum(served) or 1),
+        }
 
-    def predict(
-        self, batch: Batch, split: Split, peers: Group, call: Callable[[Any, Any], Any], padding: int | None
-    ) -> Any:
-        def served(model: Any, rows: Any) -> Any:
-            result = call(model, rows)
-            self._service.finish(training=False)
-            return result
-
-        names = list(self._placement(range(len(self._layers)))) if self._gathers else []
-        try:
-            with gathered(self._holdings, names, self._replica.size):
-                return super().predict(batch, split, peers, served, padding)
-        finally:
-            self._gathers = False
-
-    def recover(self, reasons: set[str]) -> None:
-        super().recover(reasons)
-        self._gathers = _WEIGHTS in reasons
-
-    def diagnostics(self) -> dict[str, float]:
-        held = sum(owners.count(self._replica.rank) for owners in self._seating.owners)
-        return {"experts_held": held, **self._diagnostics} if self._layers else {}
-
-    def describe(self) -> str:
+    def view(self) -> LayoutView:
+        if not self._layers:
+            return LayoutView()
         counts = [sum(owners.count(rank) for owners in self._seating.owners) for rank in range(self._replica.size)]
         layers = f"{len(self._layers)} layer{'s' * (len(self._layers) > 1)}"
-        return f"Experts by rank, of {sum(counts)} in {layers}: {', '.join(map(str, counts))}" if self._layers else ""
-
-    def predicted_seconds(self) -> float | None:
-        return statistics.median(self._step_seconds) if self._step_seconds else None
+        return LayoutView(
+            f"Experts by rank, of {sum(counts)} in {layers}: {', '.join(map(str, counts))}",
+            seconds=statistics.median(self._step_seconds) if self._step_seconds else None,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return self._seating.state_dict()
@@ -181,24 +168,25 @@ class ExpertsLayout(DataLayout):
         return dict(placement)
 
     @contextlib.contextmanager
-    def _during(self, kind: str, this: Pass) -> Iterator[None]:
-        self._training = kind == "training"
+    def _during(self, phase: Phase, microbatch: Microbatch) -> Iterator[None]:
+        on_use = _gather if phase == "prediction" else refuse_use
         with (
-            with_forwards(self._service.forwards(self._training, this.stand_in)),
-            watching({} if self._gathers else absent(self._holdings), _gather if kind == "prediction" else refuse_use),
+            with_forwards(self._service.forwards(phase == "training", microbatch.stand_in)),
+            watching({} if self._gathers else absent(self._holdings), on_use),
         ):
             yield
 
-    def _loss(self, loss: LossFunction, model: Any, rows: Any) -> Any:
+    def _then_serve(self, phase: Phase, loss: LossFunction, model: Any, rows: Any) -> Any:
+        """The user's function, and then this rank's service to those whose forward passes take longer."""
         answer = loss(model, rows)
-        ends = self._service.finish(self._training)
-        if ends and isinstance(mean := as_loss(answer).mean, Tensor):
+        ends = self._service.finish(phase == "training")
+        if ends and phase != "prediction" and isinstance(mean := as_loss(answer).mean, Tensor):
             return as_loss(answer)._replace(mean=mean + sum(end.sum() for end in ends))
         return answer
 
 
 def _gather(_name: str) -> NoReturn:
-    raise Retry(_WEIGHTS)
+    raise Replan(NeedsExpertWeights())
 
 
 def _seconds_per_row(tallies: Sequence[Tally]) -> float:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oddfleet.comm.group import BLOCKING, Group, Posted
+from oddfleet.comm.group import BLOCKING, Group
+from oddfleet.comm.mesh import Posted
 from oddfleet.comm.raw import as_bytes
 from oddfleet.spec.errors import Error
 

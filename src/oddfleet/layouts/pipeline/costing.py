@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy
 from torch import Tensor
 
+from oddfleet.layouts.context import Context
 from oddfleet.layouts.pipeline.chunk import Recomputing
 from oddfleet.layouts.pipeline.deferred import deferrable
 from oddfleet.layouts.pipeline.levels import Levels
 from oddfleet.layouts.pipeline.timing import Sample, counted, timed
-from oddfleet.layouts.protocol import Context
 from oddfleet.spec.stages import Chain
 
 _USABLE = 0.85  # Of a budget. The rest is for temporaries and fragmentation.

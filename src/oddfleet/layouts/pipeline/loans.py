@@ -14,7 +14,7 @@ from torch import Tensor
 from oddfleet.comm.channel import Arrival, Channel, Channels, Kinds
 from oddfleet.comm.group import Group
 from oddfleet.layouts.pipeline.deferred import accumulate
-from oddfleet.layouts.pipeline.program import Microbatch
+from oddfleet.layouts.pipeline.program import Captured
 from oddfleet.pieces.holdings import Holdings
 
 
@@ -27,7 +27,7 @@ class Loans:
         self._coming: list[tuple[list[str], Arrival]] = []
         self._returning: list[tuple[list[str], Arrival]] = []
 
-    def find(self, microbatches: Sequence[Microbatch], ranks: Sequence[int]) -> list[Channel]:
+    def find(self, microbatches: Sequence[Captured], ranks: Sequence[int]) -> list[Channel]:
         """Those that these microbatches need. Returns their channels."""
         loans: defaultdict[Channel, set[str]] = defaultdict(set)
         for program in {microbatch.program for microbatch in microbatches}:

@@ -11,20 +11,19 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.trace import capture
-from oddfleet.comm.group import Group
+from oddfleet.layouts.context import Context
 from oddfleet.layouts.data.batch_norm import InPlaceOfBatchNorm, refuse_single_value, unchecked_batch_norm
+from oddfleet.layouts.driver import Driver
 from oddfleet.layouts.pipeline.chunk import Recomputing
 from oddfleet.layouts.pipeline.planning import takes_statistics
-from oddfleet.layouts.pipeline.program import Microbatch, Program
+from oddfleet.layouts.pipeline.program import Captured, Program
 from oddfleet.layouts.pipeline.staging import Staging
-from oddfleet.layouts.protocol import Context
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.fingerprint import fingerprint, require_same_batch
 from oddfleet.rows.gap import CHECKED_ROWS
 from oddfleet.rows.sharing import sharing
 from oddfleet.spec.errors import Error
 from oddfleet.spec.pipeline import Pipeline
-from oddfleet.spec.shares import cut
 
 _KEPT_PROGRAMS = 64
 
@@ -43,8 +42,9 @@ class Microbatches:
     def adopt(self, staging: Staging) -> None:
         self._staging, self._programs = staging, {}
 
-    def of(self, batch: Batch, rows: range, peers: Group, room: float) -> list[Microbatch]:
+    def of(self, driver: Driver, room: float) -> list[Captured]:
         """Of this replica's rows. With less `room` than 1 there are more of them."""
+        batch, rows, peers = driver.batch, driver.rows, driver.peers
         context, staging, drawn = self._context, self._staging, int(torch.randint(2**62, (), device="cpu"))
         mine = [fingerprint(context.group, batch), context.limit.rows(batch), drawn]
         marks, limits, seeds = zip(*peers.exchange("the start of the passes", mine), strict=True)
@@ -54,18 +54,18 @@ class Microbatches:
             count = max(round(count * len(rows) / staging.chain.rows), 1)
         count = min(max(round(count / room**0.5), -(-len(rows) // min(limits))), len(rows))
 
-        microbatches: list[Microbatch] = []
-        for some in cut(rows, count) if count else ():
+        microbatches: list[Captured] = []
+        for some, _, _ in driver.cut(count):
             if microbatches and len(microbatches[-1].rows) == len(some) and not microbatches[-1].graph.of_these_rows:
                 microbatches.append(microbatches[-1]._replace(rows=some))
                 continue
             self._met_single_value = False
             graph = capture(context.objective, batch, some, seeds[0])
             self._check(graph, count > 1 or peers.size > self._replica.size)
-            microbatches.append(Microbatch(some, graph, self._program(graph)))
+            microbatches.append(Captured(some, graph, self._program(graph)))
         return microbatches
 
-    def for_the_split_check(self, batch: Batch) -> list[Microbatch]:
+    def for_the_split_check(self, batch: Batch) -> list[Captured]:
         """A few rows, and then two unequal parts of them. None if their losses need not agree."""
         rows = batch.held[:CHECKED_ROWS]
         try:
@@ -78,7 +78,7 @@ class Microbatches:
             g.couples_rows or takes_statistics(g) or any(n.random for n in g.nodes) for g in graphs.values()
         ):
             return []
-        return [Microbatch(some, graph, self._program(graph)) for some, graph in graphs.items()]
+        return [Captured(some, graph, self._program(graph)) for some, graph in graphs.items()]
 
     def _batch_norm(self, x: Tensor, mean: Tensor | None, variance: Tensor | None, **settings: Any) -> Tensor:
         """A microbatch with one value a channel has no statistics of its own, so it takes the running ones."""

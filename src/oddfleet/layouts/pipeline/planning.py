@@ -2,6 +2,7 @@
 
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.trace import capture
+from oddfleet.layouts.context import Context
 from oddfleet.layouts.pipeline.chunk import Recomputing
 from oddfleet.layouts.pipeline.costing import make_chain
 from oddfleet.layouts.pipeline.flow import Flow
@@ -9,7 +10,6 @@ from oddfleet.layouts.pipeline.levels import Levels, rank_parameters
 from oddfleet.layouts.pipeline.staging import Staging
 from oddfleet.layouts.pipeline.timing import Sample
 from oddfleet.layouts.pipeline.wishes import check_stage_count, levels_of_cuts, read_cuts, read_order
-from oddfleet.layouts.protocol import Context
 from oddfleet.rows.batch import Batch
 from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.stages import Stages, choose_stages, microbatch_counts

@@ -18,7 +18,9 @@ aten = torch.ops.aten
 _OF_THE_DEVICE = (aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone)
 
 
-class Microbatch(NamedTuple):
+class Captured(NamedTuple):
+    """A microbatch with its graph."""
+
     rows: range
     graph: Graph
     """For its constants and plain results. The program may have been made from an earlier one with the same key."""

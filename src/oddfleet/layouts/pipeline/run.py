@@ -10,13 +10,12 @@ from torch import Tensor
 from oddfleet.capture.graph import is_value
 from oddfleet.comm.channel import Channel, Channels, Kinds
 from oddfleet.comm.group import Group
+from oddfleet.layouts.driver import Driver
 from oddfleet.layouts.pipeline.deferred import Tasks
 from oddfleet.layouts.pipeline.loans import Loans
-from oddfleet.layouts.pipeline.program import Microbatch
+from oddfleet.layouts.pipeline.program import Captured
 from oddfleet.rows.backward import propagate
-from oddfleet.rows.batch import Batch
-from oddfleet.rows.join import detached
-from oddfleet.rows.loss import Outcome, checked
+from oddfleet.rows.loss import checked
 from oddfleet.rows.tree import map_leaves
 from oddfleet.spec.schedule.orders import Action
 
@@ -46,14 +45,11 @@ class Run:
         group: Group,
         channels: Channels,
         loans: Loans,
-        batch: Batch,
-        microbatches: Sequence[Microbatch],
+        driver: Driver,
+        microbatches: Sequence[Captured],
         ranks: Sequence[int],
     ) -> None:
-        self.outcomes: list[tuple[int, Outcome]] = []
-        """On the last stage: each microbatch's rows, and its loss."""
-        self.forward = group.stopwatch()
-        self._group, self._channels, self._loans, self._batch = group, channels, loans, batch
+        self._group, self._channels, self._loans, self._driver = group, channels, loans, driver
         self._microbatches, self._ranks = microbatches, ranks
         self._coming: dict[Action, Callable[[], Sequence[Tensor | None]]] = {}
         self._flights: dict[tuple[int, int], _Flight] = {}
@@ -67,7 +63,7 @@ class Run:
             arrived = self._coming.pop(action)() if action in self._coming else []
             with self._group.span(kind, chunk=chunk, microbatch=microbatch):
                 if kind == "F":
-                    with self.forward:
+                    with self._driver.forward_time:
                         self._forward(chunk, microbatch, arrived)
                 elif kind == "B":
                     self._backward(self._flights[chunk, microbatch], arrived, factor)
@@ -82,7 +78,7 @@ class Run:
     def _forward(self, number: int, microbatch: int, arrived: Sequence[Tensor | None]) -> None:
         rows, graph, program = self._microbatches[microbatch]
         chunk, learns = program.chunks[number], torch.is_grad_enabled()
-        tensors = graph.bind(self._batch, rows, self._group.device, chunk.sources)
+        tensors = graph.bind(self._driver.batch, rows, self._group.device, chunk.sources)
         tensors |= {index: self._loans.tensor(name) for name, index in chunk.parameters.items()}
         flight = _Flight([], [], [], [tensors[index] for index in chunk.parameters.values()])
         for value, tensor in zip(chunk.inputs, arrived, strict=True):
@@ -102,9 +98,7 @@ class Run:
                 map_leaves(lambda _, x: results[x] if is_value(x) else x, graph.result, "", is_value), len(rows)
             )
             flight.outputs, flight.weight = [outcome.mean], outcome.weight
-            self.outcomes.append(
-                (len(rows), outcome._replace(mean=outcome.mean.detach(), carry=detached(outcome.carry)))
-            )
+            self._driver.record(len(rows), outcome)
         if learns:
             self._flights[number, microbatch] = flight
 

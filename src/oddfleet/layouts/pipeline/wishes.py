@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from oddfleet.layouts.context import Context
 from oddfleet.layouts.pipeline.levels import Levels
-from oddfleet.layouts.protocol import Context
 from oddfleet.spec.errors import Error
 from oddfleet.spec.pipeline import Pipeline
 from oddfleet.spec.schedule.orders import chunk_devices

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from oddfleet.layouts.protocol import Context
+from oddfleet.layouts.context import Context
 from oddfleet.layouts.sharded.storage import Needs, best_keep, deal_rows, storage_shares
 from oddfleet.layouts.sharded.units import Unit
 from oddfleet.spec.budget import Room

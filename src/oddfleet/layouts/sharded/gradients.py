@@ -22,6 +22,16 @@ class Gradients:
         self._bits = {shard.name: 1 << bit for bit, shard in enumerate(s for ss in self._trained for s in ss)}
         self._awaited: list[set[str]] = [set() for _ in units]
         self._used = 0  # A bit for each parameter that some rank is known to have a dense gradient of.
+        self._earlier: dict[Piece, Tensor | None] = {}
+
+    def begin(self) -> None:
+        """Note the gradients of the step's earlier batches. Sparse ones are put aside, as dense zeros will come."""
+        self._earlier = {}
+        for piece in (shard.piece for shards in self._trained for shard in shards if shard.piece):
+            if piece.tensor.grad is not None:
+                self._earlier[piece] = piece.tensor.grad if piece.tensor.grad.is_sparse else None
+                if piece.tensor.grad.is_sparse:
+                    piece.tensor.grad = None
 
     def expect(self, unit: int, names: list[str]) -> None:
         self._awaited[unit].update(names)
@@ -54,7 +64,7 @@ class Gradients:
             shard.parameter.grad = None
 
     def reset(self) -> None:
-        self._used, self.report = 0, None
+        self._used, self.report, self._earlier = 0, None, {}
         for unit in range(len(self._units)):
             self.discard(unit)
 
@@ -81,8 +91,13 @@ class Gradients:
         """After the last pass. A parameter that no rank used has no gradient, though zeros came for it."""
         used, sparse = (functools.reduce(int.__or__, (int(x, 16) for x in xs)) for xs in zip(*summaries, strict=True))
         for shard in (shard for shards in self._trained for shard in shards):
-            if shard.piece and not used & self._bits[shard.name]:
-                shard.piece.tensor.grad = None
+            if piece := shard.piece:
+                put_aside = self._earlier.get(piece)
+                had_dense = piece in self._earlier and put_aside is None
+                if not had_dense and not used & self._bits[shard.name]:
+                    piece.tensor.grad = None
+                if put_aside is not None:
+                    piece.tensor.grad = put_aside if piece.tensor.grad is None else piece.tensor.grad + put_aside
             if sparse & self._bits[shard.name]:
                 self._sum_sparse(shard)
 

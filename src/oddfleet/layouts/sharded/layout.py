@@ -6,16 +6,16 @@ shares follow memory, while the shares of the batch follow speed, as in Cephalo.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from oddfleet.comm.group import Group
+from oddfleet.layouts.context import Context
 from oddfleet.layouts.data.layout import DataLayout
-from oddfleet.layouts.data.passes import Pass, Passes
-from oddfleet.layouts.protocol import Context, Listener
+from oddfleet.layouts.driver import Driver, Microbatch
+from oddfleet.layouts.protocol import LayoutView
 from oddfleet.layouts.sharded.budgeting import Budgeting, Storage
 from oddfleet.layouts.sharded.heap import Heap
 from oddfleet.layouts.sharded.rounds import Rounds
@@ -23,15 +23,12 @@ from oddfleet.layouts.sharded.transfers import Shard, open_lanes
 from oddfleet.layouts.sharded.units import find_units, frozen_apart
 from oddfleet.pieces.buffers import move_buffers
 from oddfleet.pieces.move import Places
-from oddfleet.pieces.piece import Piece, whole_box
-from oddfleet.rows.batch import Batch
+from oddfleet.pieces.piece import whole_box
+from oddfleet.spec.causes import Cause, OutOfMemory, Phase
 from oddfleet.spec.profile import Rehearsal
 from oddfleet.spec.sharded import Keep, Sharded
-from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 from oddfleet.spec.text import format_bytes
-
-T = TypeVar("T")
 
 
 class ShardedLayout(DataLayout):
@@ -44,14 +41,13 @@ class ShardedLayout(DataLayout):
         self._budgeting = Budgeting(options, context, self._units)
         self._rounds: Rounds | None = None
         self._trained: set[str] = set()
-        self._listener: Listener | None = None
         self._is_resumed = False
         super().__init__(options, context)
         open_lanes(self._replica)
-        self._passes = _PassesInRounds(self._passes, self._series)
-        self._objective.contexts.append(self._following_casts)
+        context.objective.contexts.append(self._following_casts)
 
-    def prepare(self, batch: Batch, split: Split) -> Rehearsal:
+    def prepare(self, driver: Driver) -> Rehearsal:
+        batch, split, limit = driver.batch, driver.split, self._context.limit
         budgeting, group, rounds = self._budgeting, self._group, self._current_rounds()
         room_bytes = budgeting.free_bytes(self._storage, self._keep, group.rank)
         with rounds.series("rehearsal"), rounds.round("rehearsal", last=True):
@@ -59,7 +55,7 @@ class ShardedLayout(DataLayout):
         profile = found.profile
         whole = any(isinstance(module, _BatchNorm) for module in self._model.modules())
         whole |= bool(profile and (profile.couples_rows or profile.shares_statistics))
-        mine = [found.bytes_per_row or 0, self._limit.rows(batch, cautious=False), whole]
+        mine = [found.bytes_per_row or 0, limit.rows(batch, cautious=False), whole]
         sizes, most_rows, wholes = zip(*group.exchange("the activations", mine), strict=True)
         if row_bytes := max(sizes):
             takers = [share > 0 for share in self._context.shares or [1] * group.size]
@@ -71,22 +67,23 @@ class ShardedLayout(DataLayout):
             rows = budgeting.free_bytes(storage, keep, group.rank) / row_bytes
             if keep == "forward" and min(rows, most_rows[group.rank]) < split[group.rank]:
                 rows = budgeting.free_bytes(storage, "all", group.rank) / row_bytes  # A second pass meets gradients.
-            self._limit.estimate = max(1.0, rows) * self._limit.growth(batch)
+            limit.estimate = max(1.0, rows) * limit.growth(batch)
         return found
 
-    def backward(
-        self, batch: Batch, split: Split, trained: Sequence[Piece], factor: float, listener: Listener
-    ) -> Tally:
-        self._listener = listener
-        return super().backward(batch, split, trained, factor, listener)
+    def run(self, driver: Driver) -> Tally:
+        rounds = self._current_rounds()
+        with rounds.series(driver.phase, driver.report_complete):
+            self._run_microbatches(driver, rounds.meeting(driver.peers))
+        return driver.tally()
 
-    def recover(self, reasons: set[str]) -> None:
-        if "memory" in reasons and self._options.keep == "auto" and self._keep != "none":
+    def recover(self, causes: set[Cause]) -> None:
+        is_full = any(isinstance(cause, OutOfMemory) for cause in causes)
+        if is_full and self._options.keep == "auto" and self._keep != "none":
             self._adopt(self._storage, "none")
-        super().recover(reasons)
+        super().recover(causes)
 
-    def describe(self) -> str:
-        return self._description
+    def view(self) -> LayoutView:
+        return LayoutView(self._description)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self._storage.rows, "keep": self._keep}
@@ -95,10 +92,6 @@ class ShardedLayout(DataLayout):
         if storage := self._budgeting.resumed(state["rows"], state["keep"]):
             self._adopt(storage, state["keep"])
             self._is_resumed = True
-
-    def close(self) -> None:
-        self._rounds = None
-        super().close()
 
     def _place(self) -> None:
         storage = self._budgeting.storage()
@@ -142,35 +135,14 @@ class ShardedLayout(DataLayout):
         sizes = [count * like.nbytes // sum(rows) for count in rows]
         return Shard(name, self._holdings.parameters[name], like, sizes, next(iter(self._holdings.of(name)), None))
 
-    @contextlib.contextmanager
-    def _series(self, kind: str) -> Iterator[Rounds]:
-        def report(piece: Piece) -> None:
-            if self._listener and len(piece.ranks) > 1:
-                self._listener.add(piece, True)
-
-        with (rounds := self._current_rounds()).series(kind, report):
-            yield rounds
+    def _during(self, phase: Phase, microbatch: Microbatch) -> contextlib.AbstractContextManager[object]:
+        assert self._rounds is not None
+        return self._rounds.round(phase, last=microbatch.last)
 
     def _following_casts(self) -> contextlib.AbstractContextManager[object]:
-        if self._rounds and self._keep == "none" and self._objective.autocast_dtype and torch.is_grad_enabled():
+        if self._rounds and self._keep == "none" and self._context.objective.autocast_dtype and torch.is_grad_enabled():
             return self._rounds.residence.saved.following_casts()
         return contextlib.nullcontext()
-
-
-class _PassesInRounds(Passes):
-    def __init__(self, passes: Passes, series: Callable[[str], contextlib.AbstractContextManager[Rounds]]) -> None:
-        vars(self).update(vars(passes))
-        self._series = series
-
-    def run(
-        self, kind: str, batch: Batch, split: Split, group: Group, work: Callable[[Pass], T], at_least_one: bool
-    ) -> list[T]:
-        def in_a_round(this: Pass) -> T:
-            with rounds.round(kind, last=this.last):
-                return work(this)
-
-        with self._series(kind) as rounds:
-            return super().run(kind, batch, split, rounds.meeting(group), in_a_round, at_least_one)
 
 
 def _places(shape: Sequence[int], rows: Sequence[int]) -> Places:

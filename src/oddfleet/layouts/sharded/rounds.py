@@ -60,6 +60,8 @@ class Rounds:
     def series(self, kind: str, report: Callable[[Piece], None] | None = None) -> Iterator[None]:
         """Around this rank's rounds of one batch. Afterwards it serves the others until they are done too."""
         self._is_over, self._report = False, report
+        if kind == "training":
+            self._gradients.begin()
         try:
             yield
             while not self._is_over:

@@ -2,7 +2,7 @@
 
 import math
 
-from oddfleet.layouts.protocol import Context
+from oddfleet.layouts.context import Context
 from oddfleet.layouts.spmd.search.prices import Figures
 from oddfleet.spec.errors import Error
 from oddfleet.spec.fleet import UNEVEN_COLLECTIVES, Collective

@@ -14,7 +14,7 @@ from torch import Tensor
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.work import counted_work
 from oddfleet.comm.uneven import Uneven
-from oddfleet.layouts.protocol import Context
+from oddfleet.layouts.context import Context
 from oddfleet.layouts.spmd.figures import find_figures
 from oddfleet.layouts.spmd.lower import cut_of
 from oddfleet.layouts.spmd.planning import Decisions, Planning, Strategy

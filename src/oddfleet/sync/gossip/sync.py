@@ -9,8 +9,8 @@ from oddfleet.comm.group import Group
 from oddfleet.comm.neighbours import Neighbours
 from oddfleet.reducers.matrices import as_matrix, compressible
 from oddfleet.rows.generators import derive_seed
+from oddfleet.spec.gossip_graph import make_gossip_graph
 from oddfleet.spec.local_syncs import Gossip
-from oddfleet.spec.topology import make_topology
 from oddfleet.sync.gossip.choco import ChocoMixer
 from oddfleet.sync.gossip.deepsqueeze import DeepSqueezeMixer
 from oddfleet.sync.gossip.mixing import Mixer, Round
@@ -30,7 +30,7 @@ _MIXERS: dict[str, Callable[[Any], Mixer]] = {
 
 class GossipSync(LocalSync):
     def __init__(self, options: Gossip, group: Group) -> None:
-        topology = make_topology(options.topology, group.size)
+        topology = make_gossip_graph(options.topology, group.size)
         # A rank is at most one step ahead of a neighbour, so after as many steps as hops, all have posted.
         super().__init__(group, max(_CHECK_STEPS, topology.diameter()), topology.diameter())
         self._neighbours, self._mixer = Neighbours(group, topology), _MIXERS[options.name](options)

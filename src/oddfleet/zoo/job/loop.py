@@ -18,16 +18,17 @@ from typing import Any
 
 from torch import Tensor
 
-from oddfleet.comm.group import Group, Posted
+from oddfleet.comm.group import Group
+from oddfleet.comm.mesh import Posted
 from oddfleet.data.batches import Batches
-from oddfleet.inference import WeightsName
+from oddfleet.engine.inference import WeightsName
+from oddfleet.engine.trainer import Trainer
 from oddfleet.rows.tree import leaves
 from oddfleet.spec.disk import FIGURES
 from oddfleet.spec.errors import Error
 from oddfleet.spec.local_syncs import LOCAL_SYNCS
 from oddfleet.spec.parse import parse_sync
 from oddfleet.spec.results import Evaluation
-from oddfleet.trainer import Trainer
 from oddfleet.zoo.job.checkpoints import checkpoint_at, names_like
 from oddfleet.zoo.job.config import Config, Epochs
 from oddfleet.zoo.job.events import EpochEnded, Evaluated, Figures, Planned, Speed, Stepped, Watch, as_json

@@ -12,11 +12,11 @@ from typing import Any
 
 from oddfleet.spec.budget import read_memory
 from oddfleet.spec.errors import Error
+from oddfleet.spec.gossip_graph import make_gossip_graph
 from oddfleet.spec.local_syncs import Gossip
 from oddfleet.spec.parse import parse_sync
 from oddfleet.spec.plan_file import names_plan_file, read_plan
 from oddfleet.spec.shares import check_shares
-from oddfleet.spec.topology import make_topology
 from oddfleet.zoo.job.config import Config, budgets_in
 from oddfleet.zoo.job.config_file import checked, read_settings
 from oddfleet.zoo.job.folder import CONFIG, check_unused
@@ -128,7 +128,7 @@ def _check_fit(config: Config, ranks: int) -> None:
     read_memory(config.memory, ranks)
     for options in map(parse_sync, config.sync):
         if isinstance(options, Gossip):
-            make_topology(options.topology, ranks)
+            make_gossip_graph(options.topology, ranks)
 
 
 def check_same_run(stored: Config, config: Config, *, same_paths: bool) -> None:

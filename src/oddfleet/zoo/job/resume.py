@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from oddfleet.comm.group import Group
+from oddfleet.engine.trainer import Trainer
 from oddfleet.spec.disk import checkpoint_in
 from oddfleet.spec.errors import Error, PeerError
-from oddfleet.trainer import Trainer
 from oddfleet.zoo.job import folder as files
 from oddfleet.zoo.job.checkpoints import checkpoint_at, names_like, saved_steps, step_of
 from oddfleet.zoo.job.identity import has_checksum, is_same_data, run_held_by

@@ -13,8 +13,8 @@ import torch
 from oddfleet.accelerator import peak_bytes
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
+from oddfleet.engine.trainer import Trainer
 from oddfleet.rows.generators import private_generators
-from oddfleet.trainer import Trainer
 from oddfleet.zoo.job import folder as files
 from oddfleet.zoo.job.checkpoints import checkpoint_at
 from oddfleet.zoo.job.config import Config

@@ -9,7 +9,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self, TypeVar
 
-from oddfleet.comm.group import Group, Posted
+from oddfleet.comm.group import Group
+from oddfleet.comm.mesh import Posted
 
 T = TypeVar("T")
 

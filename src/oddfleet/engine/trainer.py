@@ -1,7 +1,6 @@
-"""The trainer. A step is: layout (forward, backward) → sync → clip → optimizer, whatever the layout and the sync."""
+"""`Trainer`: the public interface. Each method is one call that all ranks make, and hands its work to the engine."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,46 +12,32 @@ from torch.optim import Optimizer
 
 from oddfleet.checkpoint.checkpoints import Checkpoints
 from oddfleet.checkpoint.export import export_model
-from oddfleet.checkpoint.state import Progress, Traffic, TrainingState
-from oddfleet.checkpoint.weights import Weights
+from oddfleet.checkpoint.state import CheckpointState
 from oddfleet.comm.connect import connect
-from oddfleet.comm.raw import checksum
-from oddfleet.comm.timeline import Stopwatch
-from oddfleet.data.batches import Batches, Positions
+from oddfleet.data.batches import Batches
 from oddfleet.data.collate import collate_rows
 from oddfleet.data.loading import Source
-from oddfleet.inference import Inference, WeightsName
-from oddfleet.layouts.protocol import Layout
-from oddfleet.pieces.piece import Piece
-from oddfleet.pieces.scale import GradientScale
+from oddfleet.engine.engine import Engine
+from oddfleet.engine.inference import Inference, WeightsName
+from oddfleet.engine.planning import Planner
+from oddfleet.engine.state import make_state
 from oddfleet.pieces.start import check_model
-from oddfleet.planner.arrangement import Arrangement
 from oddfleet.planner.identity import Identity
-from oddfleet.planner.pilot import Pilot, Rearranged
-from oddfleet.planner.planner import Planner
-from oddfleet.planner.setup import make_means
 from oddfleet.probe.memory import free_host_bytes
 from oddfleet.reducers.protocol import Reducer
-from oddfleet.report.meter import Meter
 from oddfleet.report.recorder import Recorder
 from oddfleet.report.trace import Tracer
-from oddfleet.rows.batch import Batch, read_batch
-from oddfleet.rows.fingerprint import fingerprint, require_same_batch
-from oddfleet.rows.generators import derive_seed
 from oddfleet.rows.loss import LossFunction
-from oddfleet.spec.disk import new_run
-from oddfleet.spec.errors import PeerError
+from oddfleet.spec.errors import Error, PeerError
 from oddfleet.spec.options import Options
 from oddfleet.spec.plan import Plan
 from oddfleet.spec.plan_file import fetch_plan
-from oddfleet.spec.results import Evaluation, StepResult
-from oddfleet.spec.settings import check_timeout, placed_by, read_settings
-from oddfleet.spec.shares import Split
+from oddfleet.spec.results import BackwardResult, Evaluation, StepResult
+from oddfleet.spec.settings import check_timeout, read_settings
 from oddfleet.spec.syncs import Exact
-from oddfleet.spec.tally import Tally, mean_loss, mean_metrics, total_count
-from oddfleet.sync.protocol import Sync
 
 Folder = str | os.PathLike[str]
+Optimizers = Optimizer | Sequence[Optimizer]
 
 
 class Trainer:
@@ -82,7 +67,7 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | Sequence[Optimizer],
+        optimizer: Optimizers,
         loss: LossFunction | None = None,
         *,
         layout: str | os.PathLike[str] | Options | Plan = "auto",
@@ -111,7 +96,7 @@ class Trainer:
                 if given:
                     identity.check(given)
                 settings = read_settings(group.size, layout, sync, shares, clip_norm, clip_value, microbatch_size, ema)
-                means = self._means = make_means(
+                state = self._state = make_state(
                     group,
                     undo,
                     settings,
@@ -124,32 +109,26 @@ class Trainer:
                     weights=weights,
                     init=init,
                 )
-                self._model, self._holdings, self._update = model, means.holdings, means.update
-                self._pilot = Pilot(means, identity, given if shares is None else None)
-                undo.callback(self._pilot.close)
-                self._scale = GradientScale(dynamic=precision == "fp16")
-                self._positions, self._traffic = Positions(group), Traffic()
-                self._recorder = Recorder(group, run_dir, means.instruments.fleet, str(settings.sync))
+                planner = Planner(state, identity, given if shares is None else None)
+                self._recorder = Recorder(group, run_dir, state.instruments.fleet, str(settings.sync))
                 undo.callback(self._recorder.close)
-                self._tracer, self._weights = Tracer(group), Weights(group, model, means.holdings)
-                seed = derive_seed(checksum(torch.get_rng_state()), list(means.holdings.parameters))
-                self._progress = Progress(*group.exchange("the end", [new_run(), seed])[0])
-                self._lead: Stopwatch | None = None
-                """Runs from one step's gradients to the next one's first pass."""
-                self._inference = Inference(means, self._pilot, self._weights, self._progress, self._traffic)
+                self._tracer = Tracer(group)
+                self._engine = Engine(state, planner, self._recorder, self._tracer)
+                self._inference = Inference(self._engine)
                 self._checkpoints = Checkpoints(group)
                 undo.callback(self._checkpoints.close)
+                group.exchange("the end")  # So that no rank goes on if another has refused.
             self._undo, self._may_talk = undo.pop_all(), True
 
     @property
     def plan(self) -> Plan:
         """The plan in force. Before the first batch, nothing in it is measured."""
-        return self._pilot.plan()
+        return self._engine.plan()
 
     @property
     def steps(self) -> int:
         """The number of updates so far. Skipped steps don't count, except under gossip and DiLoCo."""
-        return self._progress.steps
+        return self._state.progress.steps
 
     @property
     def is_main(self) -> bool:
@@ -160,26 +139,32 @@ class Trainer:
         """This rank's device, for a teacher or class weights that the loss closes over."""
         return self._group.device
 
-    def step(self, batch: Any) -> StepResult:
-        """One update from a global batch, which is the same on every rank, or from one of `batches`."""
-        group, progress = self._group, self._progress
-        with group.call(f"step {progress.steps + 1}"), self._tracer.step(progress.steps + 1), torch.enable_grad():
-            rows = read_batch(batch)
-            self._positions.check(rows)
-            self._recorder.begin(progress.run, progress.steps)
-            result = None
-            while result is None:
-                if self._planner.profile is None:
-                    with self._inference.private("rehearsal"):
-                        self._pilot.prepare(rows, functools.partial(self._rehearse, rows))
-                split = self._inference.split_of(rows, training=True)
-                with contextlib.suppress(Rearranged):
-                    result = self._step(rows, split, self._holdings.trained())
-            self._positions.passed(rows)
-            self._weights.note_trained(self._holdings.trained_names())
-            self._traffic.add(result.bytes_sent, result.diagnostics["messages_sent"])
-            self._recorder.step(progress.steps, result, split, self._pilot.plan)
-        return result
+    def step(self, batch: Any, *, loss: LossFunction | None = None, optimizer: Optimizers | None = None) -> StepResult:
+        """One update from a global batch, which is the same on every rank, or from one of `batches`.
+
+        It is `backward(batch, loss=loss, last=True)` and then `update(optimizer)`.
+        """
+        with self._group.call(self._name_of_call("step", optimizer)):
+            self._engine.backward(batch, loss, last=True, keep=False)
+            return self._engine.update(optimizer)
+
+    def backward(self, batch: Any, *, loss: LossFunction | None = None, last: bool = False) -> BackwardResult:
+        """The first half of a step: add a global batch's gradients to those since the last update.
+
+        Calls with the same loss function accumulate as one batch, and different losses add up. `last` says that
+        `update` comes next, so that the sync can overlap this call.
+        """
+        pending = self._engine.pending
+        with self._group.call(f"backward {len(pending.calls) + 1 if pending else 1} of step {self.steps + 1}"):
+            self._engine.backward(batch, loss, last=last, keep=True)
+            return self._engine.latest_result()
+
+    def update(self, optimizer: Optimizers | None = None) -> StepResult:
+        """The second half: sync, clip, and step all optimizers or only these. The gradients stay readable."""
+        with self._group.call(self._name_of_call("update", optimizer)):
+            if len(self._state.update.optimizers) > 1:  # The call's name shows a rank that has chosen others.
+                self._engine.parallelism.sync.peers.exchange("the choice of optimizers")
+            return self._engine.update(optimizer)
 
     def batches(
         self,
@@ -199,12 +184,12 @@ class Trainer:
         """
         with self._group.call("batches"):
             source = Source(dataset, batch_size, shuffle, drop_last, seed, collate or collate_rows)
-            return Batches(self._group, source, epochs, workers, self._positions, self._inference.portion)
+            return Batches(self._group, source, epochs, workers, self._state.positions, self._inference.portion)
 
     def evaluate(self, batches: Iterable[Any], *, weights: WeightsName = None) -> Evaluation:
         """The loss and metrics over every row exactly once, in eval mode."""
         with self._group.call("evaluate"):
-            self._recorder.begin(self._progress.run, self.steps)
+            self._recorder.begin(self._state.progress.run, self.steps)
             result = self._inference.evaluate(batches, weights)
             self._recorder.evaluation(self.steps, result, weights)
         return result
@@ -221,15 +206,17 @@ class Trainer:
         """
         with self._group.call("state_dict"), self._inference.using(weights):
             if weights == "local":
-                return self._weights.own_state_dict()
-            return self._weights.state_dict()
+                return self._state.weights.own_state_dict()
+            return self._state.weights.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Set the model's weights and buffers from the main rank's `state`."""
         with self._group.call("load_state_dict"):
-            self._holdings.park()
-            self._weights.load_state_dict(state)
-            self._sync.load_state_dict({})
+            self._engine.discard_step()
+            self._engine.require_whole()
+            self._state.holdings.park()
+            self._state.weights.load_state_dict(state)
+            self._engine.parallelism.sync.load_state_dict({})
 
     def save(self, folder: Folder, extra: Any = None, *, background: bool = False, overwrite: bool = False) -> None:
         """Write a checkpoint, on two machines if they share no disk. The main rank's `extra` holds tensors and JSON.
@@ -238,8 +225,12 @@ class Trainer:
         With `overwrite`, it may replace another run's checkpoint.
         """
         with self._group.call("save"):
+            if self._engine.pending:
+                raise Error("save was called between backward and update, where a run can't resume. Save after update.")
             self._inference.settle()
-            self._checkpoints.save(self._state, Path(folder), extra, background=background, overwrite=overwrite)
+            self._checkpoints.save(
+                self._checkpoint_state(), Path(folder), extra, background=background, overwrite=overwrite
+            )
 
     def load(self, folder: Folder, *, only: Literal["weights"] | None = None) -> Any:
         """Resume from a checkpoint that any rank can read, whatever fleet wrote it. Returns its `extra`.
@@ -247,15 +238,19 @@ class Trainer:
         With `only="weights"` it takes just the model, and this trainer stays a run of its own.
         """
         with self._group.call("load"):
-            extra = self._checkpoints.load(self._state, Path(folder), only)
+            self._engine.discard_step()
+            if only is not None:
+                self._engine.require_whole()
+            extra = self._checkpoints.load(self._checkpoint_state(), Path(folder), only)
             if only is None:
+                self._engine.is_torn = False
                 self._recorder.rewind()
             return extra
 
     def checkpoints(self, folder: Folder, pattern: str = "*") -> list[Path]:
         """The whole checkpoints inside `folder` on any machine, oldest first, of the run that saved last."""
         with self._group.call("checkpoints"):
-            self._inference.settle()
+            self._inference.settle(reads_model=False)
             return self._checkpoints.find(Path(folder), pattern)
 
     def prune(self, folder: Folder, keep: int, *, pattern: str = "*", spare: Iterable[Folder] = ()) -> None:
@@ -264,8 +259,8 @@ class Trainer:
         It removes only those whose names differ from the latest one's in their numbers alone.
         """
         with self._group.call("prune"):
-            self._inference.settle()
-            self._checkpoints.prune(self._progress.run, Path(folder), keep, pattern, spare)
+            self._inference.settle(reads_model=False)
+            self._checkpoints.prune(self._state.progress.run, Path(folder), keep, pattern, spare)
 
     def export(
         self, folder: Folder, *, weights: WeightsName = None, overwrite: bool = False, assets: Folder | None = None
@@ -277,7 +272,12 @@ class Trainer:
         beside = None if assets is None else Path(assets)
         with self._group.call("export"), self._inference.using(weights):
             export_model(
-                self._group, self._weights, self._progress.run, Path(folder), overwrite=overwrite, assets=beside
+                self._group,
+                self._state.weights,
+                self._state.progress.run,
+                Path(folder),
+                overwrite=overwrite,
+                assets=beside,
             )
 
     def log(self, figures: Mapping[str, Any]) -> None:
@@ -298,12 +298,13 @@ class Trainer:
         A split model is first made whole again, on the CPU, unless it was built on the meta device or doesn't fit.
         """
         with self._undo:
+            self._engine.discard_step()
             self._tracer.close()
             may_talk, self._may_talk = self._may_talk, False
-            if self._holdings.is_split and may_talk:
+            if self._state.holdings.is_split and may_talk:
                 with contextlib.suppress(PeerError), self._group.call("close"):
-                    self._arrangement.sidelines.catch_up(self._model, None, self._layout)
-                    self._holdings.hand_back(free_host_bytes(self._group))
+                    self._engine.parallelism.catch_up_spares()
+                    self._state.holdings.hand_back(free_host_bytes(self._group))
 
     def __enter__(self) -> Self:
         return self
@@ -314,118 +315,38 @@ class Trainer:
             self._group.fail(error)
         self.close()
 
-    @property
-    def _arrangement(self) -> Arrangement:
-        return self._pilot.arrangement
+    def _name_of_call(self, kind: str, optimizer: Optimizers | None) -> str:
+        """Every message carries it, so ranks that are at other steps, or step other optimizers, find out."""
+        name = f"{kind} {self.steps + 1}"
+        listed = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        places = [str(place) for place, own in enumerate(self._state.update.optimizers) if own in listed]
+        return f"{name} of optimizer {' and '.join(places)}" if places else name
 
-    @property
-    def _layout(self) -> Layout:
-        return self._arrangement.layout
+    def _checkpoint_state(self) -> CheckpointState:
+        state, engine = self._state, self._engine
+        parallelism = engine.parallelism
 
-    @property
-    def _sync(self) -> Sync:
-        return self._arrangement.sync
+        def follow(topology_name: str) -> CheckpointState:
+            engine.reconfigure(engine.planner.follow(topology_name))
+            return self._checkpoint_state()
 
-    @property
-    def _planner(self) -> Planner:
-        return self._arrangement.planner
-
-    @property
-    def _state(self) -> TrainingState:
-        settings, arrangement = self._means.settings, self._arrangement
-
-        def follow(placement_name: str) -> TrainingState:
-            self._pilot.settle_on(placed_by(placement_name))
-            return self._state
-
-        return TrainingState(
-            self._weights,
-            self._update.optimizers,
-            self._update.schedulers,
-            self._means.average,
-            self._progress,
-            {"positions": self._positions},
-            {"gradient_scale": self._scale, "traffic": self._traffic},
-            settings.sync.method(),
-            arrangement.sync,
-            settings.placement_name(arrangement.options),
-            arrangement.layout,
-            arrangement.repeats_plan,
-            follow if self._pilot.is_open and not isinstance(settings.sync, Exact) else None,
+        return CheckpointState(
+            weights=state.weights,
+            optimizers=state.update.optimizers,
+            schedulers=state.update.schedulers,
+            average=state.average,
+            progress=state.progress,
+            shared={"positions": state.positions},
+            own={"gradient_scale": state.scale, "traffic": state.traffic},
+            sync_name=state.settings.sync.method(),
+            sync=parallelism.sync,
+            placement_name=parallelism.topology.name,
+            layout=parallelism.layout,
+            repeats_plan=parallelism.topology.shares is not None or parallelism.is_lossy,
+            follow=follow if engine.planner.is_open and not isinstance(state.settings.sync, Exact) else None,
         )
 
     def _continue_run(self, run: str) -> None:
         """For `oddfleet train`, whose folder says which run this is, whether or not that has a checkpoint yet."""
-        self._progress.run = run
+        self._state.progress.run = run
         self._checkpoints.consider_only(run)
-
-    def _rehearse(self, rows: Batch) -> None:
-        profile, link = self._planner.measure(rows, self._inference.split_of(rows, training=True))
-        self._sync.prepare(profile, link)
-        self._scale.expect(profile.terms_per_row)
-
-    def _step(self, rows: Batch, split: Split, trained: Sequence[Piece]) -> StepResult:
-        arrangement, layout, sync, progress = self._arrangement, self._layout, self._sync, self._progress
-        meter, factor = Meter(self._group), self._scale.factor(rows.rows)
-        try:
-            attempt = functools.partial(self._gradients, rows, split, trained, factor, meter)
-            own, tallies = self._pilot.retrying(attempt)
-            carry = layout.carry(tallies)
-            weight = sync.gradient_weight(sum(tally.rows for tally in tallies) / rows.rows)
-            with meter.phase("optimizer"), self._group.span("optimizer"):
-                applied = self._update.apply(trained, factor * total_count(tallies), mean_loss(tallies), weight)
-            detailed = arrangement.inspection.is_due(progress.batches + 1)
-            figures = arrangement.inspection.figures(trained, applied.grad_norms) if detailed else {}
-            if applied.updated:
-                layout.commit(tallies)
-        finally:
-            layout.roll_back()
-
-        state = self._weights.pieces()
-        with meter.phase("sync"):
-            known = sync.conclude(tallies, applied.updated, state)
-        if arrangement.sidelines.exist:
-            tallies, applied, carry = arrangement.tell_idle_ranks(own, applied, carry, progress.steps + 1)
-            known = [tallies]
-        for fleet_tallies in known:
-            self._pilot.observe(meter.seconds(), fleet_tallies)
-            self._recorder.observe(fleet_tallies)
-        progress.batches += 1
-        diagnostics = self._scale.diagnostics() | sync.diagnostics(detailed) | layout.diagnostics() | figures
-        if total_count(tallies):
-            self._scale.record(finite=applied.updated)
-        if applied.updated or sync.local:  # Replicas that step apart must still count alike.
-            progress.steps += 1
-            self._update.step_schedulers()
-            if self._means.average:
-                self._means.average.update(state)
-        return StepResult(
-            loss=mean_loss(tallies),
-            grad_norm=applied.grad_norm,
-            skipped=not applied.updated,
-            seconds=meter.seconds(),
-            bytes_sent=meter.bytes_sent(),
-            metrics=mean_metrics(tallies),
-            diagnostics=meter.diagnostics() | diagnostics,
-            carry=carry,
-        )
-
-    def _gradients(
-        self, rows: Batch, split: Split, trained: Sequence[Piece], factor: float, meter: Meter
-    ) -> tuple[Tally, list[Tally]]:
-        """Returns this rank's tally, and those of its peers."""
-        group, sync, progress = self._group, self._sync, self._progress
-        marks = fingerprint(group, rows)
-        sync.begin(trained, factor, progress.seed)
-        lead, start = self._lead, group.working_seconds()
-        if lead:
-            lead.stop()
-        with self._inference.private("step", progress.batches):
-            tally = self._layout.backward(rows, split, trained, factor, sync)
-        tally.fingerprint, tally.lead_seconds = marks, lead.read() if lead else None
-        tally.totals, self._lead = self._recorder.totals, group.stopwatch().start()
-        meter.add(forward=tally.forward_seconds, backward=group.working_seconds() - start - tally.forward_seconds)
-        with meter.phase("sync"):
-            tallies = sync.finish(tally)
-        require_same_batch(sync.peers, [tally.fingerprint for tally in tallies], f"at step {progress.steps + 1}")
-        return tally, tallies

@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from oddfleet.planner.arrangement import Arrangement, Means
+from oddfleet.engine.parallelism import Parallelism
+from oddfleet.engine.state import TrainingState
 from oddfleet.planner.choice import Wishes, best_of
 from oddfleet.planner.explain import NothingFits
 from oddfleet.planner.identity import mark_of
@@ -29,22 +30,22 @@ _STILL_ALIKE = 1.5  # A cached plan holds while the quick timings of the rehears
 _KIND = "plan"
 
 
-class Chooser:
+class LayoutSearch:
     """All ranks call each method. The main rank decides."""
 
-    def __init__(self, means: Means) -> None:
+    def __init__(self, state: TrainingState) -> None:
         self.plan: Plan | None = None
         """With the predictions and the runners-up, once layouts have been weighed."""
         self.row_seconds: Sequence[float] | None = None
-        self._means, self._group = means, means.group
-        self._cache = Cache(means.group)
+        self._state, self._group = state, state.group
+        self._cache = Cache(state.group)
         self._key: Any = None
 
-    def choose(self, present: Arrangement, batch: Batch) -> LayoutOptions:
+    def choose(self, present: Parallelism, batch: Batch) -> LayoutOptions:
         """Under `data`, `present` has rehearsed this batch."""
-        group, is_whole = self._group, isinstance(present.options, Data)
+        group, is_whole = self._group, isinstance(present.topology.layout, Data)
         require_same_batch(group, group.exchange("the first batch", fingerprint(group, batch)), "at the first step")
-        witness = [present.sidelines.tell("the link", present.planner.transfer_seconds), *present.planner.paces]
+        witness = [present.membership.broadcast("the link", present.transfer_seconds), *present.paces]
         self._key = self._key_of(present, batch) if is_whole else None
         entry = self._key and self._cache.get(_KIND, self._key)
         if not all(group.exchange("the cached plan", self._still_holds(entry, witness, self._rooms(), batch))):
@@ -53,7 +54,7 @@ class Chooser:
                 self._cache.put(_KIND, self._key, entry | {"witness": witness})
         free_caches(group.device)
         if not entry:
-            return present.options
+            return present.topology.layout
         self.plan, self.row_seconds = plan_from_json(entry["plan"], ""), entry["row_seconds"]
         return parse_layout(entry["options"])
 
@@ -62,56 +63,56 @@ class Chooser:
         if self._key:
             self._cache.put(_KIND, self._key, None)
 
-    def _weigh(self, present: Arrangement, batch: Batch) -> dict[str, Any] | None:
+    def _weigh(self, present: Parallelism, batch: Batch) -> dict[str, Any] | None:
         """None where `data` should go on, though nothing seems to fit: the estimates may be too careful."""
-        means, group = self._means, self._group
-        fleet, sizes = means.instruments.fleet(), means.holdings.sizes()
-        survey = survey_model(means.objective, batch, sizes)
+        state, group = self._state, self._group
+        fleet, sizes = state.instruments.fleet(), state.holdings.sizes()
+        survey = survey_model(state.objective, batch, sizes)
         survey.subject.refusal = next(filter(None, group.exchange("the survey", survey.subject.refusal)), "")
-        paces = self._paces(present, batch, fleet, survey) if isinstance(present.options, Data) else None
-        if survey.is_guess and present.planner.row_bytes:
-            survey.demands = dataclasses.replace(survey.demands, row_bytes={"keep": present.planner.row_bytes})
+        paces = self._paces(present, batch, fleet, survey) if isinstance(present.topology.layout, Data) else None
+        if survey.is_guess and present.row_bytes:
+            survey.demands = dataclasses.replace(survey.demands, row_bytes={"keep": present.row_bytes})
         rooms, entry = self._rooms(), None  # Only now have the process's libraries taken what they keep.
         if group.rank == 0:
-            settings = means.settings
+            settings = state.settings
             wishes = Wishes(settings.layout, settings.sync, settings.microbatch_size, rooms, sizes.cut == "none")
             try:
                 options, plan = best_of(fleet, survey, wishes, paces)
                 row_seconds = [p.row_seconds + p.pass_seconds * group.size / batch.rows for p in paces or ()]
                 entry = {"options": str(options), "plan": plan_to_json(plan), "row_seconds": row_seconds}
             except NothingFits:
-                if not isinstance(present.options, Data):
+                if not isinstance(present.topology.layout, Data):
                     raise
         chosen: dict[str, Any] | None = group.exchange("the choice of a layout", entry)[0]
         return chosen
 
-    def _paces(self, present: Arrangement, batch: Batch, fleet: Fleet, survey: Survey) -> list[Pace]:
+    def _paces(self, present: Parallelism, batch: Batch, fleet: Fleet, survey: Survey) -> list[Pace]:
         """Measured where a rank can run the model. The others' follow from their devices' figures."""
-        means, group, context = self._means, self._group, present.context
+        state, group, context = self._state, self._group, present.context
         counted = counted_pace(survey.demands, fleet.devices[group.rank])
         pass_rows = 0 if survey.is_guess else counted.pass_seconds / counted.row_seconds
-        guess = Guess(present.planner.paces[group.rank], context.limit.rows(batch), pass_rows)
-        mine = time_rank(group, context.objective, batch, means.holdings, means.update.optimizers[0], guess)
+        guess = Guess(present.paces[group.rank], context.limit.rows(batch), pass_rows)
+        mine = time_rank(group, context.objective, batch, state.holdings, state.update.optimizers[0], guess)
         timings = [fields and Timing(*fields) for fields in group.exchange("the paces", mine)]
         return timed_paces(survey.demands, fleet.devices, timings)
 
     def _rooms(self) -> list[Room]:
         """With what each process needs for itself inside the budget, unless a given one is too small for that."""
-        instruments, rooms = self._means.instruments, []
+        instruments, rooms = self._state.instruments, []
         for room, own_bytes in zip(instruments.rooms(), instruments.process_bytes(), strict=True):
             covers = room.is_given and room.budget_bytes > 1.2 * own_bytes
             rooms.append(Room(room.budget_bytes + own_bytes * (not covers), own_bytes))
         return rooms
 
-    def _key_of(self, present: Arrangement, batch: Batch) -> Any:
-        means, profile = self._means, present.planner.profile
+    def _key_of(self, present: Parallelism, batch: Batch) -> Any:
+        state, profile = self._state, present.profile
         return [
-            mark_of(means.objective.model).digest,
-            [batch.rows, batch.row_sizes, str(means.objective.autocast_dtype)],
-            [means.settings.common(), means.settings.microbatch_size],
-            [type(optimizer).__qualname__ for optimizer in means.update.optimizers],
-            sorted(means.holdings.trained_names()),
-            profile and [profile.couples_rows, profile.shares_statistics, round(present.planner.row_bytes)],
+            mark_of(state.model).digest,
+            [batch.rows, batch.row_sizes, str(state.objective.autocast_dtype)],
+            [state.settings.common(), state.settings.microbatch_size],
+            [type(optimizer).__qualname__ for optimizer in state.update.optimizers],
+            sorted(state.holdings.trained_names()),
+            profile and [profile.couples_rows, profile.shares_statistics, round(present.row_bytes)],
         ]
 
     def _still_holds(self, entry: Any, witness: Sequence[float | None], rooms: Sequence[Room], batch: Batch) -> bool:
@@ -126,7 +127,7 @@ class Chooser:
             if any(needed > room.budget_bytes for needed, room in zip(plan.predicted_bytes, rooms, strict=True)):
                 return False
             if plan.layout != Data.name:
-                survey_model(self._means.objective, batch, self._means.holdings.sizes()).estimator(plan.layout)
+                survey_model(self._state.objective, batch, self._state.holdings.sizes()).estimator(plan.layout)
         except (Error, KeyError, TypeError, ValueError):
             return False
         return True

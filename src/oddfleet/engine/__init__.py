@@ -1,0 +1,1 @@
+"""The `Trainer`, and the engine behind it: a step, its retries, and what is recorded of it."""

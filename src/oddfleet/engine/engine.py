@@ -1,0 +1,331 @@
+"""The training step, from top to bottom.
+
+    backward   the layout turns a batch into gradients, and the sync sums them over the replicas
+    ─────────  the commit point: all ranks have agreed that the step happens
+    update     clip, step the optimizers, and follow the ranks' speeds
+
+Before the commit point nothing lasting has changed. If any rank raises `Replan` there, all roll back, adapt to the
+cause, and run the step's batches again. After it nothing is ever retried.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from oddfleet.comm.group import Group
+from oddfleet.comm.timeline import Stopwatch
+from oddfleet.engine.parallelism import Parallelism
+from oddfleet.engine.pending import BackwardCall, CallResult, PendingStep
+from oddfleet.engine.planning import Planner
+from oddfleet.engine.state import TrainingState
+from oddfleet.layouts.driver import Backprop, Driver
+from oddfleet.pieces.buffers import BufferChanges
+from oddfleet.pieces.piece import Piece
+from oddfleet.report.meter import Meter
+from oddfleet.report.recorder import Recorder
+from oddfleet.report.trace import Tracer
+from oddfleet.rows.batch import Batch, read_batch
+from oddfleet.rows.fingerprint import fingerprint, require_same_batch
+from oddfleet.rows.join import join_parts
+from oddfleet.rows.loss import LossFunction, check_loss
+from oddfleet.spec.causes import GraphRefused, Replan
+from oddfleet.spec.errors import Error, NoGraph
+from oddfleet.spec.options import Data
+from oddfleet.spec.plan import Plan
+from oddfleet.spec.results import BackwardResult, StepResult
+from oddfleet.spec.tally import Tally, accumulated, mean_loss, mean_metrics, total_count
+from oddfleet.spec.topology import Topology
+
+
+class Engine:
+    """All ranks call each method, inside a call of the group."""
+
+    def __init__(self, state: TrainingState, planner: Planner, recorder: Recorder, tracer: Tracer) -> None:
+        self.state = state
+        self.planner = planner
+        self.parallelism = Parallelism(state, planner.first_topology)
+        self.pending: PendingStep | None = None
+        """From a step's first `backward` to its update."""
+        self.is_torn = False
+        """Whether a failure has cut an update short, so that the model is neither the old one nor the new."""
+        self._recorder = recorder
+        self._tracer = tracer
+        self._checked_failures = state.group.failures
+        self._between_batches: Stopwatch | None = None
+
+    def backward(self, batch: Any, loss: LossFunction | None, *, last: bool, keep: bool) -> None:
+        """Add a batch's gradients to the step's. With `keep`, the user's code runs again before the update."""
+        with self._working_on_step() as step:
+            if step.tallies is not None:
+                raise Error("backward was called after one with last=True. Call update() first, or leave last out.")
+            check_loss(loss)
+            call = BackwardCall(read_batch(batch), self.state.loss.default if loss is None else loss)
+            self.state.positions.check(call.batch)
+            step.calls.append(call.kept(self.state.model) if keep else call)
+            self._run_until_agreed(step, finish_sync=last)
+
+    def update(self, optimizer: Any) -> StepResult:
+        if self.pending is None:
+            raise Error("update was called with no gradients. Call backward(batch) first, or step(batch) for both.")
+        with self._working_on_step() as step:
+            chosen = self.state.update.select(optimizer)
+            if step.tallies is None:
+                self._run_until_agreed(step, finish_sync=True)
+            result = self._apply(step, chosen)
+            self._record(step, result)
+        return result
+
+    def reconfigure(self, topology: Topology) -> None:
+        """Go on with another topology. The weights, the optimizers' state and the average move there."""
+        if topology == self.parallelism.topology:
+            return
+        if self.state.progress.batches and self.parallelism.is_lossy:
+            raise Error(f"The state of the sync {self.state.settings.sync} can't move to other ranks or layouts.")
+        if self.pending:
+            self._roll_back(self.pending)
+        if not self.parallelism.change_shares(topology):
+            self.parallelism.catch_up_spares()
+            self.state.group.close_subgroups()
+            self.parallelism = Parallelism(self.state, topology)
+
+    # Before the commit point.
+
+    def _run_until_agreed(self, step: PendingStep, *, finish_sync: bool) -> None:
+        """Run the calls that have no result yet: the latest, or after a roll-back all of them."""
+        while True:
+            if self.parallelism.profile is None:
+                self._plan(step)
+            parallelism = self.parallelism
+            try:
+                while len(step.results) < len(step.calls):
+                    # With several losses, each one's gradients are scaled by its count before any may leave.
+                    is_last = finish_sync and len(step.results) == len(step.calls) - 1
+                    self._run_call(step, step.calls[len(step.results)], overlap=is_last and step.has_one_loss)
+                if finish_sync and step.tallies is None:
+                    self._begin_sync(step)
+                    self._finish_sync(step, step.combine_losses(self._trained(step)))
+                return
+            except Replan as replan:
+                causes = parallelism.retry_group.agree_on_causes(replan.cause)
+            except NoGraph as error:
+                if not self.planner.has_fallback(parallelism):
+                    raise
+                causes = parallelism.retry_group.agree_on_causes(GraphRefused(str(error).splitlines()[0]))
+            # Only out here, since an exception's frames hold on to the activations.
+            self._roll_back(step)
+            parallelism.recover(causes)
+            parallelism.retry_group.restart(causes)
+            self.reconfigure(self.planner.revise(parallelism, causes))
+
+    def _plan(self, step: PendingStep) -> None:
+        """On a topology's first batch: measure, and under `auto` choose the layout."""
+        call = step.calls[0]
+        with call.as_made(self.state.loss), self.state.private_generators("rehearsal"):
+            if self.planner.is_open:
+                if isinstance(self.parallelism.topology.layout, Data):
+                    self.parallelism.rehearse(call.batch)
+                self.reconfigure(self.planner.choose(self.parallelism, call.batch))
+            if self.parallelism.profile is None:
+                self.parallelism.rehearse(call.batch)
+        self.planner.begin(self.parallelism, call.batch.rows)
+        step.meter = Meter(self.state.group)  # A step's time leaves the measuring out.
+
+    def _run_call(self, step: PendingStep, call: BackwardCall, *, overlap: bool) -> None:
+        """One batch through the layout. With `overlap`, gradients leave as soon as they are complete."""
+        state, parallelism = self.state, self.parallelism
+        peers = parallelism.sync.peers
+        assert parallelism.profile is not None
+        buffers = BufferChanges(state.model, parallelism.profile.buffer_rules)
+        if not step.results:
+            state.holdings.drop_gradients()
+            step.buffers = buffers.before
+            step.factor = state.scale.factor(call.batch.rows)
+        step.switch_loss(call.loss, state.holdings.pieces)
+
+        with call.as_made(state.loss):
+            trained = state.holdings.trained()
+            step.trained |= state.holdings.trained_names()
+            if overlap:
+                self._begin_sync(step)
+            earlier_count = sum(result.own.count for result in step.results)
+            backprop = Backprop(step.factor, trained, buffers, parallelism.sync if overlap else None, earlier_count)
+            with state.private_generators("step", state.progress.batches, offset=len(step.results)):
+                driver, own = self._run_layout(step, call.batch, backprop)
+
+        if overlap:
+            calls = [*(result.own for result in step.results), own]
+            tallies = self._finish_sync(step, accumulated(calls, [1] * len(calls)))
+            tallies = [tally.of_last_call() for tally in tallies]
+        else:  # The peers are at the end of the same batch, and keep their gradients too.
+            tallies = [Tally(**fields) for fields in peers.exchange("the end of a batch", vars(own))]
+            self._require_same_batch(peers, tallies)
+        buffers.merge(peers, {name for tally in tallies for name in tally.changed_buffers})
+        has_carry = parallelism.profile.carries or any(tally.carries for tally in tallies)
+        carry = join_parts(parallelism.workers, "carry", driver.outputs) if has_carry else None
+        step.results.append(CallResult(driver.split, own, tallies, carry))
+
+    def _run_layout(self, step: PendingStep, batch: Batch, backprop: Backprop) -> tuple[Driver, Tally]:
+        """Forward and backward, with the timings from which the shares follow."""
+        group, parallelism = self.state.group, self.parallelism
+        marks = fingerprint(group, batch)
+        between = self._between_batches
+        if between:
+            between.stop()
+        start = group.working_seconds()
+        driver = parallelism.driver("training", batch, backprop=backprop)
+        own = parallelism.layout.run(driver)
+        own.fingerprint = marks
+        own.lead_seconds = between.read() if between else None
+        own.totals = self._recorder.totals
+        self._between_batches = group.stopwatch().start()
+        step.meter.add(forward=own.forward_seconds, backward=group.working_seconds() - start - own.forward_seconds)
+        return driver, own
+
+    def _begin_sync(self, step: PendingStep) -> None:
+        self.parallelism.sync.begin(self._trained(step), step.factor, self.state.progress.seed)
+
+    def _finish_sync(self, step: PendingStep, own: Tally) -> list[Tally]:
+        """Leave the sum over the replicas in each gradient. No rank gets past this before all have computed."""
+        sync = self.parallelism.sync
+        with step.meter.phase("sync"):
+            for piece in self._trained(step):
+                if len(piece.ranks) > 1 and piece.tensor.grad is not None:  # Not taken during backward.
+                    sync.add(piece, True)
+            tallies = sync.finish(own)
+        self._require_same_batch(sync.peers, tallies)
+        step.own, step.tallies = own, tallies
+        return tallies
+
+    def _roll_back(self, step: PendingStep) -> None:
+        step.roll_back()
+        self.state.holdings.drop_gradients()
+
+    # After the commit point.
+
+    def _apply(self, step: PendingStep, chosen: list[int]) -> StepResult:
+        state, parallelism, meter = self.state, self.parallelism, step.meter
+        sync, membership = parallelism.sync, parallelism.membership
+        assert step.tallies is not None
+        tallies = step.tallies
+        trained = self._trained(step)
+        stepped = state.holdings.of_optimizers(trained, chosen)
+
+        # One division by the global count turns the summed gradients into those of the mean loss.
+        weight = sync.gradient_weight(sum(tally.rows for tally in tallies) / step.rows)
+        with meter.phase("optimizer"):
+            clipped = state.update.clip(stepped, step.factor * total_count(tallies), mean_loss(tallies), weight)
+        carry = step.results[-1].carry
+        if membership.has_spares:
+            tallies, clipped, carry = membership.share_step(step, clipped, parallelism.view())
+            self._require_same_batch(state.group, tallies)
+        if not clipped.is_finite:
+            step.restore_buffers()
+        diagnostics = state.scale.diagnostics()
+        is_inspected = parallelism.inspection.is_due(state.progress.batches + 1)
+
+        # What follows can't be undone. If it raises, the flag stays, and only a checkpoint mends the model.
+        self.pending, self.is_torn = None, True
+        with meter.phase("optimizer"), state.group.span("optimizer"):
+            if clipped.is_finite:
+                state.update.step_optimizers(chosen)
+        if is_inspected:
+            diagnostics |= parallelism.inspection.figures(stepped, clipped.grad_norms)
+        counts = clipped.is_finite or sync.local  # Replicas that step apart must still count alike.
+        state.count_step(step, chosen if counts else None)
+        if total_count(tallies):
+            state.scale.record(finite=clipped.is_finite)
+        if clipped.is_finite:
+            diagnostics |= parallelism.layout.rebalance([tally.of_last_call() for tally in step.tallies])
+        self.is_torn = False
+
+        # Gossip and DiLoCo exchange weights here. They notice by themselves if a failure cuts that short.
+        pieces = state.weights.pieces()
+        unstepped = {piece.label for piece in set(trained) - set(stepped)}
+        with meter.phase("sync"):
+            known_steps = sync.conclude(step.tallies, clipped.is_finite, pieces, unstepped)
+        for fleet_tallies in [tallies] if membership.has_spares else known_steps:
+            parallelism.observe(fleet_tallies)
+            self.planner.observe(parallelism, meter.spent().seconds, fleet_tallies)
+            self._recorder.observe(fleet_tallies)
+        diagnostics |= sync.diagnostics(is_inspected)
+        if counts and state.average:
+            self.is_torn = True
+            state.average.update(pieces)
+            self.is_torn = False
+
+        spent = meter.spent()
+        return StepResult(
+            loss=mean_loss(tallies),
+            grad_norm=clipped.grad_norm,
+            skipped=not clipped.is_finite,
+            seconds=spent.seconds,
+            bytes_sent=spent.bytes_sent,
+            metrics=mean_metrics(tallies),
+            diagnostics=meter.diagnostics() | diagnostics,
+            carry=carry,
+        )
+
+    def _record(self, step: PendingStep, result: StepResult) -> None:
+        self.state.traffic.add(result.bytes_sent, result.diagnostics["messages_sent"])
+        self._recorder.step(self.state.progress.steps, result, step.split, self.plan)
+        self._tracer.end_step()
+
+    # Around a step.
+
+    def plan(self) -> Plan:
+        return self.planner.annotated(self.parallelism)
+
+    def latest_result(self) -> BackwardResult:
+        """Of the batch that `backward` has just run. Spares hear of it."""
+        with self._working_on_step() as step:
+            tallies, carry = self.parallelism.membership.share_call(step.results[-1])
+        return BackwardResult(loss=mean_loss(tallies), metrics=mean_metrics(tallies), carry=carry)
+
+    def discard_step(self) -> None:
+        """Forget the batches since the last update, as if they had never run."""
+        step, self.pending = self.pending, None
+        self._tracer.abandon_step()
+        if step:
+            self._roll_back(step)
+
+    def require_whole(self) -> None:
+        """Refuse to train, read or save a model of which a failure has updated only a part."""
+        group = self.state.group
+        if group.failures != self._checked_failures or self.is_torn:
+            # Every rank has been through the same failures by now. Under a local sync each is at a step of its own.
+            progress = None if self.parallelism.sync.local else self.state.progress.batches
+            reports = group.exchange("the state after a failure", [self.is_torn, progress])
+            if any(is_torn or theirs != progress for is_torn, theirs in reports):
+                raise Error(
+                    "A failure cut the last update short, so only a part of the model has it. Go back to a whole one "
+                    "with trainer.load(checkpoint) on every rank."
+                )
+            self._checked_failures = group.failures
+
+    @contextlib.contextmanager
+    def _working_on_step(self) -> Iterator[PendingStep]:
+        """Gives the pending step, or a new one. Any error discards it."""
+        try:
+            if self.pending is None:
+                self.require_whole()
+                progress = self.state.progress
+                self._tracer.begin_step(progress.steps + 1)
+                self._recorder.begin(progress.run, progress.steps)
+                self.pending = PendingStep(Meter(self.state.group))
+            step = self.pending
+            step.meter.resume()
+            with torch.enable_grad():
+                yield step
+            step.meter.pause()
+        except BaseException:
+            self.discard_step()
+            raise
+
+    def _trained(self, step: PendingStep) -> list[Piece]:
+        return [piece for piece in self.state.holdings.pieces if piece.name in step.trained]
+
+    def _require_same_batch(self, group: Group, tallies: Sequence[Tally]) -> None:
+        marks = [tally.fingerprint for tally in tallies]
+        require_same_batch(group, marks, f"at step {self.state.progress.steps + 1}")

@@ -1,0 +1,231 @@
+"""`Parallelism`: a topology brought to life, with this rank's groups, layout, sync and load balancer."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from oddfleet.comm.buckets import SMALLEST_BYTES
+from oddfleet.comm.group import Group
+from oddfleet.engine.membership import Membership, NoLayout
+from oddfleet.engine.state import TrainingState
+from oddfleet.layouts.choose import layout_class
+from oddfleet.layouts.context import Context
+from oddfleet.layouts.driver import Backprop, Driver
+from oddfleet.layouts.protocol import LayoutView
+from oddfleet.planner.balancer import LoadBalancer
+from oddfleet.probe.links import probe_all_reduce
+from oddfleet.report.inspection import Inspection
+from oddfleet.rows.batch import Batch
+from oddfleet.rows.memory import RowLimit, free_caches
+from oddfleet.spec.causes import Cause, Phase
+from oddfleet.spec.devices import round_alike
+from oddfleet.spec.errors import Error
+from oddfleet.spec.local_syncs import LOCAL_SYNCS
+from oddfleet.spec.options import Auto
+from oddfleet.spec.plan import Plan
+from oddfleet.spec.profile import Profile, agreed_profile
+from oddfleet.spec.shares import Split
+from oddfleet.spec.syncs import Exact, SyncOptions
+from oddfleet.spec.tally import Tally
+from oddfleet.spec.topology import Topology
+from oddfleet.sync.choose import make_sync
+
+# So many steps between two copies of the trained weights add a hundredth or two to the traffic.
+_REALIGN_STEPS = 100
+_REALIGN_LOSSY_STEPS = 5000
+_FORWARD_PART = 1 / 3  # Of a step's computing. Gradients can travel during the rest.
+
+
+class Parallelism:
+    """All ranks make it at once, and call each method. Making it moves the model's pieces where they belong."""
+
+    def __init__(self, state: TrainingState, topology: Topology) -> None:
+        _check(state, topology)
+        group, options = state.group, topology.layout
+        self.topology = topology
+        self.membership = Membership(group, topology)
+        self._state = state
+        is_spare = self.membership.is_spare
+
+        self.workers = group.alone() if is_spare else group.among(topology.workers)
+        first = self.workers.rank - self.workers.rank % topology.replica_size
+        self.replica = self.workers if is_spare else self.workers.among(range(first, first + topology.replica_size))
+        state.holdings.regroup([replica.ranks for replica in topology.replicas], self.replica)
+
+        self._kind = NoLayout if isinstance(options, Auto) else layout_class(options.name)
+        sync = self._sync_options()
+        self.is_lossy = not isinstance(sync, Exact)
+        if is_spare:
+            sync = Exact()
+        # Unlike devices round an update differently, and under these syncs nothing else pulls replicas together.
+        self._drifts = not round_alike(self.workers.members) and not isinstance(sync, tuple(LOCAL_SYNCS))
+        self._steps_since_failure = 0
+        self._failures = self.workers.failures
+        first_in_fleet = group.rank if is_spare else topology.workers[first]
+        state.update.regroup(self.replica, first_in_fleet, self.workers if self._drifts else None)
+
+        objective = dataclasses.replace(state.objective, contexts=[])
+        limit = RowLimit(state.settings.microbatch_size)
+        self.context = Context(
+            group=self.workers,
+            replica=self.replica,
+            objective=objective,
+            limit=limit,
+            holdings=state.holdings,
+            probe=state.instruments.among(self.workers, objective, limit),
+            shares=topology.shares,
+            budgets=tuple(state.budgets[rank] for rank in topology.workers),
+            may_move=not self.is_lossy or self.replica is self.workers,
+        )
+        self.layout = (NoLayout if is_spare else self._kind)(options, self.context)
+        self.sync = make_sync(sync, self.workers, self.replica, self.layout)
+        inspected = sync if is_spare else state.settings.sync
+        self.inspection = Inspection(self.workers, self.replica, inspected, state.holdings, state.update)
+        self.balancer = self._make_balancer()
+
+        self.peers = group if topology.has_spares else self.sync.peers
+        """The ranks that take a step together."""
+        self.retry_group = self.workers if len(topology.workers) == 1 else self.peers
+        """A retry opens all lanes afresh, so spares take part, unless one rank works alone."""
+        self.profile: Profile | None = None
+        self.paces: list[float | None] = []
+        """The seconds of a row on each rank, as rehearsed. So are the bytes of its activations."""
+        self.row_bytes = 0.0
+        self.transfer_seconds = 0.0
+        """Of summing the gradients."""
+        self._decisions: tuple[str | None, dict[str, Any]] = None, {}
+
+    @property
+    def rows_by_replica(self) -> bool:
+        return self._kind.rows_by_replica
+
+    def driver(
+        self, phase: Phase, batch: Batch, *, among: Group | None = None, backprop: Backprop | None = None
+    ) -> Driver:
+        """For a batch that the whole fleet shares, or with `among` only this rank's peers."""
+        split = self.split(batch.rows, training=phase == "training", among=among)
+        loaded = batch.loaded[0].split if batch.loaded else ()
+        if len(loaded) == len(split) > 1:  # It was split when it was loaded, some steps ago.
+            if among and loaded != split:
+                raise Error(
+                    "With weights='local' each rank needs all rows. Pass what batches() returns, or whole batches."
+                )
+            split = loaded
+        peers = self.sync.peers if backprop or among else self.workers
+        taker = self.balancer.taker
+        return Driver(phase, self.context, batch, split, taker, peers, profile=self.profile, backprop=backprop)
+
+    def split(self, rows: int, *, training: bool, among: Group | None = None) -> Split:
+        if among is None:
+            return self.balancer.balance.split(rows, training)
+        return self.balancer.split_within(rows, among.rank, among.size)
+
+    def rehearse(self, batch: Batch) -> None:
+        """Let the layout measure a batch, agree on what that showed, and set the first shares."""
+        state, group = self._state, self._state.group
+        group.exchange("the start of the rehearsal")
+        mine = self.layout.prepare(self.driver("training", batch))
+        own_bytes = sum(piece.tensor.nbytes for piece in state.holdings.trained() if len(piece.ranks) > 1)
+        reports = group.exchange("the end of the rehearsal", [dataclasses.asdict(mine), batch.rows, own_bytes])
+        rehearsals = [report[0] for report in reports]
+        self.paces = [rehearsal["seconds_per_row"] for rehearsal in rehearsals]
+        self.row_bytes = max(rehearsal["bytes_per_row"] or 0 for rehearsal in rehearsals)
+        self.balancer.start(self.paces, reports[0][1])
+        profile = agreed_profile([Profile(**rehearsal["profile"]) for rehearsal in rehearsals if rehearsal["profile"]])
+        if profile.split_losses and group.rank == 0:
+            warnings.warn(
+                "On a few rows of the first batch the loss is {:.6g}, but {:.6g} when they are split, so training "
+                "will differ from one process's. Likely causes: the loss is no mean over rows, so return "
+                "(mean, count) with the number of its terms; rows depend on each other, so use oddfleet.all_rows; "
+                "or the first dimension is time, so put rows first.".format(*profile.split_losses),
+                stacklevel=4,
+            )
+
+        link = None
+        gradient_bytes = max(report[2] for report in reports)
+        if self.sync.sends_gradients and self.workers.size > 1 and gradient_bytes > SMALLEST_BYTES:
+            link = probe_all_reduce(self.workers, gradient_bytes)
+            self.transfer_seconds = link.seconds(gradient_bytes)
+        # With three replicas or more, the cut into buckets sets the order of a sum. Fixed shares promise the same
+        # bits in every run, so there nothing measured may shape the buckets.
+        is_repeatable = self.topology.shares is not None and self.workers.size > 2
+        self.sync.prepare(profile, None if is_repeatable else link)
+        state.scale.expect(profile.terms_per_row)
+        self.profile = profile
+
+    def recover(self, causes: set[Cause]) -> None:
+        self.layout.recover(causes)
+        free_caches(self.workers.device)
+
+    def observe(self, tallies: Sequence[Tally]) -> None:
+        """After an update, with all ranks' tallies of some step."""
+        self.balancer.observe(tallies)
+        if self._failures != self.workers.failures:  # A failure may have ended a step on some ranks only.
+            self._failures = self.workers.failures
+            self._steps_since_failure = 0
+        self._steps_since_failure += 1
+        every = _REALIGN_LOSSY_STEPS if self.is_lossy else _REALIGN_STEPS
+        if self._drifts and self._steps_since_failure % every == 0:
+            self._state.holdings.realign(self.workers)
+
+    def change_shares(self, topology: Topology) -> bool:
+        """Take up a topology that differs in its fixed shares alone, if no piece has to move for that."""
+        are_fixed = topology.shares and self.topology.shares
+        if not are_fixed or topology.replica_size > 1 or topology.without_shares() != self.topology.without_shares():
+            return False
+        self.topology = topology
+        self.balancer = self._make_balancer()
+        return True
+
+    def catch_up_spares(self) -> None:
+        self.membership.catch_up(self._state.model, self._state.average, self.layout)
+
+    def view(self) -> LayoutView:
+        if self.membership.heard_view:
+            return self.membership.heard_view
+        view = self.layout.view()
+        compute = self.balancer.balance.compute_seconds
+        by_paces = compute and max(compute, compute * _FORWARD_PART + self.transfer_seconds)
+        return view._replace(seconds=view.seconds or by_paces)
+
+    def plan(self) -> Plan:
+        topology, view = self.topology, self.view()
+        if self._decisions[0] != view.details or self.membership.is_spare:
+            self._decisions = view.details, self.layout.state_dict()  # They can be long, and change with the details.
+        return Plan(
+            layout=topology.layout.name,
+            shares=topology.by_rank(topology.shares or self.balancer.worker_shares(view.work_shares)),
+            predicted_seconds=view.seconds,
+            devices=tuple(f"{member.device} on {member.host}" for member in self._state.group.members),
+            options=str(dataclasses.replace(topology.layout, **view.decided or {})).partition(":")[2],
+            details=view.details,
+            decisions=self._decisions[1],
+        )
+
+    def _make_balancer(self) -> LoadBalancer:
+        taker_size = self.topology.replica_size if self.rows_by_replica else 1
+        return LoadBalancer(self.topology, self._state.group.rank, taker_size)
+
+    def _sync_options(self) -> SyncOptions:
+        """Where the planner has found a way without replicas, a lossy sync has nothing to save."""
+        settings, topology = self._state.settings, self.topology
+        has_replicas = len(topology.workers) > (1 if self._kind.data_parallel else topology.replica_size)
+        is_needless = isinstance(settings.layout, Auto) and not has_replicas and topology.world_size > 1
+        return Exact() if is_needless else settings.sync
+
+
+def _check(state: TrainingState, topology: Topology) -> None:
+    if not topology.is_uniform:
+        raise Error("All replicas must have the same layout and equally many ranks, in the fleet's order.")
+    listed = "/".join(map(str, topology.workers))
+    if topology.has_spares and isinstance(state.settings.sync, tuple(LOCAL_SYNCS)):
+        raise Error(
+            f"Under {state.settings.sync.name} no step waits for all ranks, so ranks={listed} can't keep the others "
+            "informed. Leave that option out, and give them a share of 0, or don't start them."
+        )
+    if 0 not in topology.workers and state.holdings.finest_cut() == "none":
+        raise Error(
+            f"ranks={listed} leaves out the main rank, which saves the optimizer's settings, and this optimizer may "
+            "keep state in them. Add rank 0, or start the ranks in another order."
+        )

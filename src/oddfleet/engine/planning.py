@@ -1,0 +1,159 @@
+"""`Planner`: the topology with which a trainer starts, the one that its first batch calls for, and a fallback.
+
+It only returns topologies. The engine takes them up.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from oddfleet.engine.parallelism import Parallelism
+from oddfleet.engine.state import TrainingState
+from oddfleet.layouts.choose import layout_class
+from oddfleet.layouts.context import MOST_COPIES
+from oddfleet.planner.identity import Identity
+from oddfleet.planner.watch import Watch
+from oddfleet.rows.batch import Batch
+from oddfleet.spec.causes import Cause, GraphRefused
+from oddfleet.spec.options import Auto, Data, LayoutOptions
+from oddfleet.spec.parse import parse_layout
+from oddfleet.spec.plan import Alternative, Plan, layout_text
+from oddfleet.spec.sharded import Sharded
+from oddfleet.spec.tally import Tally
+from oddfleet.spec.topology import Topology, layout_in
+
+if TYPE_CHECKING:
+    from oddfleet.engine.search import LayoutSearch
+
+_SMALL_BYTES = 16_000_000  # Of weights and activations. Such a step takes milliseconds under any layout,
+_QUICK_SECONDS = 0.1  # unless its gradients take longer than this.
+_SLIGHT = "The model is so small, and the links so fast, that no other layout was weighed."
+
+
+class Planner:
+    """All ranks call each method."""
+
+    def __init__(self, state: TrainingState, identity: Identity, given: Plan | None) -> None:
+        """`given` is the user's own plan."""
+        self._state = state
+        self._identity = identity
+        layout, self.is_open = self._first_layout()
+        """Whether the first batch may still change the layout."""
+        self.first_topology = self.topology_of(layout)
+        self._search: LayoutSearch | None = None
+        self._planned = self.first_topology
+        """What the forecast and the notes speak of."""
+        self._forecast = given if given and given.predicted_bytes else None
+        self._notes: tuple[str, ...] = ()
+        self._watch: Watch | None = None
+
+    def topology_of(self, layout: LayoutOptions) -> Topology:
+        return Topology.of(layout, self._state.group.size, self._state.settings.shares)
+
+    def before_first_step(self, present: Topology) -> Topology:
+        """For a model that must run now, and that waits for a plan as it fits no single rank."""
+        return self.topology_of(_instead(present.layout, Sharded)) if isinstance(present.layout, Auto) else present
+
+    def choose(self, present: Parallelism, batch: Batch) -> Topology:
+        """On the first batch, which `present` has rehearsed if its layout is `data`."""
+        if self._is_slight(present, batch.rows):
+            self._planned = present.topology
+            self._notes = (_SLIGHT,)
+        else:
+            from oddfleet.engine.search import LayoutSearch  # With every layout's cost model, it is slow to import.
+
+            self._search = LayoutSearch(self._state)
+            self._planned = self.topology_of(self._search.choose(present, batch))
+            self._forecast = self._search.plan
+        self.is_open = False
+        return self._planned
+
+    def follow(self, topology_name: str) -> Topology:
+        """That of a checkpoint, whose sync has state that fits no other."""
+        self.is_open = False
+        return self.topology_of(layout_in(topology_name))
+
+    def begin(self, parallelism: Parallelism, rows: int) -> None:
+        """After a topology's rehearsal."""
+        if parallelism.topology != self._planned:
+            return
+        if self._search and self._search.row_seconds and not parallelism.rows_by_replica:
+            parallelism.balancer.start(self._search.row_seconds, rows)
+        if self._forecast and self._forecast.predicted_seconds:
+            group = self._state.group
+            self._watch = Watch(self._forecast.predicted_seconds, [group.name(rank) for rank in range(group.size)])
+
+    def has_fallback(self, present: Parallelism) -> bool:
+        return self._fallback(present) is not None
+
+    def revise(self, present: Parallelism, causes: set[Cause]) -> Topology:
+        """The topology for another attempt. A layout adapts to most causes by itself."""
+        refusals = sorted(cause.reason for cause in causes if isinstance(cause, GraphRefused))
+        fallback = self._fallback(present)
+        if not refusals or fallback is None:
+            return present.topology
+        note = f"The layout {present.topology.layout.name} had to give way to {layout_text(fallback)}. {refusals[0]}"
+        self._withdraw(note)
+        self._search = self._forecast = self._watch = None
+        self._notes = (note,)
+        self._planned = self.topology_of(parse_layout(layout_text(fallback)))
+        return self._planned
+
+    def observe(self, present: Parallelism, seconds: float, tallies: Sequence[Tally]) -> None:
+        """A step's time on this rank, and all ranks' tallies of some step."""
+        if self._watch and present.topology == self._planned and (message := self._watch.observe(seconds, tallies)):
+            self._withdraw(message)
+
+    def annotated(self, present: Parallelism) -> Plan:
+        """The plan in force, with whom it is for, and what was predicted when it was chosen."""
+        plan = dataclasses.replace(present.plan(), model=self._identity.model, hardware=self._identity.hardware)
+        if present.topology != self._planned:
+            return plan
+        if self._forecast is None:
+            return dataclasses.replace(plan, notes=self._notes)
+        foreseen = ("predicted_seconds", "predicted_bytes", "bottleneck", "notes", "alternatives")
+        return dataclasses.replace(plan, **{name: getattr(self._forecast, name) for name in foreseen})
+
+    def _first_layout(self) -> tuple[LayoutOptions, bool]:
+        state, group = self._state, self._state.group
+        wished, shares = state.settings.layout, state.settings.shares
+        if not isinstance(wished, Auto):
+            return wished, False
+        budgets = [state.budgets[rank] for rank in wished.working_ranks(group.size)]
+        needed_bytes = MOST_COPIES * sum(parameter.nbytes for parameter in state.holdings.parameters.values())
+        if needed_bytes > min(budgets):  # Trying the optimizer takes a moment, so a bound will do where that fits.
+            needed_bytes = sum(state.holdings.stored_bytes().values())
+        needed_bytes = max(group.exchange("the stored bytes", needed_bytes))
+        on_cpus = all(member.device == "cpu" for member in group.members)
+        if needed_bytes <= min(budgets) or (on_cpus and len(budgets) == 1):
+            # Fixed shares promise the same bits in every run, so there nothing measured may choose.
+            return _instead(wished, Data), shares is None and len(budgets) > 1
+        if shares or (on_cpus and needed_bytes > sum(budgets)):  # Which says at once if it doesn't fit.
+            return _instead(wished, Sharded if state.holdings.finest_cut() != "none" else Data), False
+        return wished, True
+
+    def _is_slight(self, present: Parallelism, rows: int) -> bool:
+        size_bytes = sum(p.nbytes for p in self._state.holdings.parameters.values()) + rows * present.row_bytes
+        is_slight = size_bytes < _SMALL_BYTES and present.transfer_seconds < _QUICK_SECONDS
+        is_measured = isinstance(present.topology.layout, Data)
+        return all(self._state.group.exchange("the size of a step", is_slight and is_measured))
+
+    def _fallback(self, present: Parallelism) -> Alternative | None:
+        """The best runner-up that needs no graph. Only a lone replica on all ranks is sure to have no sync's state."""
+        plan = self._search and self._search.plan
+        if not plan or not present.layout.captures or present.replica is not self._state.group:
+            return None
+        others = (other for other in plan.alternatives if other.predicted_seconds)
+        return next((other for other in others if not layout_class(other.layout).captures), None)
+
+    def _withdraw(self, message: str) -> None:
+        """The plan has proved wrong, so the next run must not take it from the cache."""
+        if self._state.group.rank == 0:
+            warnings.warn(message, stacklevel=5)
+            if self._search:
+                self._search.forget()
+
+
+def _instead(wished: LayoutOptions, kind: type[LayoutOptions]) -> LayoutOptions:
+    return kind(activations=wished.activations, ranks=wished.ranks)

@@ -1,0 +1,23 @@
+"""The few ways in which tests reach into a trainer, for what its public interface doesn't show."""
+
+from oddfleet.spec.parse import parse_layout
+from oddfleet.spec.shares import normalise
+from oddfleet.spec.topology import Topology
+
+
+def group(trainer):
+    return trainer._group
+
+
+def state(trainer):
+    return trainer._state
+
+
+def parallelism(trainer):
+    return trainer._engine.parallelism
+
+
+def reconfigure(trainer, layout=None, shares=None):
+    with group(trainer).call("reconfigure"):
+        options = parse_layout(layout) if layout else parallelism(trainer).topology.layout
+        trainer._engine.reconfigure(Topology.of(options, group(trainer).size, shares and normalise(shares)))
