@@ -17,6 +17,7 @@ for name in (
     "oddfleet.engine.trainer",
     "oddfleet.engine.search",
     "oddfleet.zoo.job.run",
+    "oddfleet.report.page.document",
     "tests.ranks",
     "tests.hf_models",
     "tests.mixtures",

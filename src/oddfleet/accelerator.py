@@ -15,7 +15,7 @@ import re
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ import torch
 import torch.cuda.nccl
 from torch import Tensor
 
+from oddfleet import torch_compat
 from oddfleet.spec.errors import Error
 from oddfleet.spec.limits import Memory, host_memory
 
@@ -154,8 +155,8 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type == "mps":
         return True
     if platform.machine().lower() in ("x86_64", "amd64"):
-        return bool(torch.cpu._is_avx512_bf16_supported())
-    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return torch_compat.cpu_has_avx512_bf16()
+    return torch_compat.mkldnn_has_bf16()
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -187,7 +188,7 @@ def posing_as(least_capability: int) -> Iterator[None]:
             undo.callback(setattr, torch.cuda, "get_device_capability", torch.cuda.get_device_capability)
             torch.cuda.get_device_capability = lambda device=None: divmod(least_capability, 10)
         if 0 < least_capability < _AMPERE:
-            for module, name in ((torch, "_grouped_mm"), (torch.nn.functional, "grouped_mm")):
+            for module, name in torch_compat.GROUPED_MM_NAMES:
                 undo.callback(setattr, module, name, getattr(module, name))
                 delattr(module, name)
         yield
@@ -316,14 +317,3 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
     elif device.type == "mps":
         torch.mps.synchronize()
-
-
-def both_clocks(run: Callable[[], object], device: torch.device) -> tuple[float, float]:
-    """By the wall, and by a clock that stands still while another program has this core."""
-    own_clock = time.thread_time if device.type == "cpu" else time.perf_counter
-    synchronize(device)
-    start, own_start = time.perf_counter(), own_clock()
-    run()
-    synchronize(device)
-    own_seconds = own_clock() - own_start  # First: a scheduler tends to take the core away in this very call.
-    return time.perf_counter() - start, own_seconds

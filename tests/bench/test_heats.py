@@ -1,6 +1,7 @@
 """On one rank, with real workers."""
 
 import os
+import socket
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,8 +14,7 @@ from oddfleet.bench.contenders import find_contender
 from oddfleet.bench.crew import Crew, Lost
 from oddfleet.bench.fit import Room
 from oddfleet.bench.heats import Heats
-from oddfleet.bench.nursery import Nursery
-from oddfleet.bench.setup import Setup
+from oddfleet.bench.setup import Setup, start_fork_server
 from oddfleet.bench.survey import Survey
 from oddfleet.bench.workload import make_workload
 from oddfleet.comm.connect import connect
@@ -25,45 +25,46 @@ FAULT = "oddfleet=data+tests.bench.faults.Fault:kind="
 
 
 @pytest.fixture(scope="module")
-def nursery():
+def fork_server():
     before = set(psutil.Process().children(recursive=True))
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
-        nursery = Nursery(SETUP.model)
-    with nursery:
-        yield nursery
-        nursery.fork()
+        server = start_fork_server(SETUP.model)
+    ours, theirs = socket.socketpair()
+    with ours, theirs, server as fork_server:
+        yield fork_server
+        fork_server.fork(SETUP.model, [theirs.fileno()])
         started = set(psutil.Process().children(recursive=True)) - before
     assert started
     assert not any(process.is_running() for process in started)
 
 
-def run(nursery, names, room_bytes):
+def run(fork_server, names, room_bytes):
     news, rooms = [], (Room(room_bytes, room_bytes),)
     survey = Survey(1, 1, None, "gloo", ("cpu",), rooms, None, False)
     contenders = {name: find_contender(name) for name in names}
     with connect() as group, group.call("bench"):
-        heats = Heats(group, nursery, make_workload(SETUP), survey, contenders, None, news.append, lambda *_: None)
+        heats = Heats(group, fork_server, make_workload(SETUP), survey, contenders, None, news.append, lambda *_: None)
         heats.run()
     return heats, news
 
 
-def test_contenders_that_dont_fit_together_run_one_after_the_other(nursery):
-    heats, news = run(nursery, ["alone", "fsdp2"], room_bytes=1000)
+def test_contenders_that_dont_fit_together_run_one_after_the_other(fork_server):
+    heats, news = run(fork_server, ["alone", "fsdp2"], room_bytes=1000)
     assert [figures.heat for figures in heats.figures.values()] == [1, 2]
     rounds = ["Round 1 of 2", "Round 2 of 2"]
     assert news == ["Warming up alone", *rounds, "Warming up fsdp2", *rounds]
     assert heats.limit == pytest.approx(heats.figures["alone"].seconds)
 
 
-def test_one_that_is_killed_beside_others_tries_again_by_itself(nursery):
-    heats, news = run(nursery, ["alone", FAULT + "kill"], room_bytes=10**12)
+def test_one_that_is_killed_beside_others_tries_again_by_itself(fork_server):
+    heats, news = run(fork_server, ["alone", FAULT + "kill"], room_bytes=10**12)
     assert news.count(f"Warming up {FAULT}kill") == 2
     assert [figures.status for figures in heats.figures.values()] == ["ok", "does not fit"]
 
 
-def test_a_worker_that_hangs_is_ended(nursery):
+def test_a_worker_that_hangs_is_ended(fork_server):
     with connect() as group, group.call("bench"):
-        crew = Crew(group, nursery, replace(SETUP, timeout_seconds=100))
+        crew = Crew(group, fork_server, replace(SETUP, timeout_seconds=100))
         crew.begin()
         crew.order("enter", contender=FAULT + "hang", backend="gloo", meta=False, budgets=None)
         working = set(psutil.Process().children(recursive=True))
@@ -73,8 +74,8 @@ def test_a_worker_that_hangs_is_ended(nursery):
     assert len(working - set(psutil.Process().children(recursive=True))) == 1
 
 
-def test_a_model_that_fits_no_contender_is_refused_with_its_rows(oddfleet, nursery, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(sys.modules["oddfleet.cli.bench"], "Nursery", lambda _: nullcontext(nursery))
+def test_a_model_that_fits_no_contender_is_refused_with_its_rows(oddfleet, fork_server, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(sys.modules["oddfleet.cli.bench"], "start_fork_server", lambda _: nullcontext(fork_server))
     status, out, err = oddfleet("bench", "ddp", "fsdp2", "--devices", "cpu", "--model", "gpt-1t", "--csv")
     assert (status, err.count("\n")) == (2, 1)
     assert "fsdp2: It needs 16.1 TB" in err

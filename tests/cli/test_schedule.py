@@ -52,7 +52,7 @@ def test_a_long_schedule_goes_on_in_bands_and_loses_no_pass(oddfleet):
 def test_every_kind_is_drawn_with_a_box_for_each_pass(oddfleet, tmp_path, kind, costs):
     line = ["schedule", "--kind", kind, "--costs", costs, "--stages", 3, "--microbatches", 2]
     assert oddfleet(*line).status == oddfleet(*line, "--svg", "a.svg").status == 0
-    boxes = ElementTree.parse(tmp_path / "a.svg").findall(f"{SVG}rect/{SVG}title")
+    boxes = ElementTree.parse(tmp_path / "a.svg").findall(f".//{SVG}g/{SVG}title")
     assert len({box.text for box in boxes}) == (36 if kind == "zb-v" else 18)
 
 

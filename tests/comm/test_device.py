@@ -2,7 +2,7 @@ import time
 
 import torch
 
-from oddfleet.accelerator import both_clocks
+from oddfleet.timer import both_clocks
 
 
 def test_the_wall_counts_a_pause_inside_the_other_clock(monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from oddfleet.comm.timeline import Timeline
+from oddfleet.timer import Timeline
 
 
 class Transfer:

@@ -12,9 +12,9 @@ from torch import nn
 
 import oddfleet
 from oddfleet.comm.lane import Lane
-from oddfleet.comm.timeline import Timeline
 from oddfleet.pieces.update import Update
 from oddfleet.sync.exact import ExactSync
+from oddfleet.timer import Timeline
 from tests import toy
 from tests.ranks import Failure, assert_refused, attempt, distributed, on_ranks, rank, succeeded
 

@@ -47,7 +47,7 @@ def break_a_kernel_and_an_update():
 
     doctor.NAMES = ("data",)
     if rank() == 1:
-        torch.nn.functional.conv2d, Update.step_optimizers = refuse, lambda _: None
+        torch.nn.functional.conv2d, Update.step_optimizers = refuse, lambda *_: None
 
 
 def test_what_fails_on_one_rank_is_named_and_the_other_checks_go_on():

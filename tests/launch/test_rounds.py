@@ -127,13 +127,13 @@ def test_ranks_get_a_quarter_of_an_hour_to_save():
 
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
 def test_a_rank_tells_its_launcher_of_a_lost_peer_though_no_temporary_file_can_be_written(tmp_path, monkeypatch):
-    def fail(program, env, group):
-        monkeypatch.setenv("ODDFLEET_MAILBOX", env["ODDFLEET_MAILBOX"])
+    def fail(request, process_group):
+        monkeypatch.setenv("ODDFLEET_MAILBOX", request["env"]["ODDFLEET_MAILBOX"])
         assert hand_over(LOST_PEER)
         return os.getpid()
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    machine = Machine(mock.Mock(pid=os.getppid(), start=fail, reap=lambda: {os.getpid(): 1}), [], 1, None)
+    machine = Machine(mock.Mock(pid=os.getppid(), fork=fail, reap=lambda: {os.getpid(): 1}), [], 1, None)
     machine.start(Round("run", 0, ["a"], [["cpu"]], "127.0.0.1", 1), 0, {})
     report = machine.report()
     machine.end()

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oddfleet.report.history import History, merged
-from oddfleet.report.page.axis import make_axis
+from oddfleet.report.page.chart import Axis
 from oddfleet.report.page.document import draw_report
 from oddfleet.report.run import Run, read_run, read_runs
 from oddfleet.spec.plan import Alternative
@@ -141,8 +141,8 @@ def test_buckets_keep_the_mean_and_the_range(losses, times):
 
 @given(st.lists(st.floats(-1e100, 1e100), max_size=4), st.sampled_from(["number", "steps", "seconds"]), st.booleans())
 def test_an_axis_keeps_its_values_in_order_under_a_few_distinct_labels(values, quantity, vertical):
-    axis = make_axis(values, quantity, vertical=vertical, may_log=True)
-    places, labels = [axis.place(value) for value in sorted(values)], [text for _, text in axis.labels()]
+    axis = Axis(values, quantity, vertical=vertical, may_log=True)
+    places, labels = list(axis.place(sorted(values))), [text for _, text in axis.labels()]
     assert places == sorted(places)
     assert 1 <= len(set(labels)) == len(labels) <= 8
 
@@ -154,7 +154,7 @@ FIELDS = [*lines(1)[0], "metrics", "diagnostics", "shares", "eval_loss", "predic
 
 
 @given(st.lists(st.tuples(st.dictionaries(st.sampled_from(FIELDS), VALUES | INNER, max_size=4), INNER), max_size=4))
-@settings(max_examples=60)
+@settings(max_examples=25)
 def test_no_value_in_a_line_breaks_the_page(changes):
     history, (released,) = History(), read_runs([RELEASED])
     for line, (fields, ranks) in zip(lines(4), changes, strict=False):

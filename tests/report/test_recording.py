@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import oddfleet
-from oddfleet.report import ledger, recorder
+from oddfleet.report import ledger
 from oddfleet.report.page.document import draw_report
 from oddfleet.report.run import read_run
 from oddfleet.spec.tally import Tally
@@ -155,7 +155,7 @@ def test_a_trainer_that_is_never_closed_still_leaves_a_report(tmp_path):
 
 
 def test_a_report_that_cannot_be_written_fails_no_run(tmp_path, capsys):
-    with mock.patch.object(recorder, "draw_report", side_effect=OSError("The disk is full")):
+    with mock.patch("oddfleet.report.page.document.draw_report", side_effect=OSError("The disk is full")):
         with toy.trainer(run_dir=tmp_path / "full") as trainer:
             trainer.step(toy.batch())
         assert "The disk is full" in capsys.readouterr().err

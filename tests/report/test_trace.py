@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import oddfleet
-from oddfleet.comm.timeline import Span
 from oddfleet.report import trace_meeting
 from oddfleet.report.operators import Operators
 from oddfleet.report.trace_events import Process
+from oddfleet.timer import Span
 from tests import mixtures, toy
 from tests.clock import wind
 from tests.ranks import distributed, on_ranks, outcomes, rank

@@ -11,13 +11,13 @@ from oddfleet.bench.comparison import ALONE, LIMIT, Comparison
 from oddfleet.bench.contenders import Alone, Contender
 from oddfleet.bench.figures import TERA
 from oddfleet.bench.heats import Heats
-from oddfleet.bench.nursery import Nursery
 from oddfleet.bench.setup import Setup
 from oddfleet.bench.survey import take_survey
 from oddfleet.bench.workload import make_workload
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.connect import connect
 from oddfleet.launch.failure import Failure
+from oddfleet.launch.fork_server import ForkServer
 from oddfleet.spec.errors import Error
 from oddfleet.spec.shares import check_shares
 from oddfleet.zoo.tasks.load import default_experts, find_preset
@@ -26,7 +26,7 @@ _TIMEOUT_SECONDS = 600  # The ranks meet several times a second, so this is for 
 
 
 def compare(
-    nursery: Nursery,
+    fork_server: ForkServer,
     setup: Setup,
     contenders: Mapping[str, Contender],
     traces: Path | None,
@@ -47,9 +47,11 @@ def compare(
         workload = make_workload(setup)
         if traces and group.rank == 0:
             _make_folder(traces)
-        survey = take_survey(group, nursery, workload)
+        survey = take_survey(group, fork_server, workload)
         # First, since what it takes shows how much room the others may need.
-        heats = Heats(group, nursery, workload, survey, {ALONE: Alone(), **contenders}, traces, announce, on_failure)
+        heats = Heats(
+            group, fork_server, workload, survey, {ALONE: Alone(), **contenders}, traces, announce, on_failure
+        )
         heats.run()
         group.exchange("the end")
     figures = {name: heats.figures[name] for name in [*(name for name in contenders if name != ALONE), ALONE]}

@@ -7,16 +7,18 @@ ranks tell each other how things stand. So a failure can't leave a worker waitin
 import contextlib
 import json
 import secrets
+import socket
 import time
 from dataclasses import asdict, replace
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
 import psutil
 
-from oddfleet.bench.nursery import Child, Nursery
 from oddfleet.bench.setup import Setup
 from oddfleet.comm.group import Group
 from oddfleet.launch.failure import Failure, first_cause, from_exit
+from oddfleet.launch.fork_server import ForkServer
 from oddfleet.spec.limits import host_memory
 from oddfleet.spec.text import format_bytes
 
@@ -24,6 +26,11 @@ _GLANCE_SECONDS = 0.05
 _GLANCES_A_MEETING = 5
 _CAUSE_SECONDS = 2  # How long a failure that only follows from another waits for that one.
 _SPARE_MEMORY = 0.03  # Of the machine. A worker is ended before less is left.
+
+
+class Child(NamedTuple):
+    pid: int
+    connection: Connection
 
 
 class Lost(Exception):
@@ -35,14 +42,23 @@ class Lost(Exception):
 
 class Crew:
     def __init__(
-        self, group: Group, nursery: Nursery, setup: Setup, host_budget: int | None = None, *, apart: bool = False
+        self,
+        group: Group,
+        fork_server: ForkServer,
+        setup: Setup,
+        host_budget: int | None = None,
+        *,
+        apart: bool = False,
     ) -> None:
         """`host_budget` is what this rank's worker may add to its resident memory. Workers that are `apart` don't need
         each other, so the others go on if one fails."""
-        self._group, self._nursery, self._setup = group, nursery, setup
+        self._group, self._fork_server, self._setup = group, fork_server, setup
         self._host_budget, self._apart = host_budget, apart
-        self._child: Child | None = nursery.fork()
-        self._process, self._first_bytes = psutil.Process(self._child.pid), 0
+        ours, theirs = socket.socketpair()
+        with theirs:
+            pid = fork_server.fork(setup.model, [theirs.fileno()])
+        self._child: Child | None = Child(pid, Connection(ours.detach()))
+        self._process, self._first_bytes = psutil.Process(pid), 0
         self._failure: Failure | None = None
         self.failures: list[Failure] = []
         """Of workers that are apart."""
@@ -80,7 +96,10 @@ class Crew:
 
     def dismiss(self) -> int:
         child, self._child = self._child, None
-        return self._nursery.end(child) if child else 0
+        if child is None:
+            return 0
+        with child.connection:
+            return self._fork_server.end(child.pid)
 
     def _listen(self, deadline: float) -> dict[str, Any] | None:
         """For a moment."""

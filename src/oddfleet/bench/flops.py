@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from oddfleet import torch_compat
 from oddfleet.bench.workload import Batch, Workload, loss, place_buffers
 from oddfleet.layouts.units import repeated_blocks
 from oddfleet.zoo.models.gpt import GPT
@@ -54,7 +55,7 @@ def count_flops(workload: Workload, *, may_run: bool = True) -> Flops:
 
 
 def _count(model: nn.Module, batch: Batch) -> Flops:
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: _grouped_product})
+    counter = FlopCounterMode(display=False, custom_mapping={torch_compat.grouped_mm(): _grouped_product})
     starts: list[int] = []
     ends: list[int] = []
     for block in repeated_blocks(model).values():

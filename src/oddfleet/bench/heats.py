@@ -14,11 +14,11 @@ from oddfleet.bench.contenders import Alone, Contender, Ours, recomputes
 from oddfleet.bench.crew import Crew, Lost
 from oddfleet.bench.figures import Figures, Record, Work, limit_seconds, summarize
 from oddfleet.bench.fit import has_room, shortfall
-from oddfleet.bench.nursery import Nursery
 from oddfleet.bench.survey import Survey
 from oddfleet.bench.workload import Workload
 from oddfleet.comm.group import Group
 from oddfleet.launch.failure import Failure
+from oddfleet.launch.fork_server import ForkServer
 
 _ALONE_WARMUP = 2  # It has nothing to measure or plan.
 _CUDA_CONTEXT_BYTES = 800_000_000
@@ -36,7 +36,7 @@ class Heats:
     """Every rank makes one alike, and calls `run`."""
 
     group: Group
-    nursery: Nursery
+    fork_server: ForkServer
     workload: Workload
     survey: Survey
     contenders: Mapping[str, Contender]
@@ -94,7 +94,7 @@ class Heats:
         survey, setup, rank = self.survey, self.workload.setup, self.group.rank
         apart = isinstance(self.contenders[name], Alone)
         host_budget = survey.budgets[rank] if survey.budgets and not survey.gpus[rank] else None
-        crew = Crew(self.group, self.nursery, setup, host_budget, apart=apart)
+        crew = Crew(self.group, self.fork_server, setup, host_budget, apart=apart)
         if apart and survey.state_bytes > survey.rooms[rank].device:
             crew.give_up("The model's state doesn't fit its memory.")
         crew.begin()

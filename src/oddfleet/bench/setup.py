@@ -1,8 +1,11 @@
 """What a benchmark is asked to do. It is plain data, since every contender's process gets a copy."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from oddfleet.launch.fork_server import ForkServer
 
 OptimizerName = Literal["adamw", "adam", "sgd", "nesterov"]
 Precision = Literal["none", "bf16", "fp16"]
@@ -33,3 +36,8 @@ class Setup:
     steps: int = 2
     """In a turn."""
     timeout_seconds: float = 600
+
+
+def start_fork_server(model: str) -> contextlib.closing[ForkServer]:
+    """For the contenders' workers. Their output goes to standard error, since standard output is for the figures."""
+    return contextlib.closing(ForkServer("oddfleet.bench.worker", model, stdout=2, env={"KINETO_LOG_LEVEL": "6"}))

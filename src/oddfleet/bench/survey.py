@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from oddfleet.bench.crew import Crew, Lost
 from oddfleet.bench.fit import Room
 from oddfleet.bench.flops import Flops
-from oddfleet.bench.nursery import Nursery
 from oddfleet.bench.workload import Workload
 from oddfleet.comm.group import Group
+from oddfleet.launch.fork_server import ForkServer
 from oddfleet.probe.memory import free_host_bytes
 from oddfleet.spec.budget import read_memory
 from oddfleet.spec.errors import Error
@@ -33,10 +33,10 @@ class Survey:
         return [device != "cpu" for device in self.devices]
 
 
-def take_survey(group: Group, nursery: Nursery, workload: Workload) -> Survey:
+def take_survey(group: Group, fork_server: ForkServer, workload: Workload) -> Survey:
     setup = workload.setup
     budgets = read_memory(setup.memory, group.size)
-    crew = Crew(group, nursery, setup)
+    crew = Crew(group, fork_server, setup)
     try:
         crew.begin()
         found = crew.order("survey")

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from oddfleet import accelerator
+from oddfleet import accelerator, torch_compat
 from oddfleet.bench.contenders import Alone, find_contender
 from oddfleet.bench.entrants.arena import Arena, Cost
 from oddfleet.bench.entrants.choose import enter
@@ -35,12 +36,22 @@ _TRACED_STEPS = 2
 
 def preload(model: str) -> None:
     """Import before the fork what would else count as time to build the model, or to take the first step."""
-    modules = ["torch._dynamo", "torch.distributed.tensor"]
+    torch_compat.import_dynamo()
+    modules = ["torch.distributed.tensor"]
     if not find_preset(model):
         modules += ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
     for module in modules:
         with contextlib.suppress(ImportError):  # The rank says what to install.
             importlib.import_module(module)
+
+
+def forked(model: str, descriptors: Sequence[int]) -> None:
+    """Become a worker, in a fork server's child."""
+    try:
+        preload(model)
+        obey(Connection(descriptors[0]))
+    finally:
+        os._exit(1)
 
 
 def obey(connection: Connection) -> None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from oddfleet import torch_compat
 from oddfleet.capture.symbol import Symbol
 from oddfleet.capture.tracer import Tracer
 from oddfleet.spec.errors import NoGraph
@@ -36,9 +36,9 @@ def showing_functions(tracer: Tracer) -> Iterator[None]:
     replaced = contextlib.ExitStack()
 
     def begin(context: Any) -> None:
-        if tracer not in _get_current_dispatch_mode_stack():  # Another thread, or the tracer trying something out.
+        if tracer not in torch_compat.dispatch_modes():  # Another thread, or the tracer trying something out.
             return
-        cls, grad_enabled = context._forward_cls, torch.is_grad_enabled()
+        cls, grad_enabled = torch_compat.function_class(context), torch.is_grad_enabled()
 
         def stand_in(*args: Any) -> Any:
             replaced.close()

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 
 from oddfleet.capture.graph import Kind, Node
 from oddfleet.capture.replay import filled, moved
+from oddfleet.torch_compat import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 
 _META = torch.device("meta")
 _MOST_ANSWERS = 50_000

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from oddfleet import torch_compat
 from oddfleet.capture.functions import showing_functions
 from oddfleet.capture.tracer import Tracer
 
@@ -21,27 +22,24 @@ def tracing(tracer: Tracer, model: nn.Module, autocast_device: torch.device | No
         tracer.modules.append(names.get(module, tracer.modules[-1]))
         # transformers' layers leave out their Triton kernels only for an export. Its whole models would then build
         # attention masks that they can do without, so to them it is none.
-        exporting.append(torch.compiler._is_exporting_flag)
-        torch.compiler._is_exporting_flag = type(module).__module__.startswith("transformers") and not hasattr(
-            module, "save_pretrained"
-        )
+        is_a_layer = type(module).__module__.startswith("transformers") and not hasattr(module, "save_pretrained")
+        exporting.append(torch_compat.pretend_exporting(is_a_layer))
 
     def leave(*_: Any) -> None:
         tracer.modules.pop()
-        torch.compiler._is_exporting_flag = exporting.pop()
+        torch_compat.pretend_exporting(exporting.pop())
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
         stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
         # Libraries then leave out their looks at the data, and torch.compile and fused inference step aside.
-        stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler._is_compiling_flag)
-        torch.compiler._is_compiling_flag = True
+        stack.callback(torch_compat.pretend_compiling, torch_compat.pretend_compiling(True))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         if autocast_device is not None:
             stack.enter_context(_NoteAutocast(tracer, autocast_device.type))
-        stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+        stack.enter_context(torch_compat.beneath_autograd())
         stack.enter_context(tracer)
         stack.enter_context(showing_functions(tracer))
         yield
@@ -57,5 +55,5 @@ class _NoteAutocast(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         enabled = torch.is_autocast_enabled(self._device_type)
         self._tracer.autocast = torch.get_autocast_dtype(self._device_type) if enabled else None
-        with torch._C._DisableAutocast():
+        with torch_compat.without_autocast():
             return func(*args, **(kwargs or {}))

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from oddfleet import torch_compat
 from oddfleet.capture.graph import Value
+from oddfleet.torch_compat import tree_map_only
 
 NO_ADDRESS = "it hands a tensor's address to a kernel from outside torch, such as Triton's"
 
@@ -22,14 +22,12 @@ class Maker(Protocol):
 class Symbol(Tensor):
     value: Value
     maker: Maker
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.no_torch_function()
 
     @staticmethod
     def of(value: Value, maker: Maker) -> "Symbol":
         shape, strides, dtype, device, _ = value.kind
-        symbol = Tensor._make_wrapper_subclass(Symbol, shape, strides, dtype=dtype, device=device)
-        # Its address would be 0, and a Triton or C++ kernel that was given that would destroy the CUDA context.
-        torch._C._set_throw_on_mutable_data_ptr(symbol)
+        symbol: Symbol = torch_compat.without_data(Symbol, shape, strides, dtype, device)
         symbol.value, symbol.maker = value, maker
         return symbol
 
@@ -69,7 +67,7 @@ class Symbol(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         real = self.maker.contents(self.value)
-        with torch.utils._python_dispatch._disable_current_modes():
+        with torch_compat.without_dispatch_modes():
             return real.numpy(force=True)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddfleet import torch_compat
 from oddfleet.accelerator import posing_as
 from oddfleet.capture.contents import Unknown
 from oddfleet.capture.graph import Graph, Source, is_value, needed
@@ -94,14 +95,14 @@ def _put_buffers_back(slots: Sequence[Slot], before: dict[Slot, Tensor]) -> list
     replaced = []
     for slot in slots:
         if isinstance(symbol := slot.tensor, Symbol):
-            slot.module._buffers[slot.key] = before.get(slot)
+            torch_compat.buffer_table(slot.module)[slot.key] = before.get(slot)
             tracer: Any = symbol.maker
             inputs = {value.source for node in needed(tracer.nodes, [symbol.value]) for value in node.inputs}
             follows = any(s and (s.kind in ("batch", "parameter") or s.name == slot.name) for s in inputs)
             if slot.persistent or follows or symbol.value.source:
                 replaced.append(Source("buffer", slot.name))
             else:
-                slot.module._buffers[slot.key] = symbol.real_tensor()
+                torch_compat.buffer_table(slot.module)[slot.key] = symbol.real_tensor()
     return replaced
 
 

@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from oddfleet import torch_compat
 from oddfleet.capture.contents import Unknown, compute
 from oddfleet.capture.graph import Kind, Node, Source, Storage, Value
 from oddfleet.capture.replay import filled, moved, tensors_in
 from oddfleet.capture.shapes import DependsOnData, Output, dense_kind, described, foresee, kind_of, on_device
 from oddfleet.capture.symbol import Symbol
+from oddfleet.torch_compat import TorchDispatchMode
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -49,7 +50,7 @@ class Tracer(TorchDispatchMode):
         self._values: dict[int, Value] = {}
         self._indices = itertools.count()
         self._regions: dict[object, int] = {}
-        self._keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+        self._keys = torch_compat.dispatch_keys()
 
     def row_symbol(self, path: str, tensor: Tensor) -> Symbol:
         return Symbol.of(self._source(Source("batch", path), tensor, dense_kind(tensor, self._device, False)), self)
@@ -168,18 +169,20 @@ class Tracer(TorchDispatchMode):
         return Node(op, args, kwargs, inputs, [], [], False, *modes, tuple(marks))
 
     def _region(self) -> int | None:
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        hooks = torch_compat.saved_tensors_hooks_in_force()
         marker = hooks[0] if hooks and "_checkpoint_hook" in hooks[0].__qualname__ else self.reentrant
         return None if marker is None else self._regions.setdefault(marker, len(self._regions))
 
     def _reshape_in_place(self, func: Any, args: Any, kwargs: Any) -> Symbol:
         symbol, packet = args[0], getattr(aten, func.overloadpacket.__name__.removesuffix("_"))
-        overload = func._overloadname if func._overloadname in packet.overloads() else "int"  # As for transpose.
+        overload = (
+            torch_compat.overload_name(func) if torch_compat.overload_name(func) in packet.overloads() else "int"
+        )  # As for transpose.
         view = self.__torch_dispatch__(getattr(packet, overload), (), args, kwargs)
         if not isinstance(symbol, Symbol):
             raise RuntimeError(f"{func} changes a tensor from outside the loss")
         symbol.value = view.value
-        with torch._C._DisableTorchDispatch():
+        with torch_compat.without_dispatch():
             symbol.as_strided_(view.value.shape, view.value.kind.strides)
         return symbol
 
@@ -224,8 +227,12 @@ class Tracer(TorchDispatchMode):
 
     @contextlib.contextmanager
     def _as_the_user(self) -> Iterator[None]:
-        with _disable_current_modes(), torch._C._ForceDispatchKeyGuard(*self._keys), torch._C.DisableTorchFunction():
-            hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        with (
+            torch_compat.without_dispatch_modes(),
+            torch_compat.with_dispatch_keys(self._keys),
+            torch_compat.without_torch_function(),
+        ):
+            hooks = torch_compat.saved_tensors_hooks_in_force()
             # A gradient checkpoint must not take what is tried out here for its own.
             with torch.autograd.graph.saved_tensors_hooks(_same, _same) if hooks else contextlib.nullcontext():
                 yield
@@ -234,7 +241,7 @@ class Tracer(TorchDispatchMode):
 @functools.cache
 def _traits(op: Any) -> tuple[bool, list[tuple[int, str]], bool]:
     """Whether it changes a shape in place, the arguments that it writes to, and whether it draws."""
-    arguments = enumerate(op._schema.arguments)
+    arguments = enumerate(torch_compat.schema(op).arguments)
     written = [(place, each.name) for place, each in arguments if each.alias_info and each.alias_info.is_write]
     return torch.Tag.inplace_view in op.tags, written, torch.Tag.nondeterministic_seeded in op.tags
 

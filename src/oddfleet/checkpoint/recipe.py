@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from oddfleet import torch_compat
 from oddfleet.checkpoint.weights import Weights
 from oddfleet.pieces.fill.blanks import is_pretrained
 from oddfleet.spec.manifest import Recipe
@@ -55,10 +56,12 @@ def without_wrappers(model: nn.Module) -> Iterator[None]:
     """Those of torch.compile, while a library looks at the model."""
     with contextlib.ExitStack() as undo:
         for parent in list(model.modules()):
-            for name, child in list(parent._modules.items()):
-                if child is not None and "_orig_mod" in child._modules:
-                    undo.callback(parent._modules.__setitem__, name, child)
-                    parent._modules[name] = child._modules["_orig_mod"]
+            for name, child in list(torch_compat.child_table(parent).items()):
+                if child is not None and torch_compat.COMPILED_CHILD in torch_compat.child_table(child):
+                    undo.callback(torch_compat.child_table(parent).__setitem__, name, child)
+                    torch_compat.child_table(parent)[name] = torch_compat.child_table(child)[
+                        torch_compat.COMPILED_CHILD
+                    ]
         yield
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oddfleet import torch_compat
 from oddfleet.comm.collectives import all_gather
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import as_bytes, checksum
@@ -21,9 +22,9 @@ from oddfleet.spec.text import format_names
 
 class Weights:
     def __init__(self, group: Group, model: nn.Module, holdings: Holdings) -> None:
-        self.model: nn.Module = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
+        self.model: nn.Module = torch_compat.uncompiled_module(model)
         self._group, self.holdings, self.device, self._wrapped = group, holdings, group.device, model
-        self._prefix = "" if self.model is model else "_orig_mod."
+        self._prefix = "" if self.model is model else f"{torch_compat.COMPILED_CHILD}."
         self._trained: set[str] = set()
         # Only an adapter's export asks what has changed, and only the main rank writes it.
         watches = hasattr(self.model, "peft_config") and group.rank == 0

@@ -9,8 +9,7 @@ import typer
 
 from oddfleet.bench.comparison import Comparison
 from oddfleet.bench.contenders import find_contender
-from oddfleet.bench.nursery import Nursery
-from oddfleet.bench.setup import DtypeName, OptimizerName, Precision, Setup
+from oddfleet.bench.setup import DtypeName, OptimizerName, Precision, Setup, start_fork_server
 from oddfleet.bench.tables import format_comparison
 from oddfleet.cli.invocation import Json, by_rank
 from oddfleet.cli.ranks import Backend, Devices, Ranks, become_rank
@@ -110,10 +109,10 @@ def bench(
     def on_failure(name: str, failure: Failure) -> None:
         announce(f"{failure.traceback * context.obj.debug}{name} is out")
 
-    with Nursery(model) as nursery:  # It imports torch while this process does.
+    with start_fork_server(model) as fork_server:  # It imports torch while this process does.
         from oddfleet.bench.compare import compare
 
-        comparison = compare(nursery, setup, chosen, profile, announce, on_failure)
+        comparison = compare(fork_server, setup, chosen, profile, announce, on_failure)
     if is_main:
         _print(comparison, as_json, as_csv)
 

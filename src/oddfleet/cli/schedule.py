@@ -11,7 +11,6 @@ import typer
 from rich.console import Console
 
 from oddfleet.cli.invocation import Json
-from oddfleet.report.schedule_svg import draw_svg
 from oddfleet.report.schedule_text import draw_text
 from oddfleet.spec.errors import Error
 from oddfleet.spec.schedule.build import make_schedule
@@ -58,6 +57,8 @@ def schedule(
         f"bubble rate {timeline.bubble:.4f}, time {timeline.seconds:.6g}, peak memory {max(timeline.peaks):.4g}"
     )
     if svg:
+        from oddfleet.report.schedule_svg import draw_svg  # With matplotlib, which takes a while to import.
+
         try:
             svg.write_text(draw_svg(timeline, summary), encoding="utf-8")
         except OSError as error:

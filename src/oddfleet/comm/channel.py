@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed import Work
 
 from oddfleet import accelerator
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import split_bytes
+from oddfleet.comm.transfer import Transfer
 
 Kinds = Sequence[tuple[Sequence[int], torch.dtype]]
 """The shapes and dtypes of a message's tensors, which both ends know."""
@@ -34,15 +34,14 @@ class Channel(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    group: Group
-    work: Work
-    message: Tensor
+    transfer: Transfer
     like: Sequence[Tensor]
+    device: torch.device
 
     def wait(self) -> list[Tensor | None]:
-        self.group.wait(self.work)
-        present = self.message[len(self.message) - len(self.like) :].tolist()
-        data, device = self.message[: len(self.message) - len(self.like)], self.group.device
+        message, device = self.transfer.wait(), self.device
+        data, flags = message.split([len(message) - len(self.like), len(self.like)])
+        present = flags.tolist()
         tensors = split_bytes(data.to(device, non_blocking=accelerator.copies_in_background(device)), self.like)
         # Some kernels, such as the grouped product, refuse a tensor that begins at any other address.
         tensors = [tensor.clone() if tensor.data_ptr() % _ALIGNMENT_BYTES else tensor for tensor in tensors]
@@ -53,7 +52,7 @@ class Channels:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._open: set[Channel] = set()
-        self._sending: list[Work] = []
+        self._sending: list[Transfer] = []
 
     def begin(self, channels: Iterable[Channel]) -> None:
         """Open those that are new. All ranks name the same ones."""
@@ -75,26 +74,22 @@ class Channels:
                 present[index].zero_()
             else:
                 part.copy_(tensor.detach().to_dense())
-        self._group.count(message.nbytes)
-        self._sending = [work for work in self._sending if not work.is_completed()]
-        self._sending.append(self._start(channel, message.new_empty(0), message))
+        self._sending = [transfer for transfer in self._sending if not transfer.is_completed()]
+        self._sending.append(Transfer.in_pair(self._group, channel.lane, message, message.new_empty(0)))
 
     def receive(self, channel: Channel, kinds: Kinds) -> Arrival:
         """The next message."""
         like = _blanks(kinds)
         pinned = accelerator.copies_in_background(self._group.device)
         message = torch.empty(_size_bytes(like), dtype=torch.uint8, device=accelerator.CPU, pin_memory=pinned)
-        return Arrival(self._group, self._start(channel, message, message.new_empty(0)), message, like)
+        return Arrival(
+            Transfer.in_pair(self._group, channel.lane, message.new_empty(0), message), like, self._group.device
+        )
 
     def finish(self) -> None:
         """Wait until all that was sent has left."""
         while self._sending:
-            self._group.wait(self._sending.pop())
-
-    def _start(self, channel: Channel, into: Tensor, sent: Tensor) -> Work:
-        first = self._group.rank == min(channel.source, channel.target)
-        into_sizes, sent_sizes = ([0, len(tensor)] if first else [len(tensor), 0] for tensor in (into, sent))
-        return self._group.lane(channel.lane).all_to_all(into, sent, into_sizes, sent_sizes)
+            self._sending.pop().wait()
 
 
 def _size_bytes(like: Sequence[Tensor]) -> int:

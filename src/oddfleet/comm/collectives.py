@@ -7,7 +7,7 @@ call them while buckets travel over NCCL. The others must follow an exchange tha
 import json
 import math
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.distributed import Work
 from oddfleet.accelerator import CPU
 from oddfleet.comm.group import BACKGROUND, BLOCKING, Group
 from oddfleet.comm.raw import as_bytes, dtype_name, dtype_named, from_bytes, host_bytes
+from oddfleet.comm.transfer import Transfer
 from oddfleet.spec.errors import MismatchError
 
 _INLINE_BYTES = 40_000  # Up to here a tensor rides with its header, which any socket's buffer holds.
@@ -87,15 +88,10 @@ def send(group: Group, tensor: Tensor | None, source: int, targets: Collection[i
         for target in others:
             sent = [buffer.nbytes * (group.rank == source and rank == target) for rank in range(group.size)]
             received = [buffer.nbytes * (group.rank == target and rank == source) for rank in range(group.size)]
-            all_to_all(group, buffer if any(received) else nothing, buffer if any(sent) else nothing, received, sent)
+            into = buffer if any(received) else nothing
+            Transfer(group, BLOCKING, buffer if any(sent) else nothing, sent, received, into).wait()
     if tensor is not None and group.rank in others and buffer.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(buffer.view(tensor.dtype).view(tensor.shape))
-
-
-def all_to_all(group: Group, into: Tensor, sent: Tensor, into_sizes: Sequence[int], sent_sizes: Sequence[int]) -> None:
-    """Deal out runs of a flat tensor to all ranks, and collect theirs. Both are on the lane's device."""
-    group.count((sum(sent_sizes) - sent_sizes[group.rank]) * sent.element_size())
-    group.wait(group.lane(BLOCKING).all_to_all(into, sent, into_sizes, sent_sizes))
 
 
 def require_same(group: Group, topic: str, facts: Mapping[str, str], advice: str) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import json
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -15,11 +14,11 @@ from oddfleet.comm.lanes import Route
 from oddfleet.comm.lines import Message
 from oddfleet.comm.mesh import Mesh, Posted
 from oddfleet.comm.relay import Polled, Relay
-from oddfleet.comm.timeline import Stopwatch
 from oddfleet.spec.causes import Cause, Replan
 from oddfleet.spec.devices import backend_of, nccl_islands
 from oddfleet.spec.errors import Error
 from oddfleet.spec.sites import Sites, sites_by_label
+from oddfleet.timer import Stopwatch
 
 __all__ = ["BACKGROUND", "BLOCKING", "Group", "Posted"]
 
@@ -160,10 +159,6 @@ class Group:
                 relay.fail(RuntimeError("its lanes were closed after a failure"))
             relay.advance()
         self._relayed_since = self.failures
-
-    def working_seconds(self) -> float:
-        """The host's clock, which stands still while this rank waits for others."""
-        return time.monotonic() - self._mesh.waited_seconds
 
     def stopwatch(self) -> Stopwatch:
         """For the time that this rank's device works."""

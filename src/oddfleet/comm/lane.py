@@ -14,9 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions
 
-from oddfleet import accelerator
+from oddfleet import accelerator, torch_compat
 from oddfleet.comm.nccl import Communicator, Launched
 
 CONNECT = timedelta(seconds=30)
@@ -38,16 +37,14 @@ class Lane:
         record: Callable[[str, dist.Work, int], None],
     ) -> None:
         """All ranks must be here. `record` hears of each transfer."""
+        self.rank = rank
         self.nccl = nccl
         self.device = nccl.device if nccl else accelerator.CPU
         """Where to make the tensors that it is to carry. Only `all_reduce` and `broadcast` take those of any device."""
         self._record, self._timeout = record, timeout
         self._neighbour = (rank + 1) % size
         self._unfinished: list[dist.Work] = []
-        options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-        options._timeout = CONNECT
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, torch_compat.gloo_options(address, CONNECT))
 
     @property
     def is_busy(self) -> bool:
@@ -70,7 +67,7 @@ class Lane:
         return self._start("broadcast", tensor, [tensor], options=options)
 
     def all_gather(self, into: list[Tensor], tensor: Tensor) -> dist.Work:
-        return self._start("allgather", tensor, [into], [tensor], options=AllgatherOptions())
+        return self._start("allgather", tensor, [into], [tensor], options=torch_compat.all_gather_options())
 
     def reduce_scatter(self, into: Tensor, terms: list[Tensor]) -> dist.Work:
         """For NCCL. Gloo's sends as much as an all-reduce, and can't be waited for with a deadline."""

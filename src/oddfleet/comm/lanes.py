@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from oddfleet.comm.lane import CONNECT, Lane
 from oddfleet.comm.nccl import Communicator, abort_together
-from oddfleet.comm.timeline import Timeline
 from oddfleet.spec.devices import Member, backend_of
+from oddfleet.timer import Timeline
 
 _NCCL_CONNECT_SECONDS = 120  # All its ranks are known to be there, and a large machine takes half a minute.
 _GLANCE_SECONDS = 0.1

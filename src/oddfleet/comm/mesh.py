@@ -23,10 +23,10 @@ from torch.distributed import HashStore, Work
 from oddfleet import accelerator
 from oddfleet.comm.lanes import Lanes, NoNCCL, Route
 from oddfleet.comm.lines import Door, Line, Lines, Message, NoLine, open_lines
-from oddfleet.comm.timeline import Timeline
 from oddfleet.spec.causes import Cause, Replan, decode_cause, encode_cause
 from oddfleet.spec.devices import Member
 from oddfleet.spec.errors import Error, PeerError
+from oddfleet.timer import Timeline
 
 _GLANCE_SECONDS = 0.1  # How often a rank that waits for a tensor looks for bad news.
 _ADVANCE_SECONDS = 0.001

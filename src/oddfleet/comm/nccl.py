@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from oddfleet import accelerator
+from oddfleet import accelerator, torch_compat
 
 COMMUNICATOR_BYTES = 300_000_000
 """About what one takes of a GPU, outside torch's allocator."""
@@ -31,8 +31,7 @@ class Communicator:
         """It begins to connect, which all its ranks must, and is usable once `connected` has a result."""
         self.device = device
         os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Or a first collective would block the host to connect.
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
+        options = torch_compat.nccl_options(timeout)
         with _environment(_SETTINGS):
             self.backend: Any = dist.ProcessGroupNCCL(store, rank, size, options)
         self.connected = Future[None]()
@@ -80,12 +79,9 @@ def abort_together(communicators: Sequence[Communicator]) -> None:
     for late in (each for each in communicators if each.backend not in connected):
         late.connected.add_done_callback(lambda _, backend=late.backend: backend.abort())  # type: ignore[misc]
     if connected:
-        connected[0]._group_start()
-        try:
+        with torch_compat.nccl_group(connected[0]):
             for backend in connected:
                 backend.abort()
-        finally:
-            connected[0]._group_end()
 
 
 @contextlib.contextmanager

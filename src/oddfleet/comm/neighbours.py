@@ -10,6 +10,7 @@ from torch import Tensor
 
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import join_bytes, split_beside
+from oddfleet.comm.transfer import Transfer
 from oddfleet.spec.gossip_graph import GossipGraph
 
 
@@ -23,16 +24,12 @@ class Neighbours:
 
     def swap(self, sent: Mapping[int, Sequence[Tensor]]) -> dict[int, list[Tensor]]:
         """Send each neighbour its tensors in one message, and get as many like them back."""
-        transfers = []
+        transfers = {}
         for peer, tensors in sent.items():
-            lane = self._group.lane(_lane(self.rank, peer))
-            mine = join_bytes(tensors, lane.device)
-            theirs, sizes = torch.empty_like(mine), [len(mine), 0] if peer < self.rank else [0, len(mine)]
-            self._group.count(mine.nbytes)
-            transfers.append((peer, theirs, lane.all_to_all(theirs, mine, sizes, sizes)))
-        for _, _, work in transfers:
-            self._group.wait(work)
-        return {peer: split_beside(theirs, sent[peer]) for peer, theirs, _ in transfers}
+            lane = _lane(self.rank, peer)
+            mine = join_bytes(tensors, self._group.lane(lane).device)
+            transfers[peer] = Transfer.in_pair(self._group, lane, mine, torch.empty_like(mine))
+        return {peer: split_beside(transfer.wait(), sent[peer]) for peer, transfer in transfers.items()}
 
     def share(self, tensors: Sequence[Tensor]) -> dict[int, list[Tensor]]:
         """`swap` the same tensors with all."""

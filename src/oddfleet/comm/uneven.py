@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oddfleet.comm import collectives
 from oddfleet.comm.group import BLOCKING, Group
 from oddfleet.comm.raw import as_bytes
+from oddfleet.comm.transfer import Transfer
 
 
 class Cut(NamedTuple):
@@ -133,7 +133,7 @@ class Uneven:
         sent_sizes = [part.numel() * width * (rank != me) for rank, part in enumerate(parts)]
         counts = [math.prod(shape) * (rank != me) for rank, shape in enumerate(shapes)]
         into = parts[0].new_empty(sum(counts))
-        collectives.all_to_all(self.group, as_bytes(into), sent, [count * width for count in counts], sent_sizes)
+        Transfer(self.group, BLOCKING, sent, sent_sizes, [count * width for count in counts], as_bytes(into)).wait()
         return [parts[me] if rank == me else flat.view(shapes[rank]) for rank, flat in enumerate(into.split(counts))]
 
 

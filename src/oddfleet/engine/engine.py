@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from oddfleet.comm.group import Group
-from oddfleet.comm.timeline import Stopwatch
 from oddfleet.engine.parallelism import Parallelism
 from oddfleet.engine.pending import BackwardCall, CallResult, PendingStep
 from oddfleet.engine.planning import Planner
@@ -37,6 +36,7 @@ from oddfleet.spec.plan import Plan
 from oddfleet.spec.results import BackwardResult, StepResult
 from oddfleet.spec.tally import Tally, accumulated, mean_loss, mean_metrics, total_count
 from oddfleet.spec.topology import Topology
+from oddfleet.timer import Stopwatch
 
 
 class Engine:
@@ -173,14 +173,14 @@ class Engine:
         between = self._between_batches
         if between:
             between.stop()
-        start = group.working_seconds()
-        driver = parallelism.driver("training", batch, backprop=backprop)
-        own = parallelism.layout.run(driver)
+        with step.meter.phases.during("passes"):
+            driver = parallelism.driver("training", batch, backprop=backprop)
+            own = parallelism.layout.run(driver)
         own.fingerprint = marks
         own.lead_seconds = between.read() if between else None
         own.totals = self._recorder.totals
         self._between_batches = group.stopwatch().start()
-        step.meter.add(forward=own.forward_seconds, backward=group.working_seconds() - start - own.forward_seconds)
+        step.meter.forward_seconds += own.forward_seconds
         return driver, own
 
     def _begin_sync(self, step: PendingStep) -> None:
@@ -189,7 +189,7 @@ class Engine:
     def _finish_sync(self, step: PendingStep, own: Tally) -> list[Tally]:
         """Leave the sum over the replicas in each gradient. No rank gets past this before all have computed."""
         sync = self.parallelism.sync
-        with step.meter.phase("sync"):
+        with step.meter.phases.during("sync"):
             for piece in self._trained(step):
                 if len(piece.ranks) > 1 and piece.tensor.grad is not None:  # Not taken during backward.
                     sync.add(piece, True)
@@ -214,7 +214,7 @@ class Engine:
 
         # One division by the global count turns the summed gradients into those of the mean loss.
         weight = sync.gradient_weight(sum(tally.rows for tally in tallies) / step.rows)
-        with meter.phase("optimizer"):
+        with meter.phases.during("optimizer"):
             clipped = state.update.clip(stepped, step.factor * total_count(tallies), mean_loss(tallies), weight)
         carry = step.results[-1].carry
         if membership.has_spares:
@@ -227,7 +227,7 @@ class Engine:
 
         # What follows can't be undone. If it raises, the flag stays, and only a checkpoint mends the model.
         self.pending, self.is_torn = None, True
-        with meter.phase("optimizer"), state.group.span("optimizer"):
+        with meter.phases.during("optimizer"), state.group.span("optimizer"):
             if clipped.is_finite:
                 state.update.step_optimizers(chosen)
         if is_inspected:
@@ -243,7 +243,7 @@ class Engine:
         # Gossip and DiLoCo exchange weights here. They notice by themselves if a failure cuts that short.
         pieces = state.weights.pieces()
         unstepped = {piece.label for piece in set(trained) - set(stepped)}
-        with meter.phase("sync"):
+        with meter.phases.during("sync"):
             known_steps = sync.conclude(step.tallies, clipped.is_finite, pieces, unstepped)
         for fleet_tallies in [tallies] if membership.has_spares else known_steps:
             parallelism.observe(fleet_tallies)

@@ -10,10 +10,11 @@ import io
 import os
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
+from typing import Any
 
 import psutil
 
@@ -76,6 +77,29 @@ def main(program: Sequence[str]) -> None:
         if not hand_over(failure):
             print(failure.describe(), file=sys.stderr)
         sys.exit(failure.status)
+
+
+def preload() -> None:
+    """For a fork server."""
+    from oddfleet import torch_compat
+    from oddfleet.engine import trainer  # noqa: F401
+
+    torch_compat.import_dynamo()
+
+
+def forked(request: Mapping[str, Any], _descriptors: Sequence[int]) -> None:
+    """Become a rank, in a fork server's child."""
+    os.environ.update(request["env"])
+    if "torch" not in sys.modules:
+        os.execv(sys.executable, python_command(request["program"]))
+    import numpy
+    import torch
+
+    # What the imports would have done in a new process.
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
+    torch.default_generator.seed()
+    numpy.random.seed()
+    main(request["program"])
 
 
 if __name__ == "__main__":

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oddfleet.comm.address import LOOPBACK, explain_no_connection, way_to
+from oddfleet.launch import bootstrap
 from oddfleet.launch.endpoint import Endpoint, is_loopback, listen, resolve
 from oddfleet.launch.failure import Failure
-from oddfleet.launch.forks import Forks
+from oddfleet.launch.fork_server import ForkServer
 from oddfleet.launch.gate import CALL_SECONDS, Gate, Tunnel, forward
 from oddfleet.launch.interfaces import check_address, interface_variables, own_interfaces, shared_address
 from oddfleet.launch.machine import Machine
@@ -92,7 +93,9 @@ def run_joined(
     where, trusted = access.where, access.trusted_network
     terms = f"oddfleet {__version__} with --nodes {limits.least}:{limits.most} --max-restarts {limits.restarts}"
     terms += " --trusted-network" if trusted else ""
-    with contextlib.closing(Forks()) as forks:  # First, so that it imports torch while this process does.
+    with contextlib.closing(
+        ForkServer(bootstrap.__name__)
+    ) as forks:  # First, so that it imports torch while this process does.
         from oddfleet.launch.rendezvous import Ended, Rendezvous
 
         devices = choose_devices()

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from oddfleet.launch.devices import rank_variables
 from oddfleet.launch.failure import MAILBOX_VARIABLE, Failure, collect, first_cause, from_exit, mailbox_address
-from oddfleet.launch.forks import Forks
+from oddfleet.launch.fork_server import ForkServer
 from oddfleet.launch.local import share_cores
 from oddfleet.launch.rounds import ROUND_VARIABLE, Report, Round
 from oddfleet.launch.store import RanksStore
@@ -18,7 +18,7 @@ _MEMORY = "/dev/shm"
 
 
 class Machine:
-    def __init__(self, forks: Forks, program: Sequence[str], cores: int, backend: str | None) -> None:
+    def __init__(self, forks: ForkServer, program: Sequence[str], cores: int, backend: str | None) -> None:
         self._forks, self._program, self._cores, self._backend = forks, program, cores, backend
         self._round = contextlib.ExitStack()
         self._ranks: dict[int, int] = {}
@@ -53,7 +53,8 @@ class Machine:
         for local, (device, threads) in enumerate(zip(devices, share_cores(devices, self._cores), strict=True)):
             own = {"RANK": first + local, "LOCAL_RANK": local, **rank_variables(device, self._backend)}
             env = {**shared, **own, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or threads}
-            pid = self._forks.start(self._program, {name: str(value) for name, value in env.items()}, warden.group)
+            request = {"program": list(self._program), "env": {name: str(value) for name, value in env.items()}}
+            pid = self._forks.fork(request, process_group=warden.group)
             self._ranks[pid] = first + local
 
     def report(self) -> Report:

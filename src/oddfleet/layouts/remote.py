@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from oddfleet.comm.collectives import send
 from oddfleet.comm.raw import dtype_name, dtype_named
@@ -21,6 +20,7 @@ from oddfleet.layouts.context import Context
 from oddfleet.layouts.driver import Driver
 from oddfleet.pieces.values import decode, encode
 from oddfleet.spec.tally import Tally
+from oddfleet.torch_compat import tree_leaves, tree_map_only
 
 _TOPIC = "the use of a weight"
 _SERVED: dict[str, Callable[..., Any]] = {

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.comm.collectives import summed
 from oddfleet.nn.mix import mix, runs_of
 from oddfleet.rows.sharing import sharing
 from oddfleet.spec.errors import Error
+from oddfleet.torch_compat import BatchNorm
 
 
 class ExpertList(nn.ModuleList):
@@ -28,7 +28,7 @@ class ExpertList(nn.ModuleList):
         if torch.compiler.is_compiling():
             return self._masked(out, tokens, choices, weights)
         runs = runs_of(choices, len(self))
-        if any(isinstance(module, _BatchNorm) for module in self.modules()):
+        if any(isinstance(module, BatchNorm) for module in self.modules()):
             runs = self._with_those_of_others(runs, choices.new_empty(0))
         return mix(out, tokens, weights, runs, lambda expert, x: self.checked(expert, x, self[expert](x)))
 
@@ -51,7 +51,7 @@ class ExpertList(nn.ModuleList):
 
     def _masked(self, out: Tensor, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """For a captured graph, in which no size may follow the data: every expert runs on all tokens."""
-        if any(isinstance(module, _BatchNorm) and module.training for module in self.modules()):
+        if any(isinstance(module, BatchNorm) and module.training for module in self.modules()):
             raise Error("A captured graph would show an expert's BatchNorm all tokens. Use layout='data'.")
         for expert, module in enumerate(self):
             mine = choices == expert

@@ -10,6 +10,7 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
+from oddfleet import torch_compat
 from oddfleet.accelerator import widest_float
 from oddfleet.comm.collectives import all_gather
 from oddfleet.nn.expert_list import ExpertList
@@ -100,7 +101,7 @@ class MoE(nn.Module):
     def _record(self, sums: Tensor, wanted: bool) -> None:
         if self._records is not None:
             self._records.append(sums)
-        elif wanted and (self.balance or self.z_loss) and torch._C._current_graph_task_id() == -1:
+        elif wanted and (self.balance or self.z_loss) and not torch_compat.in_backward():
             warnings.warn(
                 "An MoE is trained without its balance loss, so a few experts may end up with all tokens. Run the "
                 "model inside `with oddfleet.nn.Routing(model) as routing:`, and add routing.loss to your loss. To do "

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from oddfleet import torch_compat
 from oddfleet.pieces.piece import Box, Piece
 from oddfleet.spec.options import Decay, Mean
 
@@ -35,7 +36,7 @@ class Average:
             elif not frozen and (tensor.is_floating_point() or tensor.is_complex()):
                 self.tensors[key] = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
         if averages:
-            torch._foreach_lerp_(averages, values, weight)
+            torch_compat.foreach_lerp_(averages, values, weight)
 
     @contextlib.contextmanager
     def in_place_of(self, pieces: Sequence[Piece]) -> Iterator[None]:

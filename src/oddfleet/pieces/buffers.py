@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from oddfleet import torch_compat
 from oddfleet.accelerator import float64_device
 from oddfleet.comm.collectives import summed
 from oddfleet.comm.group import Group
@@ -14,6 +14,7 @@ from oddfleet.comm.raw import as_bytes
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.errors import Error
 from oddfleet.spec.profile import BufferRule
+from oddfleet.torch_compat import BatchNorm
 
 
 class Slot(NamedTuple):
@@ -25,23 +26,23 @@ class Slot(NamedTuple):
 
     @property
     def tensor(self) -> Tensor | None:
-        return self.module._buffers.get(self.key)
+        return torch_compat.buffer_table(self.module).get(self.key)
 
     @property
     def persistent(self) -> bool:
-        return self.key not in self.module._non_persistent_buffers_set
+        return torch_compat.is_persistent(self.module, self.key)
 
     @property
     def of_batch_norm(self) -> bool:
         statistics = ("running_mean", "running_var", "num_batches_tracked")
-        return isinstance(self.module, _BatchNorm) and self.key in statistics
+        return isinstance(self.module, BatchNorm) and self.key in statistics
 
 
 def buffer_slots(model: nn.Module) -> list[Slot]:
     return [
         Slot(f"{prefix}.{key}" if prefix else key, module, key)
         for prefix, module in model.named_modules()
-        for key in module._buffers
+        for key in torch_compat.buffer_table(module)
     ]
 
 
@@ -56,7 +57,7 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
     moved = {buffer: buffer.to(device) for buffer in model.buffers()}
     for slot in buffer_slots(model):
         if slot.tensor is not None:
-            slot.module._buffers[slot.key] = moved.get(slot.tensor, slot.tensor)
+            torch_compat.buffer_table(slot.module)[slot.key] = moved.get(slot.tensor, slot.tensor)
 
 
 def move_model(model: nn.Module, device: torch.device) -> None:
@@ -95,7 +96,7 @@ class Snapshot:
     def restore(self, *, batch_norm: bool = True) -> None:
         for slot, tensor, old, _ in self._tracked():
             if batch_norm or not slot.of_batch_norm:
-                slot.module._buffers[slot.key] = tensor
+                torch_compat.buffer_table(slot.module)[slot.key] = tensor
                 if not torch.equal(as_bytes(tensor), as_bytes(old)):  # An expanded constant can't be written to.
                     tensor.detach().copy_(old)
 

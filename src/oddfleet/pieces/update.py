@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from oddfleet import torch_compat
 from oddfleet.comm.group import Group
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.errors import Error
@@ -75,10 +76,9 @@ class Update:
         if self._clip_norm is not None:
             factor *= min(1.0, self._clip_norm / (norm + 1e-6))  # As torch.nn.utils.clip_grad_norm_ has it.
         if gradients and not math.isclose(factor * weight, 1, rel_tol=1e-15):
-            torch._foreach_mul_(gradients, factor * weight)
+            torch_compat.foreach_mul_(gradients, factor * weight)
         if gradients and self._clip_value is not None:
-            torch._foreach_clamp_min_(gradients, -self._clip_value * weight)
-            torch._foreach_clamp_max_(gradients, self._clip_value * weight)
+            torch_compat.foreach_clamp_(gradients, self._clip_value * weight)
         return Clipped(True, norm, norms)
 
     def counts(self, piece: Piece) -> bool:
@@ -115,7 +115,7 @@ def norms_of(tensors: list[Tensor]) -> list[float]:
     norms: dict[int, Tensor] = {}
     for narrow in (False, True):
         if alike := {index: tensor for index, tensor in enumerate(tensors) if (tensor.element_size() < 4) == narrow}:
-            found = torch._foreach_norm(list(alike.values()), 2, dtype=torch.float32 if narrow else None)
+            found = torch_compat.foreach_norm(list(alike.values()), torch.float32 if narrow else None)
             norms |= zip(alike, found, strict=True)
     return torch.stack([norms[index] for index in range(len(tensors))]).tolist() if tensors else []
 

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from oddfleet import torch_compat
 from oddfleet.comm.group import Group
 from oddfleet.probe.fleet import described_device
 from oddfleet.spec.plan import ModelMark, Plan, mark_model
@@ -19,5 +20,5 @@ class Identity:
 
 
 def mark_of(model: nn.Module) -> ModelMark:
-    model = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
+    model = torch_compat.uncompiled_module(model)
     return mark_model(type(model).__name__, {name: p.shape for name, p in model.named_parameters()})

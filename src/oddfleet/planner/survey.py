@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from oddfleet import torch_compat
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.work import counted_parts
 from oddfleet.layouts.choose import estimator_class
@@ -27,6 +27,7 @@ from oddfleet.spec.errors import Error
 from oddfleet.spec.estimate import Demands
 from oddfleet.spec.options import Activations
 from oddfleet.spec.plan import ModelMark
+from oddfleet.torch_compat import BatchNorm
 
 _MOMENTS = 32  # Of backward, at which the gradients' progress is noted.
 _GUESSED_ACTIVATIONS = 4  # Numbers for each that a matrix puts out, where there is no graph.
@@ -73,14 +74,14 @@ def survey_model(objective: Objective, batch: Batch, sizes: Sizes) -> Survey:
         shapes=[tuple(p.shape) for p in trained],
         is_half=bool(objective.autocast_dtype) or any(p.element_size() == 2 for p in trained),
         arrivals=[(moment / 8, 1.125 - moment / 8) for moment in range(1, 9)],
-        splitting="statistics" if any(isinstance(m, _BatchNorm) and m.training for m in model.modules()) else "free",
+        splitting="statistics" if any(isinstance(m, BatchNorm) and m.training for m in model.modules()) else "free",
     )
     graph = None
     with _noting_refusal(subject):
         graph = subject.graph(subject.few)
         if any(str(node.op).startswith(("c10d", "_c10d")) for node in graph.nodes):
             raise Error("The loss has collectives of its own.")
-        if hasattr(model, "_orig_mod"):
+        if hasattr(model, torch_compat.COMPILED_CHILD):
             raise Error("The model is compiled, and a captured graph would run without that.")
         with eval_mode([model]), torch.no_grad():  # Or a later evaluation would be refused.
             Subject(subject.objective, batch, sizes).graph(subject.few)

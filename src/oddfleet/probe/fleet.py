@@ -7,11 +7,12 @@ from dataclasses import asdict, replace
 
 import torch
 
-from oddfleet.accelerator import both_clocks, device_name, synchronize
+from oddfleet.accelerator import device_name, synchronize
 from oddfleet.comm.group import Group
 from oddfleet.probe.links import probe_collectives, probe_link
 from oddfleet.probe.memory import rank_memory
 from oddfleet.spec.fleet import Device, Fleet, Link
+from oddfleet.timer import both_clocks
 
 _TIMED_SECONDS = 0.25  # Many slices of a scheduler, so that a shared core shows as a slow one.
 _LONG_PRODUCT_SECONDS = 0.02

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from oddfleet.accelerator import synchronize
 from oddfleet.comm.channel import Channel, Channels
-from oddfleet.comm.collectives import all_gather, all_to_all, send, start_sum
+from oddfleet.comm.collectives import all_gather, send, start_sum
 from oddfleet.comm.group import BLOCKING, Group
+from oddfleet.comm.raw import as_bytes
+from oddfleet.comm.transfer import Transfer
 from oddfleet.comm.uneven import Cut, Uneven
 from oddfleet.spec.fleet import UNEVEN_COLLECTIVES, Collective, Link
 
@@ -20,7 +22,7 @@ _FIRST_BYTES = 1 << 17
 _MOST_BYTES = {"gloo": 1 << 23, "nccl": 1 << 27}
 _LONG_ENOUGH_SECONDS = 0.05  # Shorter transfers fit in a link's burst, or drown in the scheduler's noise.
 
-Transfer = Callable[[Tensor], object]
+_Probe = Callable[[Tensor], object]
 
 
 def probe_all_reduce(group: Group, most_bytes: float = math.inf) -> Collective:
@@ -29,7 +31,7 @@ def probe_all_reduce(group: Group, most_bytes: float = math.inf) -> Collective:
 
 
 def probe_collectives(group: Group) -> tuple[Collective, ...]:
-    transfers: dict[str, Transfer] = {
+    transfers: dict[str, _Probe] = {
         "broadcast": lambda tensor: send(group, tensor, 0, range(group.size)),
         "all_gather": lambda tensor: all_gather(group, "a probe", tensor[: len(tensor) // group.size]),
     }
@@ -45,7 +47,8 @@ def probe_uneven(group: Group, most_bytes: float = math.inf) -> tuple[Collective
         size = len(tensor) // group.size
         cut, whole, padded = Cut(0, 1, (size,) * group.size), tensor[: size * group.size], name.startswith("padded")
         if name == "all_to_all":
-            all_to_all(group, torch.empty_like(whole), whole, cut.sizes, cut.sizes)
+            sizes = [size * whole.element_size()] * group.size
+            Transfer(group, BLOCKING, as_bytes(whole), sizes, sizes).wait()
         elif name.endswith("all_gather"):
             uneven.all_gather(whole[:size], cut, padded)
         else:
@@ -96,7 +99,7 @@ def _staged_curve(pair: Group, sender: int) -> tuple[float, float]:
 
 
 def _curve(
-    group: Group, transfer: Transfer, most_bytes: float = math.inf, device: torch.device | None = None
+    group: Group, transfer: _Probe, most_bytes: float = math.inf, device: torch.device | None = None
 ) -> tuple[float, float]:
     """The time of a tiny transfer, and the rate of one that is long enough to show it."""
     seconds_of = functools.partial(_seconds, group, transfer, device or group.lane(BLOCKING).device)
@@ -108,7 +111,7 @@ def _curve(
     return latency_seconds, size_bytes / max(seconds - latency_seconds, seconds / 2)
 
 
-def _seconds(group: Group, transfer: Transfer, device: torch.device, size_bytes: int, repeats: int) -> float:
+def _seconds(group: Group, transfer: _Probe, device: torch.device, size_bytes: int, repeats: int) -> float:
     tensor = torch.zeros(size_bytes // 4, dtype=torch.float32, device=device)
     samples = []
     for _ in range(repeats):

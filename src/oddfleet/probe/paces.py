@@ -8,7 +8,6 @@ import numpy
 import torch
 from torch.optim import Optimizer
 
-from oddfleet.accelerator import both_clocks
 from oddfleet.comm.group import Group
 from oddfleet.pieces.holdings import Holdings
 from oddfleet.pieces.separable import twin_of
@@ -16,6 +15,7 @@ from oddfleet.pieces.update import norms_of
 from oddfleet.probe.rehearsal import run_undone
 from oddfleet.rows.batch import Batch
 from oddfleet.rows.loss import Objective
+from oddfleet.timer import both_clocks
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 8
 _ENOUGH_SECONDS = 4  # A core's speed can be off by half for a second or two.

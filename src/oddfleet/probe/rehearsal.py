@@ -8,11 +8,12 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from oddfleet import torch_compat
 from oddfleet.accelerator import is_out_of_memory
 from oddfleet.comm.group import Group
 from oddfleet.pieces.buffers import Snapshot, buffer_slots
@@ -180,11 +181,8 @@ def _saved_bytes(objective: Objective, outcome: Outcome, held: Sequence[Piece]) 
     shapes = {tuple(sorted(weight.shape)) for weight in weights} if objective.autocast_dtype else set()
     storages = {}
     for node in graph_nodes(outcome.mean):
-        for name in dir(node):
-            saved: Any = getattr(node, name) if name.startswith("_raw_saved_") else ()
-            for entry in saved if isinstance(saved, tuple) else (saved,):
-                packed = getattr(entry, "data", None)  # Without unpacking, which would recompute a checkpoint.
-                tensor = packed[0] if isinstance(packed, tuple) and packed else packed  # As hooks may have packed it.
-                if isinstance(tensor, Tensor) and not tensor.is_sparse and tuple(sorted(tensor.shape)) not in shapes:
-                    storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        for packed in torch_compat.saved_by(node):
+            tensor = packed[0] if isinstance(packed, tuple) and packed else packed  # As hooks may have packed it.
+            if isinstance(tensor, Tensor) and not tensor.is_sparse and tuple(sorted(tensor.shape)) not in shapes:
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
     return sum(size for pointer, size in storages.items() if pointer not in skipped)

@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
 from oddfleet.pieces.buffers import Snapshot, buffer_slots
 from oddfleet.rows.batch import Batch
@@ -19,6 +17,7 @@ from oddfleet.rows.loss import Objective
 from oddfleet.rows.modes import eval_mode
 from oddfleet.spec.errors import Error
 from oddfleet.spec.profile import BufferRule, Profile
+from oddfleet.torch_compat import BatchNorm, Dropout
 
 
 class _Trial(NamedTuple):
@@ -31,8 +30,8 @@ class _Trial(NamedTuple):
 def check_split(objective: Objective, batch: Batch, rows: range, profile: Profile) -> Profile:
     """`profile` with what the trial adds. One that draws random numbers, or fails, proves nothing."""
     model = objective.model
-    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
-    dropouts = [module for module in model.modules() if isinstance(module, _DropoutNd)]
+    norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
+    dropouts = [module for module in model.modules() if isinstance(module, Dropout)]
     coupled = profile.couples_rows or profile.shares_statistics
     if len(rows) < 2 or coupled or any(norm.running_mean is None for norm in norms):
         return profile

@@ -1,12 +1,11 @@
 """What one step costs this rank: time by phase, bytes and messages."""
 
-import contextlib
 import time
-from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
+from oddfleet.accelerator import CPU
 from oddfleet.comm.group import Group
+from oddfleet.timer import PhaseTimer
 
 
 class Counters(NamedTuple):
@@ -26,7 +25,10 @@ class Meter:
         self._group = group
         self._start = self._counters()
         self._paused_at: Counters | None = None
-        self._phases: dict[str, float] = defaultdict(float)
+        # By the host's clock, so that reading waits for no GPU. Waiting for other ranks is a phase of its own.
+        self.phases = PhaseTimer(CPU, lambda: group.waited_seconds)
+        self.forward_seconds = 0.0
+        """The part of the phase "passes" that the device spent in forward passes."""
 
     def pause(self) -> None:
         self._paused_at = self._counters()
@@ -36,23 +38,20 @@ class Meter:
             self._start = self._counters().minus(self._paused_at.minus(self._start))
         self._paused_at = None
 
-    def add(self, **seconds: float) -> None:
-        for name, value in seconds.items():
-            self._phases[f"{name}_seconds"] += value
-
-    @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Waiting for other ranks is a phase of its own."""
-        start = self._group.working_seconds()
-        yield
-        self.add(**{name: self._group.working_seconds() - start})
-
     def spent(self) -> Counters:
         return self._counters().minus(self._start)
 
     def diagnostics(self) -> dict[str, float]:
         spent = self.spent()
-        return {**self._phases, "wait_seconds": spent.waited_seconds, "messages_sent": spent.messages_sent}
+        phases = self.phases.read()
+        return {
+            "forward_seconds": self.forward_seconds,
+            "backward_seconds": phases["passes"] - self.forward_seconds,
+            "sync_seconds": phases["sync"],
+            "optimizer_seconds": phases["optimizer"],
+            "wait_seconds": spent.waited_seconds,
+            "messages_sent": spent.messages_sent,
+        }
 
     def _counters(self) -> Counters:
         group = self._group

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from oddfleet import torch_compat
+
 _MARK = "oddfleet's clock"
 _PROFILER = threading.Lock()  # A process has one.
 
@@ -24,7 +26,7 @@ class Operators(NamedTuple):
 
 
 def profiler_is_busy() -> bool:
-    return _PROFILER.locked() or torch._C._autograd._profiler_enabled()
+    return _PROFILER.locked() or torch_compat.profiler_is_running()
 
 
 class Profiler:

@@ -10,8 +10,7 @@ from typing import Any
 
 from oddfleet.comm.group import Group
 from oddfleet.report.ledger import Account, Ledger
-from oddfleet.report.page.document import draw_report
-from oddfleet.report.run import METRICS, REPORT
+from oddfleet.report.run import METRICS, REPORT, Run
 from oddfleet.report.run_folder import RunFolder
 from oddfleet.spec.errors import Error
 from oddfleet.spec.fleet import Fleet
@@ -50,8 +49,11 @@ class Recorder:
             return
         if self._folder:
             self._folder.open(run_id, steps)
+            # Now, since matplotlib takes a while to import, and may need a thread for that, which an exit refuses.
+            from oddfleet.report.page.document import draw_report
+
             # Also when the trainer is dropped, or the process ends, without `close`.
-            self._finish = self._finish or weakref.finalize(self, _finish, self._folder, os.getpid())
+            self._finish = self._finish or weakref.finalize(self, _finish, self._folder, draw_report, os.getpid())
         if not self._probed:
             fleet = self._fleet()
             if self._folder:
@@ -123,7 +125,7 @@ class Recorder:
         return news
 
 
-def _finish(folder: RunFolder, process: int) -> None:
+def _finish(folder: RunFolder, draw_report: Callable[[Sequence[Run]], str], process: int) -> None:
     """It never raises, since that would fail a run that has trained well, or hide the error of one that hasn't."""
     try:
         if os.getpid() == process and (folder.path / METRICS).exists():  # Not in a fork, such as a loader's worker.

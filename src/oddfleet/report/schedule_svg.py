@@ -1,56 +1,48 @@
 """A simulated schedule as an SVG picture: a row a device, a box a pass, and an axis of time."""
 
-import math
-from collections.abc import Iterator
-from html import escape
+import io
+from typing import Any
+from xml.etree import ElementTree
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from oddfleet.report.schedule_text import colour_of, legend, letter_of, shortest_pass
-from oddfleet.report.ticks import round_ticks
-from oddfleet.spec.schedule.simulate import Pass, Timeline
+from oddfleet.spec.schedule.simulate import Timeline
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 72, 28, 44, 56
-_ROW, _BOX = 30, 26
-_NARROWEST, _WIDEST = 720, 2400
-_LETTER = 7.5
+_LETTER_INCHES = 0.08
+_SVG = "http://www.w3.org/2000/svg"
 
 
 def draw_svg(timeline: Timeline, title: str) -> str:
     devices = len(timeline.passes)
-    shortest = shortest_pass(timeline)
-    plot = min(max(_NARROWEST, 4 * _LETTER * timeline.seconds / shortest), _WIDEST)
-    scale, axis = plot / timeline.seconds, _TOP + devices * _ROW
-    width, height = math.ceil(_LEFT + plot + _RIGHT), axis + _BOTTOM
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        'font-family="Helvetica, Arial, DejaVu Sans, sans-serif" font-size="11" fill="#222">',
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        _text(_LEFT, 26, title, 'font-size="14"'),
-    ]
+    inches = min(max(8, 4 * _LETTER_INCHES * timeline.seconds / shortest_pass(timeline)), 26)
+    figure = Figure(figsize=(inches, 0.33 * devices))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, timeline.seconds), ylim=(devices - 0.5, -0.5), facecolor="#eee")
+    axes.set_yticks(range(devices), [f"stage {device}" for device in range(devices)])
+    axes.set_title(title, loc="left", parse_math=False)
+    axes.set_xlabel(legend(timeline), loc="left", color="#666")
+    axes.spines[:].set_visible(False)
+    tooltips = {}
     for device, passes in enumerate(timeline.passes):
-        top = _TOP + device * _ROW
-        parts.append(_text(_LEFT - 10, top + 17, f"stage {device}", 'text-anchor="end"'))
-        parts.append(f'<rect x="{_LEFT}" y="{top}" width="{plot:.1f}" height="{_BOX}" fill="#eee"/>')
         for each in passes:
-            parts += _box(each, letter_of(each, devices), top, scale)
-    for time in round_ticks(timeline.seconds, plot / 90):
-        x = _LEFT + time * scale
-        parts.append(f'<path d="M{x:.1f} {axis - 2}v5" stroke="#666"/>')
-        parts.append(_text(x, axis + 16, f"{time:g}", 'text-anchor="middle" fill="#666"'))
-    parts.append(_text(_LEFT, axis + 40, legend(timeline), 'fill="#666"'))
-    return "\n".join([*parts, "</svg>", ""])
-
-
-def _text(x: float, y: float, text: str, attributes: str) -> str:
-    return f'<text x="{x:.1f}" y="{y}" {attributes}>{escape(text)}</text>'
-
-
-def _box(each: Pass, letter: str, top: int, scale: float) -> Iterator[str]:
-    (kind, chunk, microbatch), start, end = each
-    left, width = _LEFT + start * scale, (end - start) * scale
-    yield (
-        f'<rect x="{left:.2f}" y="{top}" width="{width:.2f}" height="{_BOX}" fill="{colour_of(each)}" stroke="white" '
-        f'stroke-width="0.5"><title>{kind}, chunk {chunk}, microbatch {microbatch}: {start:g} to {end:g}</title></rect>'
-    )
-    labels = [label for label in (f"{letter}{microbatch}", letter) if len(label) * _LETTER + 3 <= width]
-    if labels:
-        yield _text(left + width / 2, top + 17, labels[0], 'text-anchor="middle" pointer-events="none"')
+            (kind, chunk, microbatch), start, end = each
+            name = f"{kind}-{chunk}-{microbatch}"
+            tooltips[name] = f"{kind}, chunk {chunk}, microbatch {microbatch}: {start:g} to {end:g}"
+            style: dict[str, Any] = {"facecolor": colour_of(each), "edgecolor": "white", "linewidth": 0.5}
+            axes.add_artist(Rectangle((start, device - 0.45), end - start, 0.9, gid=name, **style))
+            label = f"{letter_of(each, devices)}{microbatch}"
+            room = (end - start) / timeline.seconds * inches / _LETTER_INCHES - 0.4
+            if room >= 1:
+                text = label if room >= len(label) else label[0]
+                axes.text((start + end) / 2, device, text, ha="center", va="center", size=8)
+    buffer = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(buffer, format="svg", bbox_inches="tight", metadata={"Date": None})
+    svg = ElementTree.fromstring(buffer.getvalue())
+    for group in svg.iter(f"{{{_SVG}}}g"):
+        if group.get("id") in tooltips:
+            ElementTree.SubElement(group, f"{{{_SVG}}}title").text = tooltips[group.attrib["id"]]
+    ElementTree.register_namespace("", _SVG)
+    return ElementTree.tostring(svg, encoding="unicode") + "\n"

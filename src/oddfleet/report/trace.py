@@ -17,13 +17,13 @@ from pathlib import Path
 
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
-from oddfleet.comm.timeline import Span
 from oddfleet.report.clocks import measure_offsets
 from oddfleet.report.operators import Operators, Profiler, profiler_is_busy
 from oddfleet.report.trace_events import Process
 from oddfleet.report.trace_file import Part, check_writable, write_trace
 from oddfleet.report.trace_meeting import closing_call, parts_on_main
 from oddfleet.spec.errors import Error
+from oddfleet.timer import Span
 
 
 @dataclass

@@ -7,8 +7,8 @@ lane gets a track, and every number is made this rank's own.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from oddfleet.comm.timeline import Span
 from oddfleet.report.operators import Operators
+from oddfleet.timer import Span
 
 Event = dict[str, Any]
 

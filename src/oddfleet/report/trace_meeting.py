@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import torch
 
-from oddfleet.comm.collectives import all_to_all
 from oddfleet.comm.group import BLOCKING, Group
 from oddfleet.comm.raw import from_bytes, host_bytes
+from oddfleet.comm.transfer import Transfer
 from oddfleet.report.trace_file import Part, encode
 from oddfleet.spec.errors import Error
 
@@ -51,8 +51,7 @@ def parts_on_main(group: Group, part: Part) -> list[Part]:
     is_main, device, nothing = group.rank == 0, group.lane(BLOCKING).device, [0] * group.size
     mine = b"" if is_main else zlib.compress(encode(part))
     sizes = group.exchange("the size of the trace", len(mine))
-    into = torch.empty(sum(sizes) * is_main, dtype=torch.uint8, device=device)
     sent = from_bytes(mine, torch.uint8, [len(mine)]).to(device)
-    all_to_all(group, into, sent, sizes if is_main else nothing, [len(mine), *nothing[1:]])
+    into = Transfer(group, BLOCKING, sent, [len(mine), *nothing[1:]], sizes if is_main else nothing).wait()
     group.exchange("the end of the trace")  # Or a rank that closes next could take its part with it.
     return [part, *(json.loads(zlib.decompress(host_bytes(each))) for each in into.split(sizes)[1:])] if is_main else []

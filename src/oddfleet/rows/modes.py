@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from oddfleet.torch_compat import BatchNorm
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -52,9 +53,9 @@ def uncompiled(function: FunctionT) -> FunctionT:
     return disabled
 
 
-def local_forward(layer: _BatchNorm) -> Callable[..., Any]:
+def local_forward(layer: BatchNorm) -> Callable[..., Any]:
     """SyncBatchNorm's own would use the default process group."""
-    return functools.partial(_BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else layer.forward
+    return functools.partial(BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else layer.forward
 
 
 class Modes:

@@ -1,4 +1,7 @@
-"""Shares that follow the ranks' speeds. A pure function of the timings, so every rank reaches the same shares.
+"""Following the ranks' speeds. It is a pure function of timings that all ranks get, so they decide alike.
+
+`Balance` moves samples, which costs nothing. A layout that moves weights keeps a `PaceWindow`, looks for a better
+placement by its own cost model, and takes that if it `pays_off`.
 
 A rank needs lead + rows · pace seconds for a step, and the best shares make that equal on all. New shares are judged
 against the present ones on each recent step's own timings, so whatever slows all ranks alike cancels. They are taken
@@ -6,10 +9,11 @@ if they would have won clearly on each of the last few steps, or slightly but st
 """
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from oddfleet.spec.shares import Split, normalise, split_rows
@@ -22,6 +26,43 @@ _MANY_STEPS, _SLIGHT_GAIN, _STANDARD_ERRORS = 24, 0.025, 3.5
 _TRIAL_COST = 0.02  # The part of the time that may go to finding out whether an idle rank has recovered.
 _TRIAL_STEPS = (8, 500)
 _SHORTEST_SECONDS = 1e-7
+
+
+class PaceWindow:
+    """Some measure of each rank's speed, over the latest steps."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps: deque[Sequence[float | None]] = deque(maxlen=steps)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._steps) == self._steps.maxlen
+
+    @property
+    def latest(self) -> Sequence[float | None]:
+        return self._steps[-1]
+
+    def add(self, paces: Sequence[float | None]) -> None:
+        """None for a rank that did too little to tell."""
+        self._steps.append(paces)
+
+    def clear(self) -> None:
+        self._steps.clear()
+
+    def typical(self, middle: Callable[[list[float]], float] = statistics.median) -> list[float | None]:
+        known = ([pace for pace in column if pace] for column in zip(*self._steps, strict=True))
+        return [middle(paces) if paces else None for paces in known]
+
+    def has_drifted(self, ranks: Sequence[int], factor: float) -> bool:
+        """Whether one of these ranks was beyond another by that factor, in every step."""
+        pairs = itertools.permutations(ranks, 2)
+        return any(all((step[a] or 1) > factor * (step[b] or 1) for step in self._steps) for a, b in pairs)
+
+
+def pays_off(now_seconds: float, then_seconds: float, moving_seconds: float, steps: float, least_gain: float) -> bool:
+    """Whether a move gains more than noise could, and makes up for its own time within so many steps."""
+    gain_seconds = now_seconds - then_seconds
+    return gain_seconds > least_gain * now_seconds and gain_seconds * steps > moving_seconds
 
 
 @dataclass(frozen=True)

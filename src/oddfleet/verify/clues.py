@@ -8,7 +8,6 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
 
 from oddfleet.pieces.buffers import Snapshot, buffer_slots
 from oddfleet.rows.batch import Batch, LoadedRows, is_loaded
@@ -17,6 +16,7 @@ from oddfleet.rows.generators import private_generators
 from oddfleet.rows.loss import Objective
 from oddfleet.rows.modes import eval_mode
 from oddfleet.rows.tree import leaves
+from oddfleet.torch_compat import Dropout
 from oddfleet.verify.record import Flaw
 
 _MOST_ROWS = 64
@@ -57,7 +57,7 @@ def plain(tensor: Tensor) -> Tensor:
 def switch_off_dropout(model: nn.Module) -> None:
     """Attention and recurrent layers keep their rate as a number of their own."""
     for module in model.modules():
-        if isinstance(module, _DropoutNd):
+        if isinstance(module, Dropout):
             module.p = 0.0
         for name, value in vars(module).items():
             if isinstance(value, float) and any(word in name for word in ("dropout", "layerdrop", "drop_prob")):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from oddfleet import torch_compat
+
 
 class Rounding(NamedTuple):
     """Both are relative."""
@@ -29,7 +31,7 @@ def coarsest_precision(model: nn.Module, autocast: str | None, on_gpu: bool) -> 
     used = {str(parameter.dtype.to_real()).removeprefix("torch.") for parameter in model.parameters()}
     used.add({"bf16": "bfloat16", "fp16": "float16"}.get(autocast or "", "float64"))
     # cuDNN's layers round to TF32 unless told otherwise, and products only if told.
-    by_cudnn = any(isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase) for module in model.modules())
+    by_cudnn = any(isinstance(module, torch_compat.Convolution | nn.RNNBase) for module in model.modules())
     if on_gpu and "float32" in used and (by_cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32"):
         used.add("tf32")
     return next(name for name in reversed(ROUNDINGS) if name in used)

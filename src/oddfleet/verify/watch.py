@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oddfleet import torch_compat
 from oddfleet.comm.device import choose_device
 from oddfleet.comm.raw import checksum
 from oddfleet.engine.trainer import Trainer
@@ -143,7 +144,7 @@ class _Watched(Trainer):
 
     def _watch_start(self) -> None:
         record, given = self._watched_record, self._watched_arguments
-        model = getattr(given["model"], "_orig_mod", given["model"])  # Inside torch.compile's wrapper.
+        model = torch_compat.uncompiled_module(given["model"])
         record.buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         record.precision = coarsest_precision(model, given.get("precision"), choose_device().type == "cuda")
         if self._watch.orders.role == "nudged":

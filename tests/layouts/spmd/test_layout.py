@@ -165,7 +165,7 @@ def test_rows_follow_the_measured_speeds_unless_those_are_given():
     for layout, follows in [("spmd:mbit=100,latency_ms=5", True), ("spmd:gflops=0.001,mbit=100,latency_ms=5", False)]:
         with speeds, toy.trainer(layout=layout) as trainer:
             # Whatever it does takes rank 1 three times as long.
-            with mock.patch("oddfleet.comm.timeline.Stopwatch.read", return_value=1 + 2 * rank()):
+            with mock.patch("oddfleet.timer.Stopwatch.read", return_value=1 + 2 * rank()):
                 for step in range(2):
                     trainer.step(toy.batch(step, rows=512))
             assert trainer.plan.shares[0] == pytest.approx(0.75 if follows else 0.5, abs=0.02)

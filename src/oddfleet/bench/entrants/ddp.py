@@ -8,17 +8,17 @@ from torch.nn.parallel import DistributedDataParallel
 from oddfleet.bench.contenders import DDP, HalfDDP, PowerSGDDDP
 from oddfleet.bench.entrants.arena import Arena
 from oddfleet.bench.entrants.peer import Peer, recompute_blocks, ring_bytes
-from oddfleet.bench.entrants.stopwatch import Stopwatch
+from oddfleet.bench.entrants.stopwatch import PeerTimer
 from oddfleet.bench.workload import has_router
 
 
 def alone(arena: Arena) -> Peer:
     """For an arena of one rank."""
-    return Peer(arena, arena.build(split=False).to(arena.device), Stopwatch(arena), lambda: 0)
+    return Peer(arena, arena.build(split=False).to(arena.device), PeerTimer(arena), lambda: 0)
 
 
 def ddp(arena: Arena, options: DDP) -> Peer:
-    model, watch = arena.build(split=False).to(arena.device), Stopwatch(arena)
+    model, watch = arena.build(split=False).to(arena.device), PeerTimer(arena)
     if options.activations == "recompute":
         recompute_blocks(model)
     wrapped = DistributedDataParallel(

@@ -7,18 +7,18 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
+from oddfleet import torch_compat
 from oddfleet.bench.contenders import FSDP2
 from oddfleet.bench.entrants.arena import Arena
 from oddfleet.bench.entrants.peer import Peer, fill, recompute_blocks, ring_bytes
-from oddfleet.bench.entrants.stopwatch import Stopwatch
+from oddfleet.bench.entrants.stopwatch import PeerTimer
 from oddfleet.bench.workload import has_router, place_buffers
 from oddfleet.layouts.units import repeated_blocks
 
 
 def fsdp2(arena: Arena, options: FSDP2) -> Peer:
-    model, watch, on_gpu = arena.build(split=True), Stopwatch(arena), arena.device.type == "cuda"
+    model, watch, on_gpu = arena.build(split=True), PeerTimer(arena), arena.device.type == "cuda"
     blocks: list[Any] = list(repeated_blocks(model).values())
     gathered_again = [p for block in blocks for p in block.parameters()] if options.keep == "none" else []
     sent = 2 * ring_bytes(model.parameters(), arena.size) + ring_bytes(gathered_again, arena.size)
@@ -46,5 +46,5 @@ def fsdp2(arena: Arena, options: FSDP2) -> Peer:
 
     watch.count_calls_as("wait", dist.Work, "wait")
     if on_gpu:  # There it is the stream that waits.
-        watch.count_calls_as("wait", FSDPParamGroup, "wait_for_unshard")
+        watch.count_calls_as("wait", torch_compat.fsdp_parameter_group(), "wait_for_unshard")
     return Peer(arena, model, watch, lambda: sent)

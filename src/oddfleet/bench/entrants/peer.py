@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Variable
 from torch.utils.checkpoint import checkpoint
 
+from oddfleet import torch_compat
 from oddfleet.bench.entrants.arena import Arena, Cost
-from oddfleet.bench.entrants.stopwatch import Stopwatch
+from oddfleet.bench.entrants.stopwatch import PeerTimer
 from oddfleet.bench.workload import Batch, loss, place_buffers
 from oddfleet.comm.connect import connect
 from oddfleet.layouts.units import repeated_blocks
@@ -24,7 +24,7 @@ _LOSS_SCALE = 1024.0  # So low that no step overflows, and is skipped.
 class Peer:
     """Each rank back-propagates an equal part of the rows. `sent` gives the bytes of the latest step, by formula."""
 
-    def __init__(self, arena: Arena, model: nn.Module, watch: Stopwatch, sent: Callable[[], float]) -> None:
+    def __init__(self, arena: Arena, model: nn.Module, watch: PeerTimer, sent: Callable[[], float]) -> None:
         if arena.workload.setup.rows < arena.size:
             raise Error(f"PyTorch's strategies need a row for each rank. Give --batch-size {arena.size} or more.")
         self.arena, self.model, self.watch, self._sent = arena, model, watch, sent
@@ -55,7 +55,7 @@ class Peer:
         with self.watch.during("forward"), autocast(arena):
             mean = self.scaler.scale(loss(self.model, (inputs, targets)))
         # Callbacks run in the order queued, so this comes after the last gradient, and before DDP's wait for the sums.
-        mean.register_hook(lambda _: Variable._execution_engine.queue_callback(partial(self.watch.switch, "wait")))
+        mean.register_hook(lambda _: torch_compat.after_backward(partial(self.watch.switch, "wait")))
         with self.watch.during("backward"):
             mean.backward()
 

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.nn.parallel import DistributedDataParallel
 
+from oddfleet import torch_compat
 from oddfleet.bench.contenders import ZBV, GPipe, OneFOneB, Pipelining
 from oddfleet.bench.entrants.arena import Arena
 from oddfleet.bench.entrants.peer import Peer, autocast, ring_bytes
 from oddfleet.bench.entrants.stages import Stage
-from oddfleet.bench.entrants.stopwatch import Stopwatch
+from oddfleet.bench.entrants.stopwatch import PeerTimer
 from oddfleet.bench.workload import Batch, cross_entropy
 from oddfleet.nn import MoE
 from oddfleet.spec.errors import Error
@@ -43,14 +44,14 @@ class Pipeline(Peer):
             DistributedDataParallel(stage, process_group=across, gradient_as_bucket_view=True) if across else stage
             for stage in stages
         ]
-        watch = Stopwatch(arena)
+        watch = PeerTimer(arena)
         runners: list[Any] = [
             pipelining.PipelineStage(module, index, self._count, arena.device, group=along)
             for module, index in zip(self._modules, self._places, strict=True)
         ]
         for runner in runners:
-            if arena.device.type == "cpu":  # Only NCCL needs this warm-up. In torch 2.11's, a rank sends to itself.
-                runner._get_init_p2p_neighbors_ops = list
+            if arena.device.type == "cpu":
+                torch_compat.skip_warm_up(runner)
             watch.count_calls_as("forward", runner, "forward_one_chunk")
             watch.count_calls_as("backward", runner, "backward_one_chunk")
             watch.count_calls_as("backward", runner, "backward_weight_one_chunk")

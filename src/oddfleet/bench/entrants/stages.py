@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from oddfleet.bench.entrants.peer import fill
 from oddfleet.bench.workload import logits_of, place_buffers
 from oddfleet.spec.errors import Error
+from oddfleet.torch_compat import tree_map_only
 
 
 class _Leave(Exception):

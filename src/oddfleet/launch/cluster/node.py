@@ -7,8 +7,9 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from oddfleet.launch import bootstrap
 from oddfleet.launch.cluster.parcel import Parcel, unpack
-from oddfleet.launch.forks import Forks
+from oddfleet.launch.fork_server import ForkServer
 from oddfleet.launch.machine import Machine
 from oddfleet.launch.rounds import Report, Round
 from oddfleet.launch.store import store_variables
@@ -77,7 +78,7 @@ class Node:
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's value is for the whole actor.
         # Not Ray's own logs, which drop repeated lines, and the last ones of a job.
         self._stdout, self._stderr = _Output(), _Output()
-        self._forks = Forks(folder, self._stdout.file, self._stderr.file)
+        self._forks = ForkServer(bootstrap.__name__, folder=folder, stdout=self._stdout.file, stderr=self._stderr.file)
         self._machine = Machine(self._forks, program, cores, backend)
         self._round: Round | None = None
         # Both imports of torch end here, since the node would seem lost during a later one.

@@ -13,22 +13,22 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from oddfleet.comm.collectives import DifferentiableSum, all_gather, summed
 from oddfleet.comm.group import Group
 from oddfleet.rows.modes import local_forward, uncompiled, with_forwards
 from oddfleet.spec.errors import Error
+from oddfleet.torch_compat import BatchNorm
 
 _uncompiled = functools.cache(uncompiled)  # Or torch.compile would trace its way into the sockets.
 
 
-def uses_batch(layer: _BatchNorm) -> bool:
+def uses_batch(layer: BatchNorm) -> bool:
     return layer.training or layer.running_mean is None
 
 
-def global_statistics(group: Group, layers: Mapping[str, _BatchNorm], stand_in: bool) -> AbstractContextManager[None]:
+def global_statistics(group: Group, layers: Mapping[str, BatchNorm], stand_in: bool) -> AbstractContextManager[None]:
     """Within this, the layers normalise over the group's ranks. A stand-in's rows don't enter the statistics."""
     forwards: dict[nn.Module, Callable[..., Any]] = {layer: local_forward(layer) for layer in layers.values()}
     for name, layer in layers.items() if group.size > 1 else ():

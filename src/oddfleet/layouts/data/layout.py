@@ -9,7 +9,6 @@ import functools
 from contextlib import AbstractContextManager
 
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.comm.group import Group
 from oddfleet.layouts.activations import for_blocks
@@ -26,6 +25,7 @@ from oddfleet.spec.causes import Cause, CouplesSamples, Phase, Replan, SharesSta
 from oddfleet.spec.options import LayoutOptions
 from oddfleet.spec.profile import Rehearsal
 from oddfleet.spec.tally import Tally
+from oddfleet.torch_compat import BatchNorm
 
 
 class DataLayout(Layout):
@@ -39,7 +39,7 @@ class DataLayout(Layout):
         self._group = context.group
         self._holdings = context.holdings
         self._model = context.objective.model
-        self._norms = {name: module for name, module in self._model.named_modules() if isinstance(module, _BatchNorm)}
+        self._norms = {name: module for name, module in self._model.named_modules() if isinstance(module, BatchNorm)}
         self._seen: set[Cause] = set()
         """What the loss has turned out to do, and in which phase."""
         self._example_carry: list[Part] = []

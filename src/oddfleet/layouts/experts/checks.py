@@ -1,10 +1,15 @@
 """What would make a step differ from one process's, if experts are apart. It is refused before the update."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NoReturn
 
+from torch import nn
+
 from oddfleet.layouts.experts.layers import Layer
+from oddfleet.pieces.guard import Keeper
 from oddfleet.pieces.holdings import Holdings
+from oddfleet.spec.causes import NeedsExpertWeights, Phase, Replan
 from oddfleet.spec.errors import Error
 
 
@@ -29,8 +34,36 @@ class Checks:
                 )
 
 
-def refuse_use(name: str) -> NoReturn:
-    raise Error(
-        f"The loss uses the expert's parameter {name} outside its layer, and this rank doesn't hold it. For a penalty "
-        "on weights use the optimizer's weight decay, or else use layout='data'."
-    )
+class NotHere(Keeper):
+    """A rank's layers never touch the experts that it lacks, but the user's own code may."""
+
+    def __init__(self, phase: Phase) -> None:
+        self._phase = phase
+
+    def whole(self, name: str) -> NoReturn:
+        if self._phase == "prediction":
+            raise Replan(NeedsExpertWeights())
+        raise Error(
+            f"The loss uses the expert's parameter {name} outside its layer, and this rank doesn't hold it. For a "
+            "penalty on weights use the optimizer's weight decay, or else use layout='data'."
+        )
+
+
+def lacking(holdings: Holdings) -> dict[str, nn.Parameter]:
+    held = {id(piece.tensor) for piece in holdings.pieces}
+    return {name: parameter for name, parameter in holdings.parameters.items() if id(parameter) not in held}
+
+
+@contextlib.contextmanager
+def gathered(holdings: Holdings, names: list[str], ranks: int) -> Iterator[None]:
+    """Give these parameters their values on every rank of a replica, for a while."""
+    hollows = {name: parameter.data for name, parameter in lacking(holdings).items()}
+    try:
+        for name in names:
+            whole = holdings.whole(name, range(ranks))
+            if name in hollows and whole is not None:
+                holdings.parameters[name].data = whole.to(hollows[name].device)
+        yield
+    finally:
+        for name, hollow in hollows.items():
+            holdings.parameters[name].data = hollow

@@ -16,7 +16,7 @@ from torch import Tensor
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_named
 from oddfleet.layouts.experts.layers import Layer
-from oddfleet.layouts.experts.transfer import Chain, Form, Transfer
+from oddfleet.layouts.experts.transfer import Chain, Form, Trip
 from oddfleet.nn.mix import mix, runs_of
 from oddfleet.pieces.piece import box_shape
 from oddfleet.spec.placement import Loans, Owners
@@ -129,7 +129,7 @@ class Dispatch:
 
     def _send(
         self, chain: Chain, tokens: Tensor, picked: Tensor, weights: Tensor, rows: Tensor, sizes: list[Sequence[int]]
-    ) -> list[Transfer]:
+    ) -> list[Trip]:
         me, ranks = self.group.rank, range(self.group.size)
         if not any(sizes[source][target] for source in ranks for target in ranks if source != target):
             return []
@@ -152,7 +152,7 @@ class Dispatch:
             for chunk, parts in enumerate(chunks)
         ]
 
-    def _lend(self, chain: Chain) -> Transfer:
+    def _lend(self, chain: Chain) -> Trip:
         me, ranks = self.group.rank, range(self.group.size)
 
         def experts(owner: int, borrower: int) -> list[int]:

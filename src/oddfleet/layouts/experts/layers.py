@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from oddfleet import torch_compat
 from oddfleet.nn.expert_list import ExpertList
 from oddfleet.nn.fused import fused_count, is_fused, run_fused
 from oddfleet.pieces.piece import Box, box_shape, whole_box
 from oddfleet.spec.errors import Error
+from oddfleet.torch_compat import BatchNorm
 
 
 class NoExperts(Error):
@@ -99,7 +100,11 @@ def find_layers(model: nn.Module) -> list[Layer]:
 def _kept_twice(model: nn.Module) -> set[int]:
     """The parameters that an expert shares with another, or with the rest. A layer that is called twice shares none."""
     modules = list(model.modules())
-    holders = Counter(id(each) for m in modules for each in (*m._parameters.values(), *m._modules.values()))
+    holders = Counter(
+        id(each)
+        for m in modules
+        for each in (*torch_compat.parameter_table(m).values(), *torch_compat.child_table(m).values())
+    )
     inner = {
         module for each in modules if isinstance(each, ExpertList) for expert in each for module in expert.modules()
     }
@@ -109,7 +114,7 @@ def _kept_twice(model: nn.Module) -> set[int]:
 
 def _listed(name: str, experts: ExpertList, names: dict[int, str], shared: set[int]) -> Layer:
     for inner, module in experts.named_modules(prefix=name):
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, BatchNorm):
             raise Error(
                 f"The expert's BatchNorm {inner} needs all its tokens at once, and the experts layout serves them in "
                 "parts. Use layout='data'."

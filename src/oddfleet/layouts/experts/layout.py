@@ -11,24 +11,24 @@ import itertools
 import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
 from oddfleet.layouts.context import Context
 from oddfleet.layouts.data.layout import DataLayout
 from oddfleet.layouts.driver import Driver, Microbatch
-from oddfleet.layouts.experts.absent import absent, gathered, watching
-from oddfleet.layouts.experts.checks import Checks, refuse_use
+from oddfleet.layouts.experts.checks import Checks, NotHere, gathered, lacking
 from oddfleet.layouts.experts.layers import Part, find_layers
 from oddfleet.layouts.experts.seating import Costs, Seating
 from oddfleet.layouts.experts.service import Service
 from oddfleet.layouts.protocol import LayoutView
 from oddfleet.pieces.buffers import move_model
+from oddfleet.pieces.guard import absent
 from oddfleet.pieces.move import Places
 from oddfleet.rows.loss import LossFunction, as_loss
 from oddfleet.rows.modes import with_forwards
-from oddfleet.spec.causes import Cause, NeedsExpertWeights, Phase, Replan
+from oddfleet.spec.causes import Cause, NeedsExpertWeights, Phase
 from oddfleet.spec.experts import Experts
 from oddfleet.spec.profile import Rehearsal
 from oddfleet.spec.tally import Tally
@@ -169,10 +169,9 @@ class ExpertsLayout(DataLayout):
 
     @contextlib.contextmanager
     def _during(self, phase: Phase, microbatch: Microbatch) -> Iterator[None]:
-        on_use = _gather if phase == "prediction" else refuse_use
         with (
             with_forwards(self._service.forwards(phase == "training", microbatch.stand_in)),
-            watching({} if self._gathers else absent(self._holdings), on_use),
+            absent({} if self._gathers else lacking(self._holdings), NotHere(phase)),
         ):
             yield
 
@@ -183,10 +182,6 @@ class ExpertsLayout(DataLayout):
         if ends and phase != "prediction" and isinstance(mean := as_loss(answer).mean, Tensor):
             return as_loss(answer)._replace(mean=mean + sum(end.sum() for end in ends))
         return answer
-
-
-def _gather(_name: str) -> NoReturn:
-    raise Replan(NeedsExpertWeights())
 
 
 def _seconds_per_row(tallies: Sequence[Tally]) -> float:

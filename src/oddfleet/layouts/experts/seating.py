@@ -6,11 +6,11 @@ up from look to look, and the experts move once that exceeds the time of the mov
 
 import math
 import statistics
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from oddfleet.spec.balance import PaceWindow, pays_off
 from oddfleet.spec.errors import Error
 from oddfleet.spec.experts import Experts
 from oddfleet.spec.placement import Demand, Loans, Owners, busy_seconds, improve, lend, place
@@ -53,10 +53,10 @@ class Seating:
         self._first_paces = [1 / max(speed / max(speeds), _LEAST_SPEED) for speed in speeds]
         self._paces: list[float] | None = None  # In seconds, once they are measured.
         self._latest_paces: list[float] | None = None  # A loan is for one pass, so it follows them at once.
-        self._timings: deque[list[float | None]] = deque(maxlen=_RECENT_STEPS)
+        self._timings = PaceWindow(_RECENT_STEPS)
         self._steps = self._last_look = 0
         self._loads = [[0] * len(layer.work) for layer in layers]
-        self._forgone_seconds = [0.0] * len(layers)
+        self._steps_with_gain = [0] * len(layers)
         evenly = [Demand(layer.work, layer.state_bytes) for layer in layers]
         for part in (_FOR_WEIGHTS, 1):
             self._room_bytes = [part * budget - dense_bytes for budget in budgets]
@@ -79,11 +79,10 @@ class Seating:
     def time(self, efforts: Sequence[Mapping[str, Any]], rows: Sequence[float]) -> None:
         """Take in a step's work and seconds in experts, and each rank's seconds for a row of the dense rest."""
         least = _LEAST_WORK * sum(effort["work"] for effort in efforts)
-        self._timings.append([each["seconds"] / each["work"] if each["work"] > least else None for each in efforts])
-        known = [[pace for pace in column if pace] for column in zip(*self._timings, strict=True)]
-        if not self._measured or not any(known):
+        self._timings.add([each["seconds"] / each["work"] if each["work"] > least else None for each in efforts])
+        paces = self._timings.typical(statistics.median_low)
+        if not self._measured or not any(paces):
             return
-        paces = [statistics.median_low(column) if column else None for column in known]
         # A rank that served next to nothing is judged by its dense work, or else as it was at first.
         witness, pace = next((rank, pace) for rank, pace in enumerate(paces) if pace)
         guesses = [
@@ -91,7 +90,7 @@ class Seating:
             for row, first in zip(rows, self._first_paces, strict=True)
         ]
         self._paces = [own or guess * pace for own, guess in zip(paces, guesses, strict=True)]
-        self._latest_paces = [latest or usual for latest, usual in zip(self._timings[-1], self._paces, strict=True)]
+        self._latest_paces = [latest or usual for latest, usual in zip(self._timings.latest, self._paces, strict=True)]
 
     def revise(self, loads: Sequence[Sequence[Sequence[int]]], replicas: int) -> list[int]:
         """Take in a step's loads from each rank of the fleet. Returns the layers whose experts are to move now."""
@@ -107,7 +106,7 @@ class Seating:
         steps, self._last_look, moved = self._steps - self._last_look, self._steps, []
         for index, totals in enumerate(self._loads):
             if owners := self._better(index, [total / steps / replicas for total in totals], steps):
-                self.owners[index], self._forgone_seconds[index] = owners, 0.0
+                self.owners[index], self._steps_with_gain[index] = owners, 0
                 self._free_bytes = self._count_free_bytes()
                 moved.append(index)
         self._loads = [[0] * len(totals) for totals in self._loads]
@@ -135,14 +134,13 @@ class Seating:
         work = [(load + _UPDATE_TOKENS) * each for load, each in zip(loads, layer.work, strict=True)]
         new = improve(now, Demand(work, layer.state_bytes), self._paces or self._first_paces, self._free_bytes)
         before, after = (self._seconds(index, owners, loads) for owners in (now, new))
-        if before - after < _CLEAR_GAIN * before:
-            self._forgone_seconds[index] = 0.0
-            return None
-        if not self._measured:
-            return new
-        self._forgone_seconds[index] += (before - after) * steps
+        is_better = pays_off(before, after, 0, 1, _CLEAR_GAIN)
+        self._steps_with_gain[index] = self._steps_with_gain[index] + steps if is_better else 0
+        if not is_better or not self._measured:
+            return new if is_better else None
         moving_bytes = sum(size for size, old, owner in zip(layer.state_bytes, now, new, strict=True) if old != owner)
-        return new if self._paces and self._forgone_seconds[index] > moving_bytes / self.bytes_per_second else None
+        moves = pays_off(before, after, moving_bytes / self.bytes_per_second, self._steps_with_gain[index], _CLEAR_GAIN)
+        return new if moves and self._paces else None
 
     def _seconds(self, index: int, owners: Owners, loads: list[float]) -> float:
         """Of a step in this layer, with the loans that it would get if rows go by speed."""

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oddfleet import torch_compat
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
-from oddfleet.comm.timeline import Stopwatch
 from oddfleet.layouts.experts.dispatch import Dispatch, Request, destinations, servers_of
 from oddfleet.layouts.experts.layers import Layer
 from oddfleet.layouts.experts.seating import Seating
@@ -23,6 +23,7 @@ from oddfleet.nn.mix import mix, runs_of
 from oddfleet.pieces.holdings import Holdings
 from oddfleet.rows.modes import uncompiled
 from oddfleet.spec.placement import Loans
+from oddfleet.timer import Stopwatch
 
 _CHUNK_SECONDS, _MOST_CHUNKS = 0.03, 4
 _CALL_TOKENS = 16  # What a call of an expert costs, whatever its tokens.
@@ -113,7 +114,7 @@ class Service:
             counts[: len(owners)],
             counts[len(owners) :],
         )
-        if torch._C._current_graph_task_id() == -1:  # Not a checkpoint's second forward.
+        if not torch_compat.in_backward():  # Not a checkpoint's second forward.
             self.effort.loads[index] = [a + b for a, b in zip(self.effort.loads[index], request.loads, strict=True)]
         return self._serve(self._serve_until(request, training), training, tokens, choices, weights)
 

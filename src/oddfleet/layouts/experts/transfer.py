@@ -16,6 +16,7 @@ from torch import Tensor
 from oddfleet.comm.group import BLOCKING, Group
 from oddfleet.comm.mesh import Posted
 from oddfleet.comm.raw import as_bytes
+from oddfleet.comm.transfer import Transfer
 from oddfleet.spec.errors import Error
 
 _ALIGNMENT_BYTES = 64
@@ -41,24 +42,22 @@ class _Flight:
     """One all-to-all under way. Tensors are listed rank after rank, and None travels as zeros."""
 
     def __init__(self, group: Group, tensors: Sequence[Tensor | None], sent: Forms, expected: Forms) -> None:
-        lane = group.lane(BLOCKING)
         sent_sizes, sizes = ([sum(map(_padded, forms)) for forms in side] for side in (sent, expected))
-        message = torch.empty(sum(sent_sizes), dtype=torch.uint8, device=lane.device)
+        message = torch.empty(sum(sent_sizes), dtype=torch.uint8, device=group.lane(BLOCKING).device)
         for part, tensor in zip(_parts(message, sent), tensors, strict=True):
             part.zero_() if tensor is None else part.copy_(as_bytes(tensor))
-        self._group, self._expected, self._message = group, expected, message
-        self._into = message.new_empty(sum(sizes))
-        group.count(sum(sent_sizes) - sent_sizes[group.rank])
-        self._work = lane.all_to_all(self._into, message, sizes, sent_sizes)
+        self._device, self._expected = group.device, expected
+        self._transfer = Transfer(group, BLOCKING, message, sent_sizes, sizes)
 
     def arrived(self) -> list[Tensor]:
-        self._group.wait(self._work)
-        parts = _parts(self._into.to(self._group.device), self._expected)
+        parts = _parts(self._transfer.wait().to(self._device), self._expected)
         return [part.view(form.dtype).view(form.shape) for part, form in zip(parts, _flat(self._expected), strict=True)]
 
 
 @dataclass
-class Transfer:
+class Trip:
+    """A transfer in forward, and that of its gradients in backward."""
+
     group: Group
     topic: str
     sent: Forms
@@ -77,12 +76,12 @@ class Chain:
         thread = torch.empty(0, device=group.device, requires_grad=has_gradient)
         self._thread: Tensor = _Mark.apply(lambda: clock(False), thread, *inputs)  # type: ignore[no-untyped-call]
 
-    def start(self, what: str, tensors: Sequence[Tensor], sent: Forms, expected: Forms) -> Transfer:
-        transfer = Transfer(self._group, f"the gradient of {what} of {self._topic}", sent, expected)
+    def start(self, what: str, tensors: Sequence[Tensor], sent: Forms, expected: Forms) -> Trip:
+        transfer = Trip(self._group, f"the gradient of {what} of {self._topic}", sent, expected)
         self._thread = _Start.apply(transfer, self._thread, *tensors)  # type: ignore[no-untyped-call]
         return transfer
 
-    def finish(self, transfer: Transfer) -> list[list[Tensor]]:
+    def finish(self, transfer: Trip) -> list[list[Tensor]]:
         """The tensors from each rank."""
         self._thread, *tensors = _Finish.apply(transfer, self._thread)  # type: ignore[no-untyped-call]
         return _by_rank(tensors, transfer.expected)
@@ -117,14 +116,14 @@ class _Mark(torch.autograd.Function):
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, transfer: Transfer, thread: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, transfer: Trip, thread: Tensor, *tensors: Tensor) -> Tensor:
         ctx.transfer = transfer
         transfer.flights.append(_Flight(transfer.group, tensors, transfer.sent, transfer.expected))
         return thread.clone()
 
     @staticmethod
     def backward(ctx: Any, thread: Tensor) -> tuple[Tensor | None, ...]:
-        transfer: Transfer = ctx.transfer
+        transfer: Trip = ctx.transfer
         group = transfer.group
         # The notices come first: they show a rank that is elsewhere, for whose tensors this one would wait in vain.
         used = [flag for notice in group.collect(transfer.notices.pop()) for flag in notice.head["value"][group.rank]]
@@ -135,7 +134,7 @@ class _Start(torch.autograd.Function):
 
 class _Finish(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, transfer: Transfer, thread: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, transfer: Trip, thread: Tensor) -> tuple[Tensor, ...]:
         ctx.transfer = transfer
         ctx.set_materialize_grads(False)
         tensors, forms = transfer.flights.pop().arrived(), _flat(transfer.expected)
@@ -144,7 +143,7 @@ class _Finish(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, thread: Tensor, *gradients: Tensor | None) -> tuple[None, Tensor]:
-        transfer: Transfer = ctx.transfer
+        transfer: Trip = ctx.transfer
         used = _by_rank([gradient is not None for gradient in gradients], transfer.expected)
         transfer.notices.append(transfer.group.post(transfer.topic, used, b""))
         sent = [each for each, form in zip(gradients, _flat(transfer.expected), strict=True) if form.has_gradient]

@@ -1,5 +1,6 @@
 """From a graph and the fleet to the `Chain` on which stages are chosen."""
 
+import bisect
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +18,71 @@ _USABLE = 0.85  # Of a budget. The rest is for temporaries and fragmentation.
 _LEAST_OVERHEAD = 0.01  # What a microbatch costs beside its rows, in rows of the smallest sample.
 # Where shares are fixed nothing is measured, so that every run makes the same plan. Only the ratio of these matters.
 _NOMINAL_FLOPS, _NOMINAL_BYTES_PER_SECOND = 1e11, 1e9
+
+
+class LevelCosts:
+    """The bytes of a graph's levels, for any number of rows. A forecast and a real plan both build on this."""
+
+    def __init__(
+        self,
+        levels: Levels,
+        of_parameter: Mapping[str, int],
+        parameters: Mapping[str, Tensor],
+        stored_bytes: Mapping[str, int],
+        recomputing: Recomputing,
+        rows: int,
+        starts: Sequence[int] | None = None,
+    ) -> None:
+        """The graph is that of so many `rows`. With `starts`, the levels from each to the next count as one."""
+        self._starts = starts or range(levels.count)
+        self._rows = rows
+        self._stored = self.merged(_level_bytes(levels, of_parameter, parameters, stored_bytes))
+        self._held, self._kept = map(self.merged, _activation_bytes(levels, recomputing))
+        crossing = crossing_bytes(levels)
+        self._crossing = [crossing[stop - 1] for stop in [*self._starts[1:], levels.count]]
+        self._loans = [
+            [self.place_of(owner), self.place_of(user), size_bytes]
+            for owner, user, size_bytes in _loans(levels, of_parameter, parameters)
+        ]
+
+    def place_of(self, level: int) -> int:
+        return bisect.bisect_right(self._starts, level) - 1
+
+    def merged(self, by_level: "numpy.typing.ArrayLike") -> numpy.ndarray:
+        return numpy.add.reduceat(numpy.asarray(by_level, dtype=float), self._starts)
+
+    def chain(
+        self,
+        rows: int,
+        seconds: Sequence[numpy.ndarray],
+        overheads: list[float],
+        latencies: numpy.ndarray,
+        rates: numpy.ndarray,
+        budgets: list[float],
+    ) -> Chain:
+        """On some ranks. `seconds` has each one's [level, pass], and the links are [source, target]."""
+        scale = rows / self._rows
+        return Chain(
+            rows,
+            [each.tolist() for each in seconds],
+            overheads,
+            self._stored.tolist(),
+            (scale * self._held).tolist(),
+            (scale * self._kept).tolist(),
+            [size_bytes and scale * size_bytes for size_bytes in self._crossing],
+            latencies.tolist(),
+            rates.tolist(),
+            budgets,
+            self._loans,
+        )
+
+
+def crossing_bytes(levels: Levels) -> list[int | None]:
+    """What a cut after each level would send, if one is possible."""
+    return [
+        sum(value.nbytes for value in values) if levels.can_cut_after(level) else None
+        for level, values in enumerate(levels.crossing)
+    ]
 
 
 def make_chain(
@@ -43,21 +109,12 @@ def make_chain(
             link = context.probe.link(a, b).as_staged()
             latencies[a, b] = latencies[b, a] = link.latency_seconds
             rates[a, b] = rates[b, a] = link.bytes_per_second
-    held_bytes, kept_bytes = activation_bytes(levels, recomputing)
-    crossing = [scale * sum(value.nbytes for value in values) for values in levels.crossing]
-    chain = Chain(
-        rows,
-        [each.tolist() for each in seconds],
-        overheads,
-        level_bytes(levels, of_parameter, context.holdings.parameters, context.holdings.stored_bytes()),
-        [scale * size_bytes for size_bytes in held_bytes],
-        [scale * size_bytes for size_bytes in kept_bytes],
-        [size_bytes if levels.can_cut_after(level) else None for level, size_bytes in enumerate(crossing)],
-        latencies.tolist(),
-        rates.tolist(),
-        [_USABLE * min(budgets) for budgets in context.by_place(context.budgets)],
-        loans_of(levels, of_parameter, context.holdings.parameters),
+    holdings = context.holdings
+    costs = LevelCosts(
+        levels, of_parameter, holdings.parameters, holdings.stored_bytes(), recomputing, len(samples[0].rows)
     )
+    budgets = [_USABLE * min(budgets) for budgets in context.by_place(context.budgets)]
+    chain = costs.chain(rows, seconds, overheads, latencies, rates, budgets)
     return Chain(**group.exchange("the costs of the levels", vars(chain) if group.rank == 0 else None)[0])
 
 
@@ -79,7 +136,7 @@ def _measure(context: Context, samples: Sequence[Sample], rows: int, recomputing
     return [(times[-1] * rows * per_row / long).tolist(), float(fixed / (rows * per_row))]
 
 
-def level_bytes(
+def _level_bytes(
     levels: Levels, of_parameter: Mapping[str, int], parameters: Mapping[str, Tensor], stored_bytes: Mapping[str, int]
 ) -> list[float]:
     """What each level stores, with its copies of other levels' weights."""
@@ -92,7 +149,7 @@ def level_bytes(
     return stored
 
 
-def loans_of(levels: Levels, of_parameter: Mapping[str, int], parameters: Mapping[str, Tensor]) -> list[list[int]]:
+def _loans(levels: Levels, of_parameter: Mapping[str, int], parameters: Mapping[str, Tensor]) -> list[list[int]]:
     """As `Chain` has them. A weight is priced for its last user, and a frozen one is sent only once."""
     last_users = {
         name: level for level, nodes in enumerate(levels.nodes) for n in nodes for name in levels.flow.parameters[n]
@@ -104,7 +161,7 @@ def loans_of(levels: Levels, of_parameter: Mapping[str, int], parameters: Mappin
     ]
 
 
-def activation_bytes(levels: Levels, recomputing: Recomputing) -> tuple[list[int], list[int]]:
+def _activation_bytes(levels: Levels, recomputing: Recomputing) -> tuple[list[int], list[int]]:
     """From F to B, and from B to W. The first counts every new tensor, though autograd lets go of some."""
     held, kept = [0] * levels.count, [0] * levels.count
     counted_already = set()

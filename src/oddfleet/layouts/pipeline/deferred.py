@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddfleet import torch_compat
 from oddfleet.capture.graph import Node, Value
 
 aten = torch.ops.aten
@@ -44,9 +45,7 @@ def deferring(node: Node, tasks: Tasks) -> Callable[..., Tensor]:
             layer = _Convolution(_CONVOLUTIONS[node.op], *args[3:]) if node.op in _CONVOLUTIONS else _Linear()
             x, weight, bias = (*args, None)[:3]
         # The user's hooks on a gradient run only if autograd brings it.
-        if any(
-            each is not None and (each._backward_hooks or each._post_accumulate_grad_hooks) for each in (weight, bias)
-        ):
+        if any(each is not None and torch_compat.has_gradient_hooks(each) for each in (weight, bias)):
             return node.op(*args)
         return _Deferred.apply(layer, tasks, x, weight, bias)  # type: ignore[no-untyped-call]
 

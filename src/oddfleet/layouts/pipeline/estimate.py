@@ -8,7 +8,7 @@ import numpy
 
 from oddfleet.layouts.estimating import Estimator, Subject
 from oddfleet.layouts.pipeline.chunk import Recomputing
-from oddfleet.layouts.pipeline.costing import activation_bytes, level_bytes, loans_of
+from oddfleet.layouts.pipeline.costing import LevelCosts, crossing_bytes
 from oddfleet.layouts.pipeline.flow import Flow
 from oddfleet.layouts.pipeline.levels import Levels, rank_parameters
 from oddfleet.layouts.pipeline.staging import Staging
@@ -33,24 +33,24 @@ class PipelineEstimator(Estimator):
         flow, parameters = Flow(subject.graph(subject.few)), dict(subject.model.named_parameters())
         of_parameter = rank_parameters(flow, parameters)
         self._levels = levels = Levels(flow, of_parameter)
-        self._few, self._blocks = subject.few, repeated_blocks(subject.model)
-        crossing = [
-            sum(value.nbytes for value in values) / self._few if levels.can_cut_after(level) else None
-            for level, values in enumerate(levels.crossing)
-        ]
+        crossing = crossing_bytes(levels)
         # Where there are too many levels, the cuts that would send most are left out.
         possible = sorted((size, level + 1) for level, size in enumerate(crossing[:-1]) if size is not None)
         cheap = sorted(start for size, start in possible if size <= possible[:_MOST_LEVELS][-1][0])
-        self._starts = [0, *cheap[:: -(-len(cheap) // (2 * _MOST_LEVELS)) or 1]]
-        self._crossing = [crossing[start - 1] for start in [*self._starts[1:], levels.count]]
-        self._stored = self._merged(level_bytes(levels, of_parameter, parameters, subject.sizes.stored_bytes))
-        places = numpy.searchsorted(self._starts, list(of_parameter.values()), side="right") - 1
-        self._of_parameter = dict(zip(of_parameter, places.tolist(), strict=True))
-        self._loans = [
-            [*(bisect.bisect_right(self._starts, level) - 1 for level in ends), size_bytes]
-            for *ends, size_bytes in loans_of(levels, of_parameter, parameters)
-        ]
-        self._of_a_row = functools.cache(self._count)
+        starts = [0, *cheap[:: -(-len(cheap) // (2 * _MOST_LEVELS)) or 1]]
+        blocks = repeated_blocks(subject.model)
+
+        @functools.cache
+        def costs_under(activations: Activations) -> tuple[LevelCosts, numpy.ndarray]:
+            """With each level's part of the work."""
+            recomputing = Recomputing(activations, blocks, {})
+            stored_bytes = subject.sizes.stored_bytes
+            costs = LevelCosts(levels, of_parameter, parameters, stored_bytes, recomputing, subject.few, starts)
+            work = counted(levels, recomputing)
+            return costs, costs.merged(work) / work.sum()
+
+        self._costs_under = costs_under
+        self._of_parameter = {name: bisect.bisect_right(starts, level) - 1 for name, level in of_parameter.items()}
 
     def estimate(self, options: Pipeline, situation: Situation) -> Estimate:
         demands, size, replicas = situation.demands, situation.size // options.replicas, options.replicas
@@ -98,29 +98,15 @@ class PipelineEstimator(Estimator):
         )
 
     def _chain(self, situation: Situation, size: int, rows: int) -> Chain:
-        work, held, kept = self._of_a_row(situation.activations)
+        costs, work = self._costs_under(situation.activations)
         paces = [max(situation.paces[place::size]) for place in range(size)]
         totals = [rows * pace.row_seconds * situation.demands.captured_factor for pace in paces]
         network = situation.network.among(range(size))
-        return Chain(
+        return costs.chain(
             rows,
-            [(work * total).tolist() for total in totals],
+            [work * total for total in totals],
             [pace.pass_seconds / total for pace, total in zip(paces, totals, strict=True)],
-            self._stored.tolist(),
-            (rows * held).tolist(),
-            (rows * kept).tolist(),
-            [size_bytes and rows * size_bytes for size_bytes in self._crossing],
-            network.staged_latency_seconds.tolist(),
-            network.staged_bytes_per_second.tolist(),
+            network.staged_latency_seconds,
+            network.staged_bytes_per_second,
             situation.replica_rooms(size),
-            self._loans,
         )
-
-    def _count(self, activations: Activations) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:
-        """Each level's part of the work, and a row's bytes from F to B and from B to W."""
-        recomputing = Recomputing(activations, self._blocks, {})
-        work, (held, kept) = counted(self._levels, recomputing), activation_bytes(self._levels, recomputing)
-        return self._merged(work) / work.sum(), self._merged(held) / self._few, self._merged(kept) / self._few
-
-    def _merged(self, by_level: "numpy.typing.ArrayLike") -> numpy.ndarray:
-        return numpy.add.reduceat(numpy.asarray(by_level, dtype=float), self._starts)

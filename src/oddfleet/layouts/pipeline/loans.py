@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddfleet import torch_compat
 from oddfleet.comm.channel import Arrival, Channel, Channels, Kinds
 from oddfleet.comm.group import Group
 from oddfleet.layouts.pipeline.deferred import accumulate
@@ -46,7 +47,9 @@ class Loans:
         ]
         weights = {name: self._holdings.parameters[name] for name in lent}
         return {
-            n: [w.data_ptr(), w._version, self._replica.failures] for n, w in weights.items() if not w.requires_grad
+            n: [w.data_ptr(), torch_compat.version(w), self._replica.failures]
+            for n, w in weights.items()
+            if not w.requires_grad
         }
 
     def lend(self, stamps: Mapping[str, Any]) -> None:

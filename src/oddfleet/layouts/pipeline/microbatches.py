@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.trace import capture
@@ -24,6 +23,7 @@ from oddfleet.rows.gap import CHECKED_ROWS
 from oddfleet.rows.sharing import sharing
 from oddfleet.spec.errors import Error
 from oddfleet.spec.pipeline import Pipeline
+from oddfleet.torch_compat import BatchNorm
 
 _KEPT_PROGRAMS = 64
 
@@ -33,7 +33,7 @@ class Microbatches:
         self._options, self._context, self._replica, self._recomputing = options, context, context.replica, recomputing
         self._programs: dict[Hashable, Program] = {}
         self._warned = False
-        norms = {name: m for name, m in context.objective.model.named_modules() if isinstance(m, _BatchNorm)}
+        norms = {name: m for name, m in context.objective.model.named_modules() if isinstance(m, BatchNorm)}
         self._cumulative = {name: m for name, m in norms.items() if m.momentum is None and m.track_running_stats}
         self._met_single_value = False
         if norms:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from oddfleet import torch_compat
 from oddfleet.capture.graph import Graph, Value
 from oddfleet.layouts.pipeline.chunk import Chunk, Recomputing
 from oddfleet.layouts.pipeline.flow import Flow
@@ -15,7 +16,7 @@ from oddfleet.spec.stages import Stages
 
 aten = torch.ops.aten
 
-_OF_THE_DEVICE = (aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone)
+_OF_THE_DEVICE = (aten.to, torch_compat.to_copy(), aten.type_as, aten.contiguous, aten.clone)
 
 
 class Captured(NamedTuple):

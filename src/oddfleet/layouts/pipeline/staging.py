@@ -3,10 +3,10 @@
 import dataclasses
 import math
 import statistics
-from collections import deque
 from collections.abc import Sequence
 from typing import Any, Self
 
+from oddfleet.spec.balance import PaceWindow, pays_off
 from oddfleet.spec.stages import Chain, Stages, busy_seconds, choose_stages, likely_seconds, step_seconds
 from oddfleet.spec.text import format_bytes, format_table
 
@@ -28,7 +28,7 @@ class Staging:
     any_cuts: bool
 
     def __post_init__(self) -> None:
-        self._slowness: deque[list[float]] = deque(maxlen=_WINDOW_STEPS)
+        self._slowness = PaceWindow(_WINDOW_STEPS)
         self._steps = 0
         self._describe()
 
@@ -47,13 +47,14 @@ class Staging:
         expected, self._steps = busy_seconds(self.chain, self.stages, count, size), self._steps + 1
         if self._steps == 1:
             return False
-        self._slowness.append([took / expected[rank] if expected.get(rank) else 1 for rank, took in enumerate(seconds)])
+        self._slowness.add([took / expected[rank] if expected.get(rank) else 1 for rank, took in enumerate(seconds)])
         settles = self._steps == _SETTLING_STEPS
-        if not settles and not (len(self._slowness) == _WINDOW_STEPS and self._has_drifted()):
+        if not settles and not (self._slowness.is_full and self._slowness.has_drifted(self.stages.order, _DRIFT)):
             return False
         if settles:  # The timing before the first step is one more opinion on how the ranks compare.
-            self._slowness.append([statistics.fmean(map(statistics.fmean, self._slowness))] * len(seconds))
-        self.chain = self.chain.scaled([statistics.median(column) for column in zip(*self._slowness, strict=True)])
+            mean = statistics.fmean(each or 1 for each in self._slowness.typical(statistics.fmean))
+            self._slowness.add([mean] * len(seconds))
+        self.chain = self.chain.scaled([each or 1 for each in self._slowness.typical()])
         self._slowness.clear()
 
         old = self.stages
@@ -61,17 +62,14 @@ class Staging:
             [(False, False), (False, self.any_cuts), (self.any_order, self.any_cuts)]
         ):
             new, seconds_then = choose_stages(self.chain, self.stages, any_order, any_cuts, self.microbatch_counts)
-            gain_seconds = likely_seconds(self.chain, self.stages) - seconds_then
             moving_seconds = self._moving_seconds(old, new)
-            if gain_seconds > max(_GAIN_A_MOVE * seconds_then * bool(moving_seconds), moving_seconds / _PAYBACK_STEPS):
+            least_gain = _GAIN_A_MOVE if moving_seconds else 0
+            if pays_off(
+                likely_seconds(self.chain, self.stages), seconds_then, moving_seconds, _PAYBACK_STEPS, least_gain
+            ):
                 self.stages = new
         self._describe()
         return self.stages is not old
-
-    def _has_drifted(self) -> bool:
-        """Whether one rank was slower than another, against the plan, in each of the last steps."""
-        ranks = self.stages.order
-        return any(all(step[a] > _DRIFT * step[b] for step in self._slowness) for a in ranks for b in ranks)
 
     def _moving_seconds(self, old: Stages, new: Stages) -> float:
         moves = zip(self.chain.stored_bytes, self.rank_of_levels(old), self.rank_of_levels(new), strict=True)

@@ -11,7 +11,6 @@ import numpy
 import torch
 from torch import Tensor
 
-from oddfleet.accelerator import both_clocks
 from oddfleet.capture.graph import Value
 from oddfleet.capture.work import counted_work
 from oddfleet.layouts.pipeline.chunk import Chunk, Recomputing
@@ -19,6 +18,7 @@ from oddfleet.layouts.pipeline.deferred import Tasks, deferrable
 from oddfleet.layouts.pipeline.levels import Levels
 from oddfleet.rows.backward import propagate
 from oddfleet.rows.batch import Batch
+from oddfleet.timer import both_clocks
 
 _ROUNDS = (3, 6)
 _ENOUGH_SECONDS = 1  # Many slices of a scheduler, so that a shared core shows as a slow one.

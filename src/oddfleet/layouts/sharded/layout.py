@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.layouts.context import Context
 from oddfleet.layouts.data.layout import DataLayout
@@ -29,6 +28,7 @@ from oddfleet.spec.profile import Rehearsal
 from oddfleet.spec.sharded import Keep, Sharded
 from oddfleet.spec.tally import Tally
 from oddfleet.spec.text import format_bytes
+from oddfleet.torch_compat import BatchNorm
 
 
 class ShardedLayout(DataLayout):
@@ -53,7 +53,7 @@ class ShardedLayout(DataLayout):
         with rounds.series("rehearsal"), rounds.round("rehearsal", last=True):
             found = self._context.probe.rehearse(batch, rounds.meeting(group), room_bytes)
         profile = found.profile
-        whole = any(isinstance(module, _BatchNorm) for module in self._model.modules())
+        whole = any(isinstance(module, BatchNorm) for module in self._model.modules())
         whole |= bool(profile and (profile.couples_rows or profile.shares_statistics))
         mine = [found.bytes_per_row or 0, limit.rows(batch, cautious=False), whole]
         sizes, most_rows, wholes = zip(*group.exchange("the activations", mine), strict=True)

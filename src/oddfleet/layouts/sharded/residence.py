@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oddfleet.layouts.sharded.absent import absent, changed_in_a_pass
+from oddfleet import torch_compat
 from oddfleet.layouts.sharded.saved import SavedWeights
 from oddfleet.layouts.sharded.units import Unit
+from oddfleet.pieces.guard import absent, changed_in_a_pass
 from oddfleet.rows.modes import uncompiled, with_forwards
 from oddfleet.spec.errors import Error
 from oddfleet.spec.sharded import Keep
@@ -107,7 +108,7 @@ class Residence:
             names, expect = [kept.name for kept in parameters], functools.partial(self._expect, unit)
             wholes: Sequence[Tensor] = _Link.apply(self.values[unit], names, expect, *(k.tensor for k in parameters))  # type: ignore[no-untyped-call]
         for whole in wholes:
-            vars(whole)["_is_param"] = True  # What isinstance(whole, nn.Parameter) asks.
+            torch_compat.pass_as_parameter(whole)
         self._linked[unit] = wholes
         return wholes
 
@@ -116,7 +117,9 @@ class Residence:
 
     def _refuse_changes(self, unit: int) -> None:
         for kept, value in zip(self._units[unit].parameters, self.values[unit], strict=True):
-            if value._version and not isinstance(kept.owner, nn.RNNBase):  # cuDNN moves those to one buffer.
+            if torch_compat.version(value) and not isinstance(
+                kept.owner, nn.RNNBase
+            ):  # cuDNN moves those to one buffer.
                 raise changed_in_a_pass(kept.name)
         if self._check:
             self._check(unit, self.values[unit])

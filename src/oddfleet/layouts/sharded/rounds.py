@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddfleet import torch_compat
 from oddfleet.accelerator import is_out_of_memory
 from oddfleet.comm.group import Group
 from oddfleet.comm.lines import Message
 from oddfleet.comm.raw import as_bytes
-from oddfleet.layouts.sharded.absent import changed_in_a_pass
 from oddfleet.layouts.sharded.gradients import Gradients
 from oddfleet.layouts.sharded.itinerary import Itinerary, Stop, crossing
 from oddfleet.layouts.sharded.residence import Residence
 from oddfleet.layouts.sharded.tour import Tour
 from oddfleet.layouts.sharded.transfers import Gather, Reduce, Shard
 from oddfleet.layouts.sharded.units import Unit
+from oddfleet.pieces.guard import changed_in_a_pass
 from oddfleet.pieces.piece import Piece
 from oddfleet.spec.errors import Error
 from oddfleet.spec.sharded import Keep, Prefetch
@@ -112,7 +113,7 @@ class Rounds:
     def gather(self, unit: int, receivers: Collection[int]) -> Gather:
         self._tidy()
         pieces = [shard.piece.tensor for shard in self._shards[unit] if shard.piece]
-        self._stamps[unit] = [(tensor.detach(), tensor._version) for tensor in pieces]
+        self._stamps[unit] = [(tensor.detach(), torch_compat.version(tensor)) for tensor in pieces]
         return Gather(self._group, self._shards[unit], receivers)
 
     def reduce(self, unit: int, senders: Collection[int]) -> Reduce:
@@ -140,7 +141,7 @@ class Rounds:
         """Whether this rank's pieces are other than it last sent, as after loading."""
         pieces = [shard.piece.tensor for shard in self._shards[unit] if shard.piece]
         return any(
-            (now.data_ptr(), now._version) != (then.data_ptr(), version)
+            (now.data_ptr(), torch_compat.version(now)) != (then.data_ptr(), version)
             for now, (then, version) in zip(pieces, self._stamps[unit], strict=True)
         )
 

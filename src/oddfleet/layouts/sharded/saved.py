@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from oddfleet.layouts.sharded.absent import Absent
+from oddfleet import torch_compat
+from oddfleet.pieces.guard import Absent
 from oddfleet.rows.modes import uncompiled
+from oddfleet.torch_compat import TorchDispatchMode
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class SavedWeights:
         if isinstance(tensor, Absent):
             tensor = tensor.present()
         if (origin := self.origin(tensor)) is None:
-            return tensor.detach(), tensor._version
+            return tensor.detach(), torch_compat.version(tensor)
         if not origin.is_dropped or tensor.is_conj() or tensor.is_neg():
             return tensor.detach().detach
         name, cast, dtype = origin.name, origin.tensor.dtype, tensor.dtype
@@ -70,7 +71,7 @@ class SavedWeights:
 @uncompiled
 def _unpack(packed: Any) -> Tensor:
     tensor, version = (packed(), None) if callable(packed) else packed
-    if version is not None and tensor._version != version:  # Autograd leaves this check to the hooks.
+    if version is not None and torch_compat.version(tensor) != version:  # Autograd leaves this check to the hooks.
         raise RuntimeError(
             f"A tensor of shape {tuple(tensor.shape)} that backward needs has been modified by an inplace operation."
         )
@@ -85,7 +86,7 @@ class _Casts(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function is torch.ops.aten._to_copy.default and (origin := self._saved.origin(args[0])):
+        if function is torch_compat.to_copy().default and (origin := self._saved.origin(args[0])):
             source, whole = args[0], origin.tensor
             is_all = not origin.is_cast and (source.numel(), source.dtype) == (whole.numel(), whole.dtype)
             if is_all and (result.stride(), result.device) == (source.stride(), source.device):

@@ -5,13 +5,14 @@ it sums itself: half of what Gloo's reduce-scatter sends.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import as_bytes
+from oddfleet.comm.transfer import Transfer
 from oddfleet.pieces.piece import Piece
 
 _UP, _DOWN = "weights", "weights, downwards"
@@ -39,32 +40,34 @@ def open_lanes(group: Group) -> None:
     group.open_lanes(dict.fromkeys([_UP] if group.backend == "nccl" else [_UP, _DOWN], range(group.size)))
 
 
-class Transfer:
+class _BothWays:
+    """One all-to-all, on as many lanes as `open_lanes` has opened."""
+
     def __init__(self, group: Group, sent: Tensor, sent_sizes: list[int], into_sizes: list[int]) -> None:
         self._group, self._into, self._into_sizes = group, sent, into_sizes
-        self._works: list[Any] = []
+        self._transfers: list[Transfer] = []
         if group.size == 1:
             return
-        lane, me = group.lane(_UP), group.rank
-        sent, self._into = sent.to(lane.device), torch.empty(sum(into_sizes), dtype=torch.uint8, device=lane.device)
-        group.count(sum(sent_sizes) - sent_sizes[me])
+        me = group.rank
+        sent = sent.to(group.lane(_UP).device)
+        self._into = sent.new_empty(sum(into_sizes))
         if group.backend == "nccl":
-            self._works = [lane.all_to_all(self._into, sent, into_sizes, sent_sizes)]
+            self._transfers = [Transfer(group, _UP, sent, sent_sizes, into_sizes, self._into)]
             return
         below, above = slice(me), slice(me + 1, None)
         for name, sources, targets in [(_UP, slice(me + 1), slice(me, None)), (_DOWN, above, below)]:
             (into, received), (part, given) = _of(self._into, into_sizes, sources), _of(sent, sent_sizes, targets)
-            self._works.append(group.lane(name).all_to_all(into, part, received, given))
+            self._transfers.append(Transfer(group, name, part, given, received, into))
 
     def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works)
+        return all(transfer.is_completed() for transfer in self._transfers)
 
     def wait(self) -> None:
-        while self._works:  # Each holds what was sent.
-            self._group.wait(self._works.pop())
+        for transfer in self._transfers:
+            transfer.wait()
 
 
-class Gather(Transfer):
+class Gather(_BothWays):
     def __init__(self, group: Group, shards: Sequence[Shard], receivers: Collection[int]) -> None:
         self._shards, ranks = shards, range(group.size)
         own = [as_bytes(shard.piece.tensor) for shard in shards if shard.piece]
@@ -93,7 +96,7 @@ class Gather(Transfer):
         return wholes
 
 
-class Reduce(Transfer):
+class Reduce(_BothWays):
     def __init__(
         self, group: Group, shards: Sequence[Shard], senders: Collection[int], gradients: Mapping[str, Tensor]
     ) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from oddfleet import torch_compat
 from oddfleet.capture.graph import Node, Value
 
 
@@ -94,7 +95,7 @@ class Call:
     @property
     def is_function(self) -> bool:
         """An autograd function or a hook, whose backward is the user's own."""
-        return not isinstance(self.op, torch._ops.OpOverload)
+        return not torch_compat.is_operator(self.op)
 
     @property
     def is_hook(self) -> bool:
@@ -102,11 +103,13 @@ class Call:
 
     @property
     def returns_one(self) -> bool:
-        return bool(self.name) and [str(returned.type) for returned in self.op._schema.returns] == ["Tensor"]
+        return bool(self.name) and [str(returned.type) for returned in torch_compat.schema(self.op).returns] == [
+            "Tensor"
+        ]
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in the operator's schema, or None."""
-        for place, argument in enumerate(self.op._schema.arguments if self.name else ()):
+        for place, argument in enumerate(torch_compat.schema(self.op).arguments if self.name else ()):
             if argument.name == name:
                 return self.kwargs.get(name, argument.default_value) if argument.kwarg_only else self.args[place]
         return None

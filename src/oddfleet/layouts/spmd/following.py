@@ -1,12 +1,11 @@
 """The ratio of rows follows the ranks' measured times, since changing it moves no weight. So does the forecast."""
 
-import statistics
-from collections import deque
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from oddfleet.layouts.spmd.program import Program
-from oddfleet.spec.balance import Balance
+from oddfleet.spec.balance import Balance, PaceWindow
 from oddfleet.spec.shares import Split
 from oddfleet.spec.tally import Tally
 
@@ -19,12 +18,13 @@ class Following:
         self._balance = Balance(ranks, None) if start and ranks > 1 else None
         if self._balance and start:
             self._balance.shares = start
-        self._speeds: list[deque[float]] = [deque(maxlen=_STEPS) for _ in range(ranks)]
+        self._ranks = ranks
+        self._speeds = PaceWindow(_STEPS)
 
     def speeds(self, program: Program) -> tuple[float, ...]:
         """The FLOP/s that each rank has lately reached on the model, or else those that the search was given."""
         given = program.prices.figures.flops_per_second
-        return tuple(statistics.median(seen or [speed]) for seen, speed in zip(self._speeds, given, strict=True))
+        return tuple(seen or speed for seen, speed in itertools.zip_longest(self._speeds.typical(), given))
 
     def split(self, rows: int) -> Split | None:
         return self._balance.split(rows) if self._balance else None
@@ -39,11 +39,9 @@ class Following:
 
     def observe(self, tallies: Sequence[Tally]) -> None:
         """Of the replica's ranks."""
-        if len(tallies) != len(self._speeds):
+        if len(tallies) != self._ranks:
             return
-        for seen, tally in zip(self._speeds, tallies, strict=True):
-            if tally.loads and tally.busy_seconds > 0:
-                seen.append(tally.loads["flops"] / tally.busy_seconds)
+        self._speeds.add([t.loads["flops"] / t.busy_seconds if t.loads and t.busy_seconds else None for t in tallies])
         if self._balance and any(tally.loads.get("rows") for tally in tallies):
             self._balance.observe([_of_rows(tally) for tally in tallies])
 

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from oddfleet.capture.graph import Graph
 from oddfleet.capture.profile import profile_of
@@ -37,6 +36,7 @@ from oddfleet.spec.errors import Error
 from oddfleet.spec.profile import Rehearsal
 from oddfleet.spec.spmd import SPMD
 from oddfleet.spec.tally import Tally
+from oddfleet.torch_compat import BatchNorm
 
 _MOST_COUNTS = 1024
 
@@ -58,7 +58,7 @@ class SPMDLayout(Layout):
         """Whether the parameters are placed for training, and not just for an evaluation before it."""
         self._latest: Program | None = None
         self._description: tuple[Program | None, str] = (None, "")
-        self._norms = [module for module in context.objective.model.modules() if isinstance(module, _BatchNorm)]
+        self._norms = [module for module in context.objective.model.modules() if isinstance(module, BatchNorm)]
         self._warn = StatisticsWarning(context.group)
         self._seed = 0
         """For what the loss draws in Python. It is the same on all ranks, and moves on with each batch."""

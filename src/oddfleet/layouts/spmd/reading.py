@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from oddfleet import torch_compat
 from oddfleet.capture.graph import Graph, Node, Storage, Value, is_value
 from oddfleet.layouts.spmd.calls import Blank, Call, Operand, Traced, mapped
 from oddfleet.layouts.spmd.search.placement import PARTIAL, WHOLE, Placement
@@ -136,15 +137,15 @@ def _call(node: Node) -> Call:
     """An input that only lends its shape or dtype is left out, so that it needn't be moved."""
     op: Any = node.op
     args, kwargs = list(node.args), dict(node.kwargs)
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+    if not torch_compat.is_operator(op) or op.namespace != "aten":
         return Call(node, op, "", tuple(args), kwargs)
     if op in _LIKE_ANOTHER:
         op, fact = _LIKE_ANOTHER[op]
         args[1] = list(args[1].shape) if fact == "shape" else args[1].dtype
-    name = op._schema.name.removeprefix("aten::")
+    name = torch_compat.schema(op).name.removeprefix("aten::")
     if name.startswith("new_"):
         args[0] = Blank(args[0].dtype)
-    for argument in op._schema.arguments[len(args) :]:
+    for argument in torch_compat.schema(op).arguments[len(args) :]:
         if not argument.kwarg_only:
             args.append(kwargs.pop(argument.name, argument.default_value))
     return Call(node, op, name, tuple(args), kwargs)
@@ -170,7 +171,7 @@ def _pinned_storages(graph: Graph) -> set[Storage]:
     pinned = set()
     for place, node in enumerate(graph.nodes):
         for value in node.mutated:
-            plain = isinstance(node.op, torch._ops.OpOverload) and node.mutated == [node.args[0]] and not node.outputs
+            plain = torch_compat.is_operator(node.op) and node.mutated == [node.args[0]] and not node.outputs
             unseen = value.requires_grad and not node.grad_enabled
             read_later = any(last_read.get(alias, 0) > place for alias in aliases[value.storage] if alias is not value)
             if value.storage.source or unseen or read_later or not plain:

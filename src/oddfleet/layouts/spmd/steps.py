@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oddfleet import torch_compat
 from oddfleet.capture.replay import tensors_in
 from oddfleet.comm.uneven import Uneven
 from oddfleet.layouts.spmd.calls import Call, Operand, mapped
@@ -25,7 +26,7 @@ class Step(nn.Module):
 
 
 def set_modes(device_type: str, grad_enabled: bool, autocast: torch.dtype | None) -> None:
-    torch._C._set_grad_enabled(grad_enabled)
+    torch_compat.set_grad_enabled(grad_enabled)
     torch.set_autocast_enabled(device_type, autocast is not None)
     if autocast is not None:
         torch.set_autocast_dtype(device_type, autocast)

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from oddfleet import torch_compat
+
 Kind = Literal["parameter", "buffer", "unsaved buffer", "attribute"]
 
 
@@ -41,20 +43,20 @@ def kept_tensors(model: nn.Module) -> list[Kept]:
     def visit(prefix: str, path: tuple[nn.Module, ...]) -> None:
         module = path[-1]
         tables: dict[Kind, dict[str, Any]] = {
-            "parameter": module._parameters,
-            "buffer": module._buffers,
+            "parameter": torch_compat.parameter_table(module),
+            "buffer": torch_compat.buffer_table(module),
             "attribute": vars(module),
         }
         for kind, table in tables.items():
             for key, tensor in table.items():
                 if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
-                    unsaved = key in module._non_persistent_buffers_set
+                    unsaved = not torch_compat.is_persistent(module, key)
                     new = Kept(tensor, "unsaved buffer" if unsaved else kind, tensor.is_meta)
                     kept = found.setdefault(id(tensor), new)
                     first = kept.kind == "attribute" != kind
                     kept.kind = new.kind if first else kept.kind
                     kept.slots.insert(0 if first else len(kept.slots), Slot(prefix + key, path, table, key))
-        for key, child in module._modules.items():
+        for key, child in torch_compat.child_table(module).items():
             if child is not None and child not in path:
                 visit(f"{prefix}{key}.", (*path, child))
 

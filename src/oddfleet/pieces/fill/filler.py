@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from oddfleet import torch_compat
 from oddfleet.comm.collectives import require_same, send
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, from_bytes, host_bytes
@@ -65,7 +66,7 @@ class Filler:
             nothing = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
             value = values.get(blank.name, torch.full((), nothing, dtype=dtype, device="cpu").expand(shape))
             # Unlike torch.utils.swap_tensors, this keeps the object's class and attributes, and allows weak references.
-            torch._C._swap_tensor_impl(blank.tensor, value.detach().requires_grad_(blank.tensor.requires_grad))
+            torch_compat.swap_contents(blank.tensor, value.detach().requires_grad_(blank.tensor.requires_grad))
 
     def fill(self, wanted: Mapping[str, Sequence[Box]]) -> Iterator[tuple[str, Box, Tensor]]:
         """The values of this rank's boxes of the parameters in `names`, on the CPU. All ranks run it to its end."""

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oddfleet import torch_compat
 from oddfleet.comm.raw import as_bytes, checksum
 from oddfleet.pieces.fill.blanks import Kept, Slot, adapted_layer, is_pretrained
 from oddfleet.rows.generators import derive_seed, private_generators
@@ -74,7 +75,7 @@ class Initialiser:
 
     def _draw(self, blanks: Sequence[Kept], generator: Tensor | None) -> tuple[dict[Kept, Tensor], Tensor]:
         """Also returns the generator's next state. Without one to start from, the blanks' name seeds it."""
-        seed = derive_seed(self._seed, blanks[0].name.replace("_orig_mod.", ""))
+        seed = derive_seed(self._seed, blanks[0].name.replace(f"{torch_compat.COMPILED_CHILD}.", ""))
         with self._standing_in(blanks), private_generators(seed, _CPU), torch.no_grad(), _CPU:
             if generator is not None:
                 torch.set_rng_state(generator)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from oddfleet import torch_compat
 from oddfleet.pieces.fill.blanks import Kept, Slot, adapted_layer, is_pretrained
 from oddfleet.pieces.piece import Box, inside, whole_box
 from oddfleet.pieces.tensor_reader import TensorReader
@@ -33,7 +34,10 @@ def find_sources(tensors: Sequence[Kept], reader: TensorReader) -> dict[Kept, So
     sources: dict[Kept, Source] = {}
     for kept in tensors:
         for slot in kept.slots:
-            if key := next((key for key in (slot.name, slot.name.replace("_orig_mod.", "")) if key in stored), None):
+            if key := next(
+                (key for key in (slot.name, slot.name.replace(f"{torch_compat.COMPILED_CHILD}.", "")) if key in stored),
+                None,
+            ):
                 sources.setdefault(kept, stored[key])
             if inner := _within_host(slot):
                 hosted.setdefault(inner[0], {}).setdefault(inner[1], kept)

@@ -1,15 +1,33 @@
-"""Line and area charts. The SVG stretches to any width, and its labels are HTML, so that they keep their size."""
+"""Line and area charts, drawn by matplotlib. The page's style sheet colours them, so that they follow its theme."""
 
-import itertools
+import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+from xml.etree import ElementTree
 
-from oddfleet.report.page.axis import Axis, Quantity, make_axis
-from oddfleet.report.page.markup import Html, join, key, tag
+import matplotlib
+import numpy
+from markupsafe import Markup
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
-_SIDE = 1000
+from oddfleet.report.page.widgets import html
+
+Quantity = Literal["number", "steps", "seconds", "bytes", "fraction", "ratio"]
+_UNITS: dict[Quantity, Sequence[tuple[float, str]]] = {
+    "seconds": ((1e-3, " ms"), (1, " s"), (60, " min"), (3600, " h")),
+    "bytes": ((1, " B"), (1e3, " kB"), (1e6, " MB"), (1e9, " GB"), (1e12, " TB")),
+    "fraction": ((0.01, "%"),),
+    "ratio": ((1, "×"),),
+}
+_WIDE_RANGE = 40  # From here on, an axis may be logarithmic.
+_SMALLEST = 1e-100
+_SIDE = 1000  # Of the picture, in points.
+_SVG = "{http://www.w3.org/2000/svg}"
 
 
 @dataclass(frozen=True)
@@ -24,8 +42,8 @@ class Series:
     """An area's lower and upper edge, or a line's range."""
 
     @property
-    def key(self) -> Html:
-        return key(self.name, self.style, self.kind)
+    def key(self) -> Markup:
+        return Markup(html.key(self.name, self.style, self.kind))
 
 
 @dataclass(frozen=True)
@@ -37,63 +55,102 @@ class Marks:
     places: Sequence[float]
 
     @property
-    def key(self) -> Html:
-        return key(self.name, "", self.kind)
+    def key(self) -> Markup:
+        return Markup(html.key(self.name, "", self.kind))
+
+
+class Axis:
+    """Its ends and ticks are in its unit, or their logarithms. Only plain numbers need not start at 0."""
+
+    def __init__(self, values: Sequence[float], quantity: Quantity, *, vertical: bool = False, may_log: bool = False):
+        low, high = min(values, default=0), max(values, default=1)
+        units = _UNITS.get(quantity, ((1, ""),))
+        self._size, self._unit = next((unit for unit in reversed(units) if high >= 2 * unit[0]), units[0])
+        self._prefix = "step " if quantity == "steps" else ""
+        self._is_log = may_log and low > _SMALLEST and high > _WIDE_RANGE * low
+        if quantity != "number" and not self._is_log:
+            low = min(low, 0)
+        low, high = self._scaled([low, high])
+        if high - low <= max(1e-4 * abs(high), 1e-12):  # A flat line goes in the middle.
+            margin = abs(high) / 10 if abs(high) > 1e-9 else 1
+            low, high = low - margin * bool(low), high + margin
+        locator = MaxNLocator(5, steps=[1, 2, 5, 10], integer=self._is_log or quantity == "steps", min_n_ticks=1)
+        ticks = locator.tick_values(low, high)
+        self.ends = (float(ticks[0]), float(ticks[-1])) if vertical else (float(low), float(high))
+        self.ticks = [tick for tick in ticks if self.ends[0] <= tick <= self.ends[1] + 1e-9 * (high - low)]
+
+    def place(self, values: Any) -> Any:
+        """Between the ends. None becomes NaN, at which a line breaks."""
+        return self._scaled(values).clip(*self.ends)
+
+    def labels(self) -> list[tuple[float, str]]:
+        """Each tick's place from 0 to 1, and its text."""
+        low, high = self.ends
+        return [((tick - low) / (high - low), self._text(10**tick if self._is_log else tick)) for tick in self.ticks]
+
+    def as_json(self) -> str:
+        """What the script needs to read a value back from its place."""
+        return json.dumps([*self.ends, bool(self._is_log), self._prefix, self._unit])
+
+    def _scaled(self, values: Any) -> Any:
+        scaled = numpy.array(values, dtype=float) / self._size
+        return numpy.log10(scaled.clip(min=_SMALLEST)) if self._is_log else scaled
+
+    def _text(self, value: float) -> str:
+        if not self._unit and 1e4 <= self.ends[1] < 1e9:
+            return str(EngFormatter(sep="")(value))
+        return f"{value:g}{self._unit}".replace("-", "−") if value else "0"
 
 
 def chart(
     series: Sequence[Series], along: Quantity, up: Quantity, marks: Sequence[Marks] = (), *, log_along: bool = False
-) -> Html:
+) -> Markup:
     xs = [x for each in series for x, _ in each.points] + [x for each in series for x, _, _ in each.band]
     ys = [y for each in series for _, y in each.points if y is not None]
     ys += [upper for each in series if each.kind == "area" for _, _, upper in each.band]
-    x = make_axis([value for value in xs if value > 0 or not log_along], along, may_log=log_along)
-    y = make_axis(ys, up, vertical=True, may_log=up in ("number", "seconds"))
-    shapes = [tag("path.grid", d="".join(f"M0 {_SIDE * (1 - place):.1f}H{_SIDE}" for place, _ in y.labels()))]
-    shapes += [_band(each, x, y) for each in series if each.band]
-    for some in marks:
-        top = 0 if some.kind == "restart" else 0.96 * _SIDE
-        places = dict.fromkeys(round(_SIDE * x.place(value)) for value in some.places)
-        shapes.append(tag(f"path.{some.kind}", d="".join(f"M{place} {top:g}V{_SIDE}" for place in places)))
-    for each in series:
-        if path := "".join(_strokes(each, x, y)):
-            shapes.append(tag(f"path.{each.kind}", d=path, style=each.style, data_name=each.name))
-    names = ", ".join(each.name for each in series[:8])
-    return tag(
-        "div.plot",
-        tag("svg", *shapes, viewBox=f"0 0 {_SIDE} {_SIDE}", preserveAspectRatio="none", role="img", aria_label=names),
-        *(tag("span.y", text, style=f"bottom:{place:.2%}") for place, text in y.labels()),
-        tick_labels(x),
-        None if ys else tag("span.nothing", "No finite value"),
-        data_x=_scale(x, "step " * (along == "steps")),
-        data_y=_scale(y, ""),
-    )
+    x = Axis([value for value in xs if value > 0 or not log_along], along, may_log=log_along)
+    y = Axis(ys, up, vertical=True, may_log=up in ("number", "seconds"))
+
+    with matplotlib.rc_context({"path.simplify": False, "path.snap": False, "savefig.bbox": None}):
+        figure = Figure(figsize=(_SIDE / 72, _SIDE / 72), frameon=False)
+        axes = figure.add_axes((0, 0, 1, 1), xlim=x.ends, ylim=y.ends)
+        axes.set_axis_off()
+        drawn: list[tuple[Artist, dict[str, str]]] = [(axes.hlines(y.ticks, *x.ends), {"class": "grid"})]
+        for each in (each for each in series if each.band):
+            places, lower, upper = zip(*each.band, strict=True)
+            outline = x.place([*places, *places[::-1]]), y.place([*upper, *lower[::-1]])
+            attributes = {"class": "area", "title": each.name} if each.kind == "area" else {"class": "range"}
+            drawn.append((axes.fill(*outline)[0], attributes | {"style": each.style}))
+        for some in marks:
+            top = y.ends[1] if some.kind == "restart" else y.ends[0] + 0.04 * (y.ends[1] - y.ends[0])
+            drawn.append((axes.vlines(x.place(some.places), y.ends[0], top), {"class": some.kind}))
+        for each in (each for each in series if each.points):
+            places, values = zip(*each.points, strict=True)
+            (line,) = axes.plot(x.place(places), y.place(values))
+            drawn.append((line, {"class": each.kind, "style": each.style, "data-name": each.name}))
+        svg = _themed_svg(figure, drawn, ", ".join(each.name for each in series[:8]))
+    return Markup(html.plot(svg, x, y, not ys))
 
 
-def tick_labels(axis: Axis) -> Html:
-    return join(tag("span.x", text, style=f"left:{place:.2%}") for place, text in axis.labels())
-
-
-def _scale(axis: Axis, prefix: str) -> str:
-    """What the script needs to read a value back from its place."""
-    return json.dumps([axis.low, axis.high, axis.is_log, prefix, f"{' ' * axis.unit.isalpha()}{axis.unit}"])
-
-
-def _path(points: Iterable[tuple[float, float]], x: Axis, y: Axis) -> str:
-    return "M" + "L".join(f"{_SIDE * x.place(a):.2f} {_SIDE * (1 - y.place(b)):.2f}" for a, b in points)
-
-
-def _strokes(series: Series, x: Axis, y: Axis) -> Iterator[str]:
-    """A stroke of no length shows as a dot."""
-    for _, run in itertools.groupby(series.points, lambda point: point[1] is None):
-        known = [(a, b) for a, b in run if b is not None]
-        if series.kind == "dots" or len(known) == 1:
-            yield from (_path([point], x, y) + "h0" for point in known)
-        elif known:
-            yield _path(known, x, y)
-
-
-def _band(series: Series, x: Axis, y: Axis) -> Html:
-    outline = [(a, upper) for a, _, upper in series.band] + [(a, lower) for a, lower, _ in reversed(series.band)]
-    kind, title = ("area", tag("title", series.name)) if series.kind == "area" else ("range", None)
-    return tag(f"path.{kind}", title, d=_path(outline, x, y) + "Z", style=series.style)
+def _themed_svg(figure: Figure, drawn: Sequence[tuple[Artist, dict[str, str]]], label: str) -> Markup:
+    """Each artist's outline, with these attributes in place of matplotlib's own colours and ids."""
+    for number, (artist, _) in enumerate(drawn):
+        artist.set_gid(f"drawn {number}")
+    buffer = io.StringIO()
+    figure.savefig(buffer, format="svg")
+    groups = {group.get("id"): group for group in ElementTree.fromstring(buffer.getvalue()).iter(f"{_SVG}g")}
+    frame = {"viewBox": f"0 0 {_SIDE} {_SIDE}", "preserveAspectRatio": "none", "role": "img", "aria-label": label}
+    svg = ElementTree.Element("svg", frame)
+    for number, (_, attributes) in enumerate(drawn):
+        outline = "".join(path.get("d", "") for path in groups[f"drawn {number}"].iter(f"{_SVG}path"))
+        outline = re.sub(r"-?[\d.]+", lambda number: f"{abs(float(number[0])):.2f}", outline)
+        outline = re.sub(r"\s*([MLz])\s*", r"\1", outline).strip()
+        if attributes["class"] == "dots":
+            outline = outline.replace("L", "M")
+        outline = re.sub(r"(M[\d. ]+)(?=M|$)", r"\1h0", outline)  # A stroke of no length shows as a dot.
+        if outline:
+            title = attributes.pop("title", None)
+            path = ElementTree.SubElement(svg, "path", attributes, d=outline)
+            if title:
+                ElementTree.SubElement(path, "title").text = title
+    return Markup(ElementTree.tostring(svg, encoding="unicode"))

@@ -5,12 +5,15 @@ import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
 
 from oddfleet.report.page.experts import experts_section
 from oddfleet.report.page.learning import figures_section, loss_section
-from oddfleet.report.page.markup import Html, card, colour, folded, join, key, section, table, tag
 from oddfleet.report.page.plan import fleet_section, plan_section
 from oddfleet.report.page.time_spent import step_times, time_section
+from oddfleet.report.page.widgets import TEMPLATES, Html, colour, html
 from oddfleet.report.run import Run
 from oddfleet.report.verdict import verdict
 from oddfleet.spec.errors import Error
@@ -28,78 +31,46 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
 
 
 def draw_report(runs: Sequence[Run]) -> str:
-    title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
-    style, script = (
-        files(__package__).joinpath(name).read_text(encoding="utf-8") for name in ("style.css", "hover.js")
+    package = files(__package__)
+    script = package.joinpath("hover.js").read_text(encoding="utf-8")
+    keys = [html.key(run.name, colour(index), "line" if index < 8 else "dashed") for index, run in enumerate(runs)]
+    page = TEMPLATES.get_template("page.html").render(
+        title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
+        runs=[_described(run) | {"key": key} for run, key in zip(runs, keys, strict=True)],
+        overview=_overview(runs, keys),
+        loss=loss_section(runs) or "",
+        speed=html.section("Speed", step_times(runs)) if len(runs) > 1 else "",
+        other_figures=figures_section(runs),
+        version=__version__,
+        style=package.joinpath("style.css").read_text(encoding="utf-8"),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    # Should text ever slip through as markup, the browser would still run no other script and fetch nothing.
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    head = Html(
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta http-equiv="Content-Security-Policy" '
-        f"content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{digest}'\">"
-        '<link rel="icon" href="data:,">'
-    )
-    content = _one(runs[0]) if len(runs) == 1 else _several(runs)
-    page = tag(
-        "html",
-        tag("head", head, tag("title", f"{title} · oddfleet report"), tag("style", Html(style))),
-        tag("body", tag("main", content, tag("footer", f"oddfleet {__version__}")), tag("script", Html(script))),
-        lang="en",
-    )
-    return f"<!doctype html>\n{page}\n".encode(errors="replace").decode()  # A file's name need not be Unicode.
+    return f"{page}\n".encode(errors="replace").decode()  # A file's name need not be Unicode.
 
 
-def _one(run: Run) -> Html:
-    tiles = [tag("div", tag("dt", name), tag("dd", value)) for name, value in _figures(run).items() if value]
-    header = tag("header", tag("h1", run.name), _chips(run), _verdict(run), tag("dl.tiles", *tiles))
-    return join([header, loss_section([run]), time_section(run), figures_section([run]), _details(run)])
+def _described(run: Run) -> dict[str, Any]:
+    model = run.plan and run.plan.model
+    details = [plan_section(run), experts_section(run), fleet_section(run), html.folded("config.toml", run.settings)]
+    return {
+        "name": run.name,
+        "facts": {"model": str(model or ""), "layout": _layout(run), "sync": run.sync, "ranks": str(run.ranks)},
+        "verdict": verdict(run),
+        "problems": run.problems,
+        "figures": _figures(run),
+        "time": time_section(run),
+        "details": Markup().join(filter(None, details)),
+    }
 
 
-def _several(runs: Sequence[Run]) -> Html:
+def _overview(runs: Sequence[Run], keys: Sequence[Markup]) -> Html:
     names = list(_figures(runs[0]))
-    keys = [key(run.name, colour(index), "line" if index < 8 else "dashed") for index, run in enumerate(runs)]
-    rows = [(name, _layout(run), run.sync, *_figures(run).values()) for name, run in zip(keys, runs, strict=True)]
-    overview = card("Side by side", table(["Run", "Layout", "Sync", *names], rows, names), wide=True)
-    each = [
-        tag(
-            "details.run",
-            tag("summary", name, tag("span", verdict(run))),
-            _chips(run),
-            time_section(run),
-            _details(run),
-        )
-        for name, run in zip(keys, runs, strict=True)
-    ]
-    problems = [tag("p.problem", f"{run.name}: {problem}") for run in runs for problem in run.problems]
-    return join(
-        [
-            tag("header", tag("h1", f"{len(runs)} runs"), *problems, overview),
-            loss_section(runs),
-            section("Speed", step_times(runs)),
-            figures_section(runs),
-            tag("section", tag("h2", "Each run, and what limits it"), *each),
-        ]
-    )
-
-
-def _details(run: Run) -> Html:
-    return join([plan_section(run), experts_section(run), fleet_section(run), folded("config.toml", run.settings)])
-
-
-def _verdict(run: Run) -> Html:
-    lead, colon, rest = verdict(run).partition(":")
-    return join([tag("p.verdict", tag("strong", lead + colon), rest), *(tag("p.problem", p) for p in run.problems)])
+    rows = [(key, _layout(run), run.sync, *_figures(run).values()) for key, run in zip(keys, runs, strict=True)]
+    return html.card("Side by side", html.table(["Run", "Layout", "Sync", *names], rows, names), wide=True)
 
 
 def _layout(run: Run) -> str:
     return layout_text(run.plan) if run.plan else str(run.history.start.get("layout", ""))
-
-
-def _chips(run: Run) -> Html:
-    model = run.plan and run.plan.model
-    facts = {"model": str(model or ""), "layout": _layout(run), "sync": run.sync, "ranks": str(run.ranks)}
-    return tag("p.chips", *(tag("span", f"{name} ", tag("b", value)) for name, value in facts.items() if value))
 
 
 def _figures(run: Run) -> dict[str, str]:

@@ -4,15 +4,14 @@ from collections import defaultdict
 
 from oddfleet.report.history import Bucket, merged, thinned
 from oddfleet.report.page.chart import Series, chart
-from oddfleet.report.page.lanes import Box, Lane, lanes
-from oddfleet.report.page.markup import Html, card, colour, key, legend, section, tag
+from oddfleet.report.page.widgets import Box, Html, Lane, colour, html
 from oddfleet.report.run import Run
 
 _PREFIX = "metrics/load/"
 _MOST_LOADS = 60_000  # That are read for the chart.
 
 
-def experts_section(run: Run) -> Html | None:
+def experts_section(run: Run) -> Html:
     buckets = run.history.buckets
     if not (loads := _loads(merged(buckets[-max(len(buckets) // 10, 1) :]))):
         return None
@@ -20,7 +19,7 @@ def experts_section(run: Run) -> Html | None:
         Lane(f"layer {layer}" if layer.isdecimal() else layer, "", [_box(expert, own) for expert in range(len(own))])
         for layer, own in loads.items()
     ]
-    shades = [key("idle", _shade(0)), key("even", _shade(1)), key("twice as busy, or more", _shade(2))]
+    shades = [html.key("idle", _shade(0)), html.key("even", _shade(1)), html.key("twice as busy, or more", _shade(2))]
 
     sampled = thinned(buckets, _MOST_LOADS / sum(map(len, loads.values())))
     ratios = [(b.position.step, [load * len(own) for own in _loads(b).values() for load in own]) for b in sampled]
@@ -28,11 +27,13 @@ def experts_section(run: Run) -> Html | None:
         Series(name, colour(index), [(step, pick(each) if each else None) for step, each in ratios])
         for name, index, pick in (("busiest expert", 1, max), ("idlest expert", 0, min))
     ]
-    grid = tag("div", lanes(rows), style=f"--row:{min(max(190 // len(rows) - 6, 20), 64)}px")
-    return section(
+    grid = html.lanes(rows, height=min(max(190 // len(rows) - 6, 20), 64))
+    return html.section(
         "Expert load",
-        card("Each expert's part of its layer's tokens, in the last tenth of the run", legend(shades), grid),
-        card("Against an even load, by step", legend(each.key for each in series), chart(series, "steps", "ratio")),
+        html.card("Each expert's part of its layer's tokens, in the last tenth of the run", html.legend(shades), grid),
+        html.card(
+            "Against an even load, by step", html.legend([each.key for each in series]), chart(series, "steps", "ratio")
+        ),
     )
 
 

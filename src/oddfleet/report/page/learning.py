@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from oddfleet.report.history import Position, thinned
-from oddfleet.report.page.axis import Quantity
-from oddfleet.report.page.chart import Marks, Series, chart
-from oddfleet.report.page.markup import Html, card, colour, key, legend, note, section
+from oddfleet.report.page.chart import Marks, Quantity, Series, chart
+from oddfleet.report.page.widgets import Html, colour, html
 from oddfleet.report.run import Run
 
 _HELD_OUT = {"eval_loss": "held-out", "eval_ema_loss": "held-out, average", "eval_local_loss": "held-out, rank 0's own"}
@@ -13,20 +12,20 @@ _MOST_POINTS, _MOST_DOTS, _MOST_METRICS = 200, 40, 6
 _FAR_APART = 30
 
 
-def loss_section(runs: Sequence[Run]) -> Html | None:
+def loss_section(runs: Sequence[Run]) -> Html:
     if not any(run.history.buckets or run.history.evaluations for run in runs):
         return None
-    cards = [card("By step", _loss_chart(runs, 0, "steps")), card("By time", _loss_chart(runs, 1, "seconds"))]
+    cards = [html.card("By step", _loss_chart(runs, 0, "steps")), html.card("By time", _loss_chart(runs, 1, "seconds"))]
     if any(run.history.position.bytes_sent for run in runs):
-        cards.append(card("By bytes that rank 0 has sent", _loss_chart(runs, 2, "bytes")))
+        cards.append(html.card("By bytes that rank 0 has sent", _loss_chart(runs, 2, "bytes")))
     series = _losses(runs, 0)
     keys = [each.key for each in series if len(runs) == 1 or each.kind != "dots"]
     if len(runs) > 1 and any(each.kind == "dots" for each in series):
-        keys.append(key("held-out", "--c:var(--soft)", "dots"))
-    return section("Loss", *cards, above=legend([*keys, *(marks.key for marks in _marks(runs, 0))]))
+        keys.append(html.key("held-out", "--c:var(--soft)", "dots"))
+    return html.section("Loss", *cards, above=html.legend([*keys, *(marks.key for marks in _marks(runs, 0))]))
 
 
-def figures_section(runs: Sequence[Run]) -> Html | None:
+def figures_section(runs: Sequence[Run]) -> Html:
     names = dict.fromkeys(
         name
         for run in runs
@@ -37,8 +36,8 @@ def figures_section(runs: Sequence[Run]) -> Html | None:
     cards = [_consensus(runs)]
     for name in list(names)[:_MOST_METRICS]:
         series = [over_steps(run, name, run.name, index) for index, run in enumerate(runs)]
-        cards.append(card(f"{name.removeprefix('metrics/')}, by step", chart(series, "steps", "number")))
-    return section("Other figures", *cards)
+        cards.append(html.card(f"{name.removeprefix('metrics/')}, by step", chart(series, "steps", "number")))
+    return html.section("Other figures", *cards)
 
 
 def over_steps(run: Run, figure: str, name: str, index: int) -> Series:
@@ -46,14 +45,14 @@ def over_steps(run: Run, figure: str, name: str, index: int) -> Series:
     return Series(name, colour(index), points, "line" if index < 8 else "dashed")
 
 
-def _consensus(runs: Sequence[Run]) -> Html | None:
+def _consensus(runs: Sequence[Run]) -> Html:
     series = [
         Series(run.name, colour(index), _placed(run.history.distances, 0, _MOST_POINTS))
         for index, run in enumerate(runs)
         if run.history.distances
     ]
-    meaning = note("From rank 0's parameters to the replicas' average.")
-    return card("Consensus distance, by step", chart(series, "steps", "number"), meaning) if series else None
+    meaning = html.note("From rank 0's parameters to the replicas' average.")
+    return html.card("Consensus distance, by step", chart(series, "steps", "number"), meaning) if series else None
 
 
 def _loss_chart(runs: Sequence[Run], axis: int, quantity: Quantity) -> Html:

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from oddfleet.report.history import numbers
 from oddfleet.report.page.holdings import holdings_of
-from oddfleet.report.page.lanes import Box, Lane, lanes
-from oddfleet.report.page.markup import Html, card, colour, folded, join, note, section, table, tag
 from oddfleet.report.page.timeline import timeline_card, working_ranks
+from oddfleet.report.page.widgets import Box, Html, Lane, colour, html
 from oddfleet.report.run import Run
 from oddfleet.spec.errors import Error
 from oddfleet.spec.plan import Plan, layout_text
@@ -16,21 +15,20 @@ _PALE = ";background:color-mix(in srgb,var(--c) 35%,var(--card));color:var(--ink
 _UNREADABLE = (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
-def plan_section(run: Run) -> Html | None:
+def plan_section(run: Run) -> Html:
     if not (plan := run.plan):
         return None
-    sentences = [tag("p", sentence) for sentence in (plan.bottleneck, *plan.notes) if sentence]
-    picture = card(
+    picture = html.card(
         f"Layout {layout_text(plan)}: what each rank holds, and its share of the work",
         _from_decisions(lambda: _picture(run, plan)),
-        *sentences,
-        folded("What the layout decided", plan.details),
+        html.paragraphs([plan.bottleneck, *plan.notes]),
+        html.folded("What the layout decided", plan.details),
         wide=True,
     )
-    return section("The plan", picture, _from_decisions(lambda: timeline_card(plan)), _alternatives(run, plan))
+    return html.section("The plan", picture, _from_decisions(lambda: timeline_card(plan)), _alternatives(run, plan))
 
 
-def fleet_section(run: Run) -> Html | None:
+def fleet_section(run: Run) -> Html:
     devices, predicted = run.fleet.devices if run.fleet else (), run.plan.predicted_bytes if run.plan else ()
     rows = [
         (
@@ -46,16 +44,18 @@ def fleet_section(run: Run) -> Html | None:
     header = ("Rank", "Device", "Kind", "Speed", "Predicted peak", "Measured peak", "Memory")
     on_cpus = run.history.peak_bytes and any(device.device == "cpu" for device in devices)
     remarks = [_links(run), "A CPU's measured peak is the whole process's, with its libraries." * bool(on_cpus)]
-    fleet = card("Devices and their memory", table(header, rows, header[3:]), note(" ".join(remarks)), wide=True)
-    return section("The fleet", fleet) if rows else None
+    fleet = html.card(
+        "Devices and their memory", html.table(header, rows, header[3:]), html.note(" ".join(remarks)), wide=True
+    )
+    return html.section("The fleet", fleet) if rows else None
 
 
-def _from_decisions(draw: Callable[[], Html | None]) -> Html | None:
+def _from_decisions(draw: Callable[[], Html]) -> Html:
     """They are a layout's own, so reading a plan file doesn't check them."""
     try:
         return draw()
     except _UNREADABLE:
-        return note("The decisions in plan.json are damaged, so they are not drawn.")
+        return html.note("The decisions in plan.json are damaged, so they are not drawn.")
 
 
 def _picture(run: Run, plan: Plan) -> Html:
@@ -66,21 +66,21 @@ def _picture(run: Run, plan: Plan) -> Html:
         if holdings:
             parts = holdings.by_place[at_work[rank] % len(holdings.by_place)] if rank in at_work else ()
             boxes = [Box(p.start, p.end, style + _PALE * (p.is_copy or not share), p.label, p.title) for p in parts]
-            bar = tag("span.share", tag("i", style=f"{style};width:{share / (max(shares) or 1):.0%}"))
-            rows.append(Lane(f"rank {rank}", run.device(rank), boxes, join([bar, tag("span.percent", text)])))
+            bar = html.share(style, share / (max(shares) or 1), text)
+            rows.append(Lane(f"rank {rank}", run.device(rank), boxes, bar))
         else:
             rows.append(Lane(f"rank {rank}", run.device(rank), [Box(0, min(share, 1), style)], text))
-    return join([lanes(rows), note(holdings.meaning if holdings else "Only the shares are on record.")])
+    return html.lanes(rows) + html.note(holdings.meaning if holdings else "Only the shares are on record.")
 
 
-def _alternatives(run: Run, plan: Plan) -> Html | None:
+def _alternatives(run: Run, plan: Plan) -> Html:
     def time(seconds: float | None) -> str:
         return format_seconds(seconds) if seconds else ""
 
     def working(shares: tuple[float, ...]) -> str:
         return f"{sum(map(bool, shares))} of {len(shares)}" if shares else ""
 
-    chosen = tag("strong", layout_text(plan)), working(plan.shares), time(plan.predicted_seconds)
+    chosen = html.strong(layout_text(plan)), working(plan.shares), time(plan.predicted_seconds)
     rows = [
         (*chosen, time(run.per_step("seconds")), "Chosen."),
         *(
@@ -89,7 +89,11 @@ def _alternatives(run: Run, plan: Plan) -> Html | None:
         ),
     ]
     header = ("Layout", "Ranks at work", "Predicted", "Measured", "Why")
-    return card("What else was weighed", table(header, rows, header[1:4]), wide=True) if plan.alternatives else None
+    return (
+        html.card("What else was weighed", html.table(header, rows, header[1:4]), wide=True)
+        if plan.alternatives
+        else None
+    )
 
 
 def _links(run: Run) -> str:

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from oddfleet.report.history import numbers, thinned
 from oddfleet.report.page.chart import Series, chart
-from oddfleet.report.page.lanes import Box, Lane, lanes
 from oddfleet.report.page.learning import over_steps
-from oddfleet.report.page.markup import Html, card, colour, key, legend, note, section
+from oddfleet.report.page.widgets import Box, Html, Lane, colour, html
 from oddfleet.report.run import Run
 from oddfleet.report.verdict import RankTime, rank_times
 from oddfleet.spec.text import format_seconds
@@ -17,16 +16,20 @@ _MOST_KEYS = 8
 _MOST_POINTS = 4000  # Of all ranks' shares.
 
 
-def time_section(run: Run) -> Html | None:
-    return section("Where the time goes", _ranks(run), _predictions(run), _shares(run))
+def time_section(run: Run) -> Html:
+    return html.section("Where the time goes", _ranks(run), _predictions(run), _shares(run))
 
 
-def step_times(runs: Sequence[Run]) -> Html | None:
+def step_times(runs: Sequence[Run]) -> Html:
     series = [over_steps(run, "seconds", run.name, index) for index, run in enumerate(runs)]
-    return card("Time of a step, by step", chart(series, "steps", "seconds")) if any(s.points for s in series) else None
+    return (
+        html.card("Time of a step, by step", chart(series, "steps", "seconds"))
+        if any(s.points for s in series)
+        else None
+    )
 
 
-def _ranks(run: Run) -> Html | None:
+def _ranks(run: Run) -> Html:
     if not (times := rank_times(run)):
         return None
     longest, rows = max(map(sum, times)), []
@@ -39,11 +42,17 @@ def _ranks(run: Run) -> Html | None:
             if b > a
         ]
         rows.append(Lane(f"rank {rank}", run.device(rank), boxes, format_seconds(sum(time))))
-    missing = note("Only rank 0's times are on record.") if len(times) < run.ranks else None
-    return card("Each rank's mean step", legend(key(*phase) for phase in phases), lanes(rows), missing, wide=True)
+    missing = html.note("Only rank 0's times are on record.") if len(times) < run.ranks else None
+    return html.card(
+        "Each rank's mean step",
+        html.legend([html.key(*phase) for phase in phases]),
+        html.lanes(rows),
+        missing,
+        wide=True,
+    )
 
 
-def _predictions(run: Run) -> Html | None:
+def _predictions(run: Run) -> Html:
     measured, predicted = (
         over_steps(run, "seconds", "measured", 0),
         over_steps(run, "predicted_seconds", "predicted", 1),
@@ -54,10 +63,10 @@ def _predictions(run: Run) -> Html | None:
         predicted = replace(predicted, points=[(step, run.predicted_seconds) for step, _ in predicted.points])
     series = [measured, *[replace(predicted, kind="dashed")] * any(seconds for _, seconds in predicted.points)]
     title = "Predicted against measured, by step" if len(series) > 1 else "Time of a step, by step"
-    return card(title, legend(each.key for each in series), chart(series, "steps", "seconds"))
+    return html.card(title, html.legend([each.key for each in series]), chart(series, "steps", "seconds"))
 
 
-def _shares(run: Run) -> Html | None:
+def _shares(run: Run) -> Html:
     buckets = run.history.buckets
     ranks = max((len(numbers(bucket.shares)) for bucket in thinned(buckets, 16)), default=0)
     if ranks < 2:
@@ -76,4 +85,4 @@ def _shares(run: Run) -> Html | None:
             band += [(step, edges[rank], edges[rank + 1]) for step in (steps[0], steps[-1])]
     series = [Series(f"rank {rank}", colour(rank), (), "area", band) for rank, band in enumerate(bands)]
     keys = [each.key for each in series] if ranks <= _MOST_KEYS else [f"rank 0 at the bottom, {ranks - 1} at the top"]
-    return card("Shares of the work, by step", legend(keys), chart(series, "steps", "fraction"))
+    return html.card("Shares of the work, by step", html.legend(keys), chart(series, "steps", "fraction"))

@@ -1,9 +1,7 @@
 """A pipeline's step: the schedule in force, simulated with the plan's costs."""
 
-from oddfleet.report.page.axis import make_axis
-from oddfleet.report.page.chart import tick_labels
-from oddfleet.report.page.lanes import Box, Lane, lanes
-from oddfleet.report.page.markup import Html, card, key, legend, note
+from oddfleet.report.page.chart import Axis
+from oddfleet.report.page.widgets import Box, Html, Lane, html
 from oddfleet.spec.parse import parse_layout
 from oddfleet.spec.plan import Plan, layout_text
 from oddfleet.spec.schedule.simulate import Pass, simulate
@@ -25,7 +23,7 @@ def working_ranks(plan: Plan) -> tuple[int, ...]:
     return parse_layout(layout_text(plan)).working_ranks(len(plan.shares))
 
 
-def timeline_card(plan: Plan) -> Html | None:
+def timeline_card(plan: Plan) -> Html:
     if "stages" not in plan.decisions:
         return None
     chain, stages = read_stages(plan)
@@ -50,11 +48,11 @@ def timeline_card(plan: Plan) -> Html | None:
     ]
     some = f"{count} of its " * (count < stages.microbatches)
     source = f"measured costs: {format_seconds(whole)}" if is_timed else "counts of operations, since nothing was timed"
-    return card(
+    return html.card(
         "The pipeline's timeline",
-        legend(key(name, f"--c:var(--{kind})") for kind, name in _PASSES.items()),
-        lanes(rows, tick_labels(make_axis([whole], "seconds") if is_timed else make_axis([1], "fraction"))),
-        note(
+        html.legend([html.key(name, f"--c:var(--{kind})") for kind, name in _PASSES.items()]),
+        html.lanes(rows, Axis([whole], "seconds") if is_timed else Axis([1], "fraction")),
+        html.note(
             f"Schedule {stages.kind} with {some}{stages.microbatches} microbatch{'es' * (stages.microbatches > 1)}, "
             f"simulated from {source}."
         ),

@@ -34,7 +34,7 @@ from oddfleet.zoo.job.config import Config, Epochs
 from oddfleet.zoo.job.events import EpochEnded, Evaluated, Figures, Planned, Speed, Stepped, Watch, as_json
 from oddfleet.zoo.job.folder import add_epoch, replace_log
 from oddfleet.zoo.job.optimizers import Optimization
-from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, Stopwatch, merged
+from oddfleet.zoo.job.progress import MEASURING_STEPS, Account, Progress, Throughput, merged
 from oddfleet.zoo.job.records import copy_records
 from oddfleet.zoo.job.schedule import rate_factor, total_steps
 from oddfleet.zoo.job.stop import Stop, sheltered
@@ -87,7 +87,7 @@ class Loop:
     def __post_init__(self) -> None:
         self.steps_apart = self.group.size > 1 and type(parse_sync(self.config.sync[0])) in LOCAL_SYNCS
         self._epoch_batches = epoch_batches(self.task)
-        self._stopwatch = Stopwatch(self.task.unit)
+        self._stopwatch = Throughput(self.task.unit)
         self._saved_batches = self.progress.batches
         self._account = self.progress.accounts[self.group.rank]
         self._ended_epochs: deque[tuple[int, int, Posted]] = deque()

@@ -72,7 +72,7 @@ class Progress:
         return cls(**{**extra, "accounts": accounts})
 
 
-class Stopwatch:
+class Throughput:
     def __init__(self, unit: str) -> None:
         self.steps = 0
         self._unit = unit

@@ -1,22 +1,29 @@
-"""What this rank does when, on its monotonic clock. It costs next to nothing unless it is switched on.
+"""All timing of work on a device: a stopwatch, the phases of a step, and a timeline of what a rank does when.
 
-A GPU runs a pass some time after the host has queued it. So there a span's ends are events in the stream, which are
-read when the recording stops. Nothing waits for the GPU before that. A `Stopwatch` is timed the same way.
+A GPU runs a pass some time after the host has queued it. So there a start and an end are events in the stream, which
+are read when somebody asks for the time. Nothing waits for the GPU before that.
 """
 
 import contextlib
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import torch
-from torch.distributed import Work
 
 from oddfleet.accelerator import CPU, Moment, mark, synchronize
 
 Kind = Literal["pass", "transfer", "wait"]
+
+
+class Work(Protocol):
+    """A collective under way."""
+
+    def is_completed(self) -> bool: ...
+
+    def get_future(self) -> Any: ...
 
 
 class Span(NamedTuple):
@@ -30,7 +37,7 @@ class Span(NamedTuple):
 class Stopwatch:
     """Adds up the time that a device works, without that for which its rank waits for others."""
 
-    def __init__(self, device: torch.device, waited_seconds: Callable[[], float]) -> None:
+    def __init__(self, device: torch.device, waited_seconds: Callable[[], float] = float) -> None:
         self._device, self._waited_seconds = device, waited_seconds
         self._started: tuple[Moment, float] | None = None
         self._laps = deque[tuple[Moment, Moment, float]]()
@@ -68,6 +75,38 @@ class Stopwatch:
         self.stop()
 
 
+class PhaseTimer:
+    """A stopwatch for each phase of a step. At most one of them runs."""
+
+    def __init__(self, device: torch.device, waited_seconds: Callable[[], float] = float) -> None:
+        self._watches = defaultdict[str, Stopwatch](lambda: Stopwatch(device, waited_seconds))
+        self._phase: str | None = None
+
+    def switch(self, phase: str | None) -> None:
+        """From now on the time is this phase's, or nobody's."""
+        if self._phase:
+            self._watches[self._phase].stop()
+        self._phase = phase
+        if phase:
+            self._watches[phase].start()
+
+    @contextlib.contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        outer = self._phase
+        self.switch(phase)
+        try:
+            yield
+        finally:
+            self.switch(outer)
+
+    def read(self) -> dict[str, float]:
+        """The seconds of each phase since the last reading."""
+        self.switch(None)
+        seconds = {phase: watch.read() for phase, watch in self._watches.items()}
+        self._watches.clear()
+        return seconds
+
+
 @dataclass
 class _Record:
     name: str
@@ -81,6 +120,8 @@ class _Record:
 
 
 class Timeline:
+    """Spans on this rank's monotonic clock. It costs next to nothing unless it is switched on."""
+
     def __init__(self) -> None:
         self.observers: list[Callable[[str, dict[str, Any]], None]] = []
         """Told of the end of each span of work."""
@@ -171,3 +212,14 @@ def _timed_mark(device: torch.device) -> tuple[float, float, Moment]:
     synchronize(device)
     after = time.monotonic()
     return after - before, (before + after) / 2, moment
+
+
+def both_clocks(run: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """By the wall, and by a clock that stands still while another program has this core."""
+    own_clock = time.thread_time if device.type == "cpu" else time.perf_counter
+    synchronize(device)
+    start, own_start = time.perf_counter(), own_clock()
+    run()
+    synchronize(device)
+    own_seconds = own_clock() - own_start  # First: a scheduler tends to take the core away in this very call.
+    return time.perf_counter() - start, own_seconds

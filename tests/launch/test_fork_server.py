@@ -5,7 +5,7 @@ import sys
 _AS_ON_A_MAC = """
 import runpy, sys, multiprocessing.connection, subprocess
 sys.platform = "darwin"
-runpy.run_module("oddfleet.bench.nursery", run_name="__main__")
+runpy.run_module("oddfleet.launch.fork_server", run_name="__main__")
 """
 
 
@@ -13,7 +13,16 @@ def test_outside_linux_torch_is_not_imported_before_a_fork():
     ours, theirs = socket.socketpair()
     ours.close()
     with theirs:
-        command = [sys.executable, "-X", "importtime", "-c", _AS_ON_A_MAC, str(theirs.fileno()), "gpt"]
+        command = [
+            sys.executable,
+            "-X",
+            "importtime",
+            "-c",
+            _AS_ON_A_MAC,
+            str(theirs.fileno()),
+            "oddfleet.bench.worker",
+            "gpt",
+        ]
         done = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "oddfleet.spec.errors" in imported

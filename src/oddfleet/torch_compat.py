@@ -1,0 +1,279 @@
+"""Every private name of torch that oddfleet uses. Any of them may change in a new release, and then only this changes.
+
+Classes are imported here. All else is looked up when it is used, so that a missing name breaks only its own feature.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.conv import _ConvNd as Convolution
+from torch.nn.modules.dropout import _DropoutNd as Dropout
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "BatchNorm",
+    "Convolution",
+    "DataDependentOutputException",
+    "Dropout",
+    "DynamicOutputShapeException",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+Context = contextlib.AbstractContextManager[Any]
+
+# Modules
+
+COMPILED_CHILD = "_orig_mod"
+"""Under this name torch.compile's wrapper holds the module."""
+
+
+def uncompiled_module(module: nn.Module) -> nn.Module:
+    return getattr(module, COMPILED_CHILD, module)
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def on_load_state_dict(module: nn.Module, hook: Callable[..., None]) -> Any:
+    return module._register_load_state_dict_pre_hook(hook)
+
+
+# Tensors and autograd
+
+
+def version(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def pass_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true."""
+    vars(tensor)["_is_param"] = True
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    torch._C._swap_tensor_impl(tensor, other)
+
+
+def set_grad_enabled(enabled: bool) -> None:
+    torch._C._set_grad_enabled(enabled)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """What a node of autograd keeps for backward, not unpacked, since that would recompute a checkpoint."""
+    for name in dir(node):
+        saved = getattr(node, name) if name.startswith("_raw_saved_") else ()
+        for entry in saved if isinstance(saved, tuple) else (saved,):
+            yield getattr(entry, "data", None)
+
+
+def saved_tensors_hooks_in_force() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def function_class(context: Any) -> Any:
+    """The autograd function to which a `ctx` belongs."""
+    return context._forward_cls
+
+
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None) -> tuple[Tensor, ...]:
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
+
+
+def foreach_mul_(tensors: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def foreach_clamp_(tensors: list[Tensor], bound: float) -> None:
+    torch._foreach_clamp_min_(tensors, -bound)
+    torch._foreach_clamp_max_(tensors, bound)
+
+
+def foreach_lerp_(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(tensors, ends, weight)
+
+
+# Operators and dispatch
+
+
+def is_operator(function: object) -> bool:
+    return isinstance(function, torch._ops.OpOverload)
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def overload_name(operator: Any) -> str:
+    return str(operator._overloadname)
+
+
+def to_copy() -> Any:
+    return torch.ops.aten._to_copy
+
+
+def grouped_mm() -> Any:
+    return torch.ops.aten._grouped_mm
+
+
+GROUPED_MM_NAMES = ((torch, "_grouped_mm"), (nn.functional, "grouped_mm"))
+
+
+def no_torch_function() -> Any:
+    """The value of `__torch_function__` for a subclass that has none."""
+    return torch._C._disabled_torch_function_impl
+
+
+def without_data(cls: type[Tensor], shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    tensor = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+    # Its address would be 0, and a Triton or C++ kernel that was given that would destroy the CUDA context.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+def with_dispatch_keys(keys: tuple[Any, Any]) -> Context:
+    return torch._C._ForceDispatchKeyGuard(*keys)
+
+
+def beneath_autograd() -> Context:
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def without_dispatch() -> Context:
+    return torch._C._DisableTorchDispatch()
+
+
+def without_dispatch_modes() -> Context:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def without_torch_function() -> Context:
+    return torch._C.DisableTorchFunction()
+
+
+def without_subclasses() -> Context:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_autocast() -> Context:
+    return torch._C._DisableAutocast()
+
+
+# The compiler and the profiler
+
+
+def import_dynamo() -> None:
+    """Every optimizer does so at its first step, which takes a second."""
+    import_module("torch._dynamo")
+
+
+def pretend_compiling(flag: bool) -> bool:
+    """Set what `torch.compiler.is_compiling` answers. Returns what it did before."""
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = flag
+    return before
+
+
+def pretend_exporting(flag: bool) -> bool:
+    """The same for `torch.compiler.is_exporting`."""
+    before = torch.compiler._is_exporting_flag
+    torch.compiler._is_exporting_flag = flag
+    return before
+
+
+def profiler_is_running() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+# Devices and backends
+
+
+def cpu_has_avx512_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def mkldnn_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def gloo_options(address: str, timeout: timedelta) -> Any:
+    gloo = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()  # type: ignore[attr-defined]
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return options
+
+
+def nccl_options(timeout: timedelta) -> Any:
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options
+
+
+def all_gather_options() -> Any:
+    return torch._C._distributed_c10d.AllgatherOptions()
+
+
+@contextlib.contextmanager
+def nccl_group(backend: Any) -> Iterator[None]:
+    """NCCL runs the calls inside as one."""
+    backend._group_start()
+    try:
+        yield
+    finally:
+        backend._group_end()
+
+
+def fsdp_parameter_group() -> type:
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    return FSDPParamGroup
+
+
+def skip_warm_up(stage: Any) -> None:
+    """Of a `PipelineStage`, which only NCCL needs. In torch 2.11's, a rank sends to itself."""
+    stage._get_init_p2p_neighbors_ops = list
