@@ -6,13 +6,15 @@ import socket
 import time
 
 import pytest
+import torch
 from torch import nn
 
 import oddfleet
 from oddfleet.comm.connect import connect
+from oddfleet.comm.group import BLOCKING
 from oddfleet.comm.lane import Lane
 from tests import inside, toy
-from tests.ranks import assert_refused, outcomes, rank
+from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank
 
 HOST = socket.gethostname()
 FAULTS = {
@@ -129,3 +131,37 @@ def fail_while_the_other_still_connects():
 
 def test_no_rank_fails_a_call_until_all_have_opened_their_lanes():
     assert_refused(outcomes(2, fail_while_the_other_still_connects), "the same mistake on all")
+
+
+def close_beside_a_rank_that_has_gone(folder):
+    """Rank 0 still waits for a tensor from rank 2, which will never send it, and its neighbour has left."""
+
+    def wait_for(name):
+        deadline = time.monotonic() + 20
+        while not (folder / name).exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return (folder / name).exists()
+
+    with connect() as group:
+        with group.call("a test"):
+            group.exchange("the start")
+        if rank() == 0:
+            group.lane(BLOCKING).broadcast(torch.empty(1), 2)
+        others_left = all(wait_for(str(other)) for other in [[1], [], [0]][rank()])
+        time.sleep(0.2)
+    (folder / str(rank())).touch()
+    return others_left
+
+
+def test_closing_does_not_wait_for_a_transfer_that_will_never_come(tmp_path):
+    assert on_ranks(3, close_beside_a_rank_that_has_gone, tmp_path) == [True] * 3
+
+
+@pytest.mark.thorough
+@distributed(3)
+def test_trainers_that_close_in_the_middle_of_a_transfer_never_hang():
+    for _ in range(100):
+        with toy.trainer(sync="diloco:every=4,fragments=2,delay=2,reducer=powersgd", shares=(3, 1, 2)) as trainer:
+            for step in range(8):
+                trainer.step(toy.batch(step))
+        assert trainer.steps == 8

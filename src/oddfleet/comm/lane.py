@@ -7,6 +7,7 @@ go over that, and only the host's over Gloo. There, all ranks must bring tensors
 import contextlib
 import ctypes
 import sys
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -21,6 +22,7 @@ from oddfleet.comm.nccl import Communicator, Launched
 CONNECT = timedelta(seconds=30)
 # A receive that times out closes all of a communicator's connections, but only in the transport that Gloo has on Linux.
 _CAN_CANCEL = sys.platform == "linux"
+_CANCEL_SECONDS = 0.5
 
 
 class Lane:
@@ -42,7 +44,7 @@ class Lane:
         self.device = nccl.device if nccl else accelerator.CPU
         """Where to make the tensors that it is to carry. Only `all_reduce` and `broadcast` take those of any device."""
         self._record, self._timeout = record, timeout
-        self._neighbour = (rank + 1) % size
+        self._others = [other for other in range(size) if other != rank]
         self._unfinished: list[dist.Work] = []
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, torch_compat.gloo_options(address, CONNECT))
 
@@ -82,13 +84,18 @@ class Lane:
         Returns whether that was possible. NCCL's communicator is for its owner to abort.
         """
         if _CAN_CANCEL:  # Gloo's own abort() does nothing.
-            with contextlib.suppress(RuntimeError):
-                self._gloo.recv([torch.empty(1, device="cpu")], self._neighbour, 0).wait(timedelta(milliseconds=1))
-        elif self.is_busy:
-            # Never freed, since Gloo's destructor would wait for the transfer, even while the process exits.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
-            return False
-        return True
+            for other in self._others:  # A receive from one that has left fails at once, and closes nothing else.
+                with contextlib.suppress(RuntimeError):
+                    self._gloo.recv([torch.empty(1, device="cpu")], other, 0).wait(timedelta(milliseconds=1))
+            deadline = time.monotonic() + _CANCEL_SECONDS
+            while self.is_busy and time.monotonic() < deadline:
+                time.sleep(0.001)
+        if not self.is_busy:
+            return True
+        # Even on Linux, Gloo can lose a send whose receiver left at that very moment, and then waits for it until
+        # its timeout. So would its destructor, even while the process exits. That is why it is never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
+        return _CAN_CANCEL
 
     def close(self) -> None:
         if self.is_busy:
