@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import oddfleet
-from oddfleet.zoo.models.presets import LANGUAGE_MODELS
+from oddfleet.recipes.models.presets import LANGUAGE_MODELS
 
 
 def loss(model: nn.Module, ids: Tensor) -> Tensor:

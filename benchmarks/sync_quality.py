@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import oddfleet
-from oddfleet.zoo.models.gpt import GPT
-from oddfleet.zoo.tasks.load import load_task
-from oddfleet.zoo.tasks.options import TaskOptions
+from oddfleet.recipes.models.language import GPT
+from oddfleet.recipes.tasks.load import load_task
+from oddfleet.recipes.tasks.options import TaskOptions
 
 WARM_UP_STEPS = 30
 

@@ -1,8 +1,8 @@
 """The few ways in which tests reach into a trainer, for what its public interface doesn't show."""
 
-from oddfleet.spec.parse import parse_layout
-from oddfleet.spec.shares import normalise
-from oddfleet.spec.topology import Topology
+from oddfleet.config.settings import parse_layout
+from oddfleet.config.shares import normalise
+from oddfleet.config.topology import Topology
 
 
 def group(trainer):

@@ -6,8 +6,8 @@ import importlib
 
 from pydantic import TypeAdapter
 
-from oddfleet.layouts.choose import NAMES, estimator_class, layout_class
-from oddfleet.spec.manifest import Manifest
+from oddfleet.config.manifest import Manifest
+from oddfleet.layouts.base import NAMES, estimator_class, layout_class
 
 for name in (
     "encodings.idna",
@@ -15,8 +15,8 @@ for name in (
     "torch.testing._comparison",
     "scipy.optimize",
     "oddfleet.engine.trainer",
-    "oddfleet.engine.search",
-    "oddfleet.zoo.job.run",
+    "oddfleet.engine.measured_search",
+    "oddfleet.recipes.job.run",
     "oddfleet.report.page.document",
     "tests.ranks",
     "tests.hf_models",

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import oddfleet
-from oddfleet.launch.store import LoopbackStore
+from oddfleet.launch.endpoint import LoopbackStore
 from tests import hostcuda
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or an import that asks for a GPU would start CUDA in the server.

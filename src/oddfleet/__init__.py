@@ -6,16 +6,12 @@ The names in `__all__` are the whole public interface. Those that need torch loa
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from oddfleet.spec.errors import Error
-from oddfleet.spec.experts import Experts
-from oddfleet.spec.local_syncs import Choco, DeepSqueeze, DiLoCo, Gossip, Moniqua, PowerGossip
-from oddfleet.spec.options import Auto, Data, Decay, Mean
-from oddfleet.spec.pipeline import Pipeline
-from oddfleet.spec.plan import Plan
-from oddfleet.spec.results import BackwardResult, Evaluation, StepResult
-from oddfleet.spec.sharded import Sharded
-from oddfleet.spec.spmd import SPMD
-from oddfleet.spec.syncs import (
+from oddfleet.config.errors import Error
+from oddfleet.config.local_syncs import Choco, DeepSqueeze, DiLoCo, Gossip, Moniqua, PowerGossip
+from oddfleet.config.options import SPMD, Auto, Data, Decay, Experts, Mean, Pipeline, Sharded
+from oddfleet.config.plan import Plan
+from oddfleet.config.results import BackwardResult, Evaluation, StepResult
+from oddfleet.config.syncs import (
     QSGD,
     SVD,
     Atomo,
@@ -36,7 +32,7 @@ from oddfleet.spec.syncs import (
     Signum,
     TopK,
 )
-from oddfleet.spec.version import __version__
+from oddfleet.config.version import __version__
 
 __all__ = [
     "QSGD",
@@ -87,18 +83,18 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from oddfleet.data.coupling import all_rows
+    from oddfleet.data.loss import Loss
     from oddfleet.engine.trainer import Trainer
     from oddfleet.launch.cluster.function import run_on_ray
-    from oddfleet.reducers.protocol import Reducer, Reduction
-    from oddfleet.rows.coupling import all_rows
-    from oddfleet.rows.loss import Loss
+    from oddfleet.sync.reducers.base import Reducer, Reduction
 else:
     _MODULES = {
-        "Loss": "rows.loss",
-        "Reducer": "reducers.protocol",
-        "Reduction": "reducers.protocol",
+        "Loss": "data.loss",
+        "Reducer": "sync.reducers.base",
+        "Reduction": "sync.reducers.base",
         "Trainer": "engine.trainer",
-        "all_rows": "rows.coupling",
+        "all_rows": "data.coupling",
         "run_on_ray": "launch.cluster.function",
     }
 

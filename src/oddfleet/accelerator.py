@@ -24,8 +24,8 @@ import torch.cuda.nccl
 from torch import Tensor
 
 from oddfleet import torch_compat
-from oddfleet.spec.errors import Error
-from oddfleet.spec.limits import Memory, host_memory
+from oddfleet.config.errors import Error
+from oddfleet.system.limits import Memory, host_memory
 
 CPU = torch.device("cpu")
 MPS = torch.device("mps", 0)
@@ -204,7 +204,8 @@ def device_memory(device: torch.device) -> Memory:
         return Memory(total, free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device))
     host = host_memory()
     if device.type == "mps":
-        total, used = torch.mps.recommended_max_memory(), torch.mps.current_allocated_memory()
+        total = torch.mps.recommended_max_memory()
+        used = torch.mps.current_allocated_memory()
         cached = torch.mps.driver_allocated_memory() - used
         return Memory(total, max(0, min(total - used, host.free_bytes + cached)))
     return host

@@ -38,7 +38,8 @@ class Stopwatch:
     """Adds up the time that a device works, without that for which its rank waits for others."""
 
     def __init__(self, device: torch.device, waited_seconds: Callable[[], float] = float) -> None:
-        self._device, self._waited_seconds = device, waited_seconds
+        self._device = device
+        self._waited_seconds = waited_seconds
         self._started: tuple[Moment, float] | None = None
         self._laps = deque[tuple[Moment, Moment, float]]()
         """Those that the device may not have finished: the start, the end, and the waits between."""
@@ -130,13 +131,17 @@ class Timeline:
         self._device = CPU
 
     def start(self, device: torch.device) -> None:
-        self._records, self._device = [], device
+        self._records = []
+        self._device = device
 
     def stop(self) -> list[Span]:
         """All since `start`. What is not finished ends now, and says so."""
         self.poll()
-        records, self._records, self._polled = self._records or [], None, []
-        seconds, now = _reader(self._device), time.monotonic()
+        records = self._records or []
+        self._records = None
+        self._polled = []
+        seconds = _reader(self._device)
+        now = time.monotonic()
         spans = []
         for record in records:
             end, args = (seconds(record.end), record.args) if record.end else (now, record.args | {"unfinished": True})
@@ -149,7 +154,8 @@ class Timeline:
         if self._records is None:
             yield
         else:
-            self._records.append(record := _Record(name, "pass", args, mark(self._device)))
+            record = _Record(name, "pass", args, mark(self._device))
+            self._records.append(record)
             try:
                 yield
             except BaseException:
@@ -166,14 +172,15 @@ class Timeline:
             self._records.append(_Record("wait", "wait", {}, Moment(start), Moment(end)))
             self.poll(end)
 
-    def transfer(self, lane: str, collective: str, work: Work, size_bytes: int) -> None:
+    def transfer(self, process_group: str, collective: str, work: Work, size_bytes: int) -> None:
         """One that has just been started, and to which this rank brings so many bytes."""
         if self._records is None or not size_bytes:
             return
-        record = _Record(collective, "transfer", {"lane": lane, "bytes": size_bytes}, Moment(time.monotonic()))
+        record = _Record(collective, "transfer", {"lane": process_group, "bytes": size_bytes}, Moment(time.monotonic()))
         self._records.append(record)
         with contextlib.suppress(RuntimeError):  # Not every kind of work has a future.
-            if not (future := work.get_future()).done():
+            future = work.get_future()
+            if not future.done():
                 future.add_done_callback(record.end_now)
                 return
         if work.is_completed():
@@ -193,7 +200,8 @@ class Timeline:
 
 def _reader(device: torch.device) -> Callable[[Moment], float]:
     """Tells moments on the host's clock, from one event whose time there is known."""
-    anchor, anchored_at = None, 0.0
+    anchor = None
+    anchored_at = 0.0
     with contextlib.suppress(RuntimeError):  # After an error on the GPU, which this must not replace.
         synchronize(device)
         # An idle GPU reaches an event at once. The quickest of a few was the least disturbed.
@@ -208,7 +216,8 @@ def _reader(device: torch.device) -> Callable[[Moment], float]:
 
 
 def _timed_mark(device: torch.device) -> tuple[float, float, Moment]:
-    before, moment = time.monotonic(), mark(device)
+    before = time.monotonic()
+    moment = mark(device)
     synchronize(device)
     after = time.monotonic()
     return after - before, (before + after) / 2, moment
@@ -218,7 +227,8 @@ def both_clocks(run: Callable[[], object], device: torch.device) -> tuple[float,
     """By the wall, and by a clock that stands still while another program has this core."""
     own_clock = time.thread_time if device.type == "cpu" else time.perf_counter
     synchronize(device)
-    start, own_start = time.perf_counter(), own_clock()
+    start = time.perf_counter()
+    own_start = own_clock()
     run()
     synchronize(device)
     own_seconds = own_clock() - own_start  # First: a scheduler tends to take the core away in this very call.

@@ -4,6 +4,7 @@ Classes are imported here. All else is looked up when it is used, so that a miss
 """
 
 import contextlib
+import pkgutil
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from importlib import import_module
@@ -31,6 +32,31 @@ __all__ = [
 ]
 
 Context = contextlib.AbstractContextManager[Any]
+_FUNCTIONS = {
+    "after_backward": "torch.autograd.Variable._execution_engine.queue_callback",
+    "all_gather_options": "torch._C._distributed_c10d.AllgatherOptions",
+    "beneath_autograd": "torch._C._AutoDispatchBelowADInplaceOrView",
+    "dispatch_modes": "torch.utils._python_dispatch._get_current_dispatch_mode_stack",
+    "foreach_lerp_": "torch._foreach_lerp_",
+    "foreach_mul_": "torch._foreach_mul_",
+    "profiler_is_running": "torch._C._autograd._profiler_enabled",
+    "set_grad_enabled": "torch._C._set_grad_enabled",
+    "swap_contents": "torch._C._swap_tensor_impl",
+    "without_autocast": "torch._C._DisableAutocast",
+    "without_dispatch": "torch._C._DisableTorchDispatch",
+    "without_dispatch_modes": "torch.utils._python_dispatch._disable_current_modes",
+    "without_subclasses": "torch._C.DisableTorchFunctionSubclass",
+    "without_torch_function": "torch._C.DisableTorchFunction",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Those functions under their names here."""
+    if name not in _FUNCTIONS:
+        raise AttributeError(name)
+    globals()[name] = pkgutil.resolve_name(_FUNCTIONS[name])
+    return globals()[name]
+
 
 # Modules
 
@@ -79,20 +105,8 @@ def pass_as_parameter(tensor: Tensor) -> None:
     vars(tensor)["_is_param"] = True
 
 
-def swap_contents(tensor: Tensor, other: Tensor) -> None:
-    torch._C._swap_tensor_impl(tensor, other)
-
-
-def set_grad_enabled(enabled: bool) -> None:
-    torch._C._set_grad_enabled(enabled)
-
-
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def saved_by(node: Any) -> Iterator[Any]:
@@ -116,17 +130,9 @@ def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None) -> tuple[Tens
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
-def foreach_mul_(tensors: list[Tensor], factor: float) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
 def foreach_clamp_(tensors: list[Tensor], bound: float) -> None:
     torch._foreach_clamp_min_(tensors, -bound)
     torch._foreach_clamp_max_(tensors, bound)
-
-
-def foreach_lerp_(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
-    torch._foreach_lerp_(tensors, ends, weight)
 
 
 # Operators and dispatch
@@ -167,40 +173,12 @@ def without_data(cls: type[Tensor], shape: Any, strides: Any, dtype: torch.dtype
     return tensor
 
 
-def dispatch_modes() -> list[TorchDispatchMode]:
-    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-
-
 def dispatch_keys() -> tuple[Any, Any]:
     return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
 
 def with_dispatch_keys(keys: tuple[Any, Any]) -> Context:
     return torch._C._ForceDispatchKeyGuard(*keys)
-
-
-def beneath_autograd() -> Context:
-    return torch._C._AutoDispatchBelowADInplaceOrView()
-
-
-def without_dispatch() -> Context:
-    return torch._C._DisableTorchDispatch()
-
-
-def without_dispatch_modes() -> Context:
-    return torch.utils._python_dispatch._disable_current_modes()
-
-
-def without_torch_function() -> Context:
-    return torch._C.DisableTorchFunction()
-
-
-def without_subclasses() -> Context:
-    return torch._C.DisableTorchFunctionSubclass()
-
-
-def without_autocast() -> Context:
-    return torch._C._DisableAutocast()
 
 
 # The compiler and the profiler
@@ -223,10 +201,6 @@ def pretend_exporting(flag: bool) -> bool:
     before = torch.compiler._is_exporting_flag
     torch.compiler._is_exporting_flag = flag
     return before
-
-
-def profiler_is_running() -> bool:
-    return torch._C._autograd._profiler_enabled()
 
 
 # Devices and backends
@@ -252,10 +226,6 @@ def nccl_options(timeout: timedelta) -> Any:
     options = torch.distributed.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return options
-
-
-def all_gather_options() -> Any:
-    return torch._C._distributed_c10d.AllgatherOptions()
 
 
 @contextlib.contextmanager

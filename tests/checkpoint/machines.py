@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from oddfleet.checkpoint.folder import Draft
+from oddfleet.checkpoint.catalogue import Draft
 from tests import toy
 from tests.ranks import rank
 

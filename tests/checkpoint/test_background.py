@@ -16,8 +16,8 @@ import torch
 
 import oddfleet
 from oddfleet.checkpoint import checkpoints
-from oddfleet.checkpoint.folder import Draft
-from oddfleet.spec.errors import PeerError
+from oddfleet.checkpoint.catalogue import Draft
+from oddfleet.config.errors import PeerError
 from tests import toy
 from tests.checkpoint.machines import OPTIMIZERS, before, fill_disk, half_frozen, holders, move_to
 from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank, succeeded
@@ -47,7 +47,7 @@ def save_while_training(root):
                     gate.clear()
                 if step < 2:
                     trainer.save("last", carry, background=True)
-            tensors = trainer._checkpoints._staging._tensors
+            tensors = trainer._checkpoints._host_copy._tensors
             staged.append(sum(tensor.numel() for key, tensor in tensors.items() if key[0].startswith("model/")))
             gate.set()
     return staged
@@ -198,7 +198,7 @@ def test_machines_that_vanish_at_random_moments_lose_nothing_that_was_saved(tmp_
 
 LEAVES_AT_ONCE = """
 import threading, torch
-from oddfleet.checkpoint.folder import Draft
+from oddfleet.checkpoint.catalogue import Draft
 from tests import toy
 
 write = Draft.write

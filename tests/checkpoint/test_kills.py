@@ -17,14 +17,14 @@ from safetensors.torch import load_file
 
 import oddfleet
 from oddfleet.checkpoint.export import export_checkpoint
-from oddfleet.cli.export import export as export_command
+from oddfleet.cli.files import export as export_command
 from tests import hf_models as hf
 from tests import inside, toy
 from tests.checkpoint.machines import half_frozen
 from tests.checkpoint.test_copies import names
 from tests.checkpoint.test_damage import DAMAGE
 from tests.ranks import distributed
-from tests.zoo.job.running import contents, job
+from tests.recipes.job.running import contents, job
 
 DONE, REFUSED, KILLED = 0, 2, -signal.SIGKILL
 

@@ -11,15 +11,15 @@ import torch
 from safetensors.torch import load_file
 
 import oddfleet
-from oddfleet.checkpoint.folder import Draft
+from oddfleet.checkpoint.catalogue import Draft
 from tests import hf_models as hf
 from tests import toy
 from tests.checkpoint.machines import half_frozen, move_to
 from tests.checkpoint.test_copies import names, warnings_of
 from tests.checkpoint.test_damage import DAMAGE
 from tests.ranks import distributed, rank
+from tests.recipes.job.running import contents
 from tests.released.test_formats import RELEASED
-from tests.zoo.job.running import contents
 
 KINDS_OF_DAMAGE = [name for name in DAMAGE if name != "no folder"]
 

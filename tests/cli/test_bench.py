@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 TINY = ["--model", "gpt", "--batch-size", "4", "--length", "8", "--rounds", "1"]
-FAULT = "oddfleet=data+tests.bench.faults.Fault:kind="
+FAULT = "oddfleet=data+tests.tools.bench.faults.Fault:kind="
 
 
 def test_two_ranks_time_every_contender_and_outlive_those_that_fail(oddfleet):

@@ -7,9 +7,9 @@ import py_compile
 import pytest
 
 from oddfleet.comm.connect import connect
-from oddfleet.launch.cluster.parcel import Parcel, unpack
-from oddfleet.probe.cache import Cache
-from oddfleet.zoo.readers.cache import cached
+from oddfleet.launch.cluster.node import Parcel, unpack
+from oddfleet.profiler.profiler import Cache
+from oddfleet.recipes.readers.cache import cached
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from oddfleet.launch import emulate
-from oddfleet.spec.limits import usable_cores
+from oddfleet.system.limits import usable_cores
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="emulate needs Linux")
 

@@ -3,9 +3,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests import toy
-from tests.zoo.job.running import job, terminate
-from tests.zoo.tasks.conftest import text_file  # noqa: F401
-from tests.zoo.tasks.running import batch_of, load
+from tests.recipes.job.running import job, terminate
+from tests.recipes.tasks.conftest import text_file  # noqa: F401
+from tests.recipes.tasks.running import batch_of, load
 
 # ruff: noqa: F811  Imported fixtures are named again as arguments.
 

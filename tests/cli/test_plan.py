@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from oddfleet import Trainer
-from oddfleet.bench.setup import Setup
-from oddfleet.bench.workload import loss, make_workload
-from oddfleet.planner.identity import mark_of
-from oddfleet.spec.plan_file import read_plan
+from oddfleet.config.plan_file import read_plan
+from oddfleet.profiler.survey import mark_of
+from oddfleet.tools.bench.options import Setup
+from oddfleet.tools.bench.workload import loss, make_workload
 from tests import hf_models
 from tests.ranks import attempt, on_ranks, rank
 

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from oddfleet import Error
-from oddfleet.cli.ranks import become_rank
+from oddfleet.cli.flags import become_rank
 
 SECOND_HOST = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from oddfleet.spec.schedule.orders import KINDS
+from oddfleet.layouts.pipeline.schedule import KINDS
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -8,10 +8,10 @@ import time
 import psutil
 import pytest
 
-from oddfleet.launch.store import LoopbackStore
-from oddfleet.zoo.job.checkpoints import saved_steps
-from tests.zoo.job.running import lines, losses
-from tests.zoo.tasks.conftest import text_file  # noqa: F401
+from oddfleet.launch.endpoint import LoopbackStore
+from oddfleet.recipes.job.folder import saved_steps
+from tests.recipes.job.running import lines, losses
+from tests.recipes.tasks.conftest import text_file  # noqa: F401
 
 # ruff: noqa: F811  Imported fixtures are named again as arguments.
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from oddfleet.verify import rank as watched_rank
+from oddfleet.tools.verify import rank
 from tests.ranks import outcomes
 
 SCRIPT = """
@@ -61,7 +61,7 @@ def test_a_script_is_stopped_judged_and_kept_from_its_files(oddfleet, reduction,
 
 def as_watched_rank(folder, scratch, *program):
     os.chdir(folder)
-    watched_rank.main(scratch, time.time(), json.dumps({"role": "alone", "ranks": 1, "steps": 2}), list(program))
+    rank.main(scratch, time.time(), json.dumps({"role": "alone", "ranks": 1, "steps": 2}), list(program))
 
 
 def test_a_watched_rank_changes_no_old_file_and_stops_without_a_finally(tmp_path, tmp_path_factory, monkeypatch):

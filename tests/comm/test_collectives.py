@@ -4,10 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oddfleet.comm.buckets import best_bucket_bytes, make_buckets
-from oddfleet.comm.collectives import all_gather, send, summed
+from oddfleet.comm.collectives import all_gather, best_bucket_bytes, make_buckets, send, summed
 from oddfleet.comm.connect import connect
-from oddfleet.spec.fleet import Collective
+from oddfleet.config.fleet import Collective
 from tests.ranks import distributed
 
 DTYPES = [torch.float64, torch.bfloat16, torch.int8, torch.bool, torch.complex64]

@@ -16,10 +16,9 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oddfleet.comm import lines, store
-from oddfleet.comm.connect import connect
-from oddfleet.comm.versions import Versions, mismatch
-from oddfleet.spec import version
+from oddfleet.comm import connections, rendezvous
+from oddfleet.comm.connect import Versions, connect, mismatch
+from oddfleet.config import version
 from tests import inside, toy
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, rank
 
@@ -59,7 +58,7 @@ def test_a_closed_port_or_a_taken_one_is_named():
         return [attempt(connect)]
 
     del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
-    store._PATIENCE_SECONDS, store._PATIENCE_OF_TIMEOUT = 0.1, 0
+    rendezvous._PATIENCE_SECONDS, rendezvous._PATIENCE_OF_TIMEOUT = 0.1, 0
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
         port = bound.getsockname()[1]
@@ -127,10 +126,10 @@ def test_ranks_use_the_interface_that_routes_to_the_main_rank_and_no_other(hosts
 def connect_across(hosts):
     enter(hosts[[0, 2, 1][rank()]], "10.8.0.1")
     if rank() == 2:
-        lines._OPENING_SECONDS = 0.1  # It waits for a call that can't come.
+        connections._OPENING_SECONDS = 0.1  # It waits for a call that can't come.
     results = [attempt(connect)]
     if rank() == 1:
-        store._PATIENCE_SECONDS, store._PATIENCE_OF_TIMEOUT = 0.1, 0
+        rendezvous._PATIENCE_SECONDS, rendezvous._PATIENCE_OF_TIMEOUT = 0.1, 0
         os.environ["MASTER_ADDR"] = "10.8.0.9"
         results.append(attempt(connect))
     return results

@@ -12,7 +12,7 @@ from torch import nn
 import oddfleet
 from oddfleet.comm.connect import connect
 from oddfleet.comm.group import BLOCKING
-from oddfleet.comm.lane import Lane
+from oddfleet.comm.process_group import ProcessGroup
 from tests import inside, toy
 from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank
 
@@ -46,7 +46,7 @@ def train(fault, culprit, where, timeout=1000):
             trainer.step(toy.batch(step))
             inside.group(
                 trainer
-            )._mesh.timeout_seconds = timeout  # Only now, as starting may be slow on a busy machine.
+            )._communicator.timeout_seconds = timeout  # Only now, as starting may be slow on a busy machine.
             if where == "loop":
                 strike()
 
@@ -113,23 +113,23 @@ def test_a_wrong_environment_is_explained(monkeypatch, variables, message):
 
 
 def fail_while_the_other_still_connects():
-    opened = Lane.__init__
+    opened = ProcessGroup.__init__
 
     def slowly(self, *args):
         opened(self, *args)
         time.sleep(0.3 * rank())
-        assert not any(line.messages and "topic" not in line.messages[-1].head for line in heard())
+        assert not any(connection.messages and "topic" not in connection.messages[-1].head for connection in heard())
 
     def heard():
-        group._mesh.lines.pump(0)
-        return group._mesh.lines.peers.values()
+        group._communicator.connections.pump(0)
+        return group._communicator.connections.peers.values()
 
-    Lane.__init__ = slowly
+    ProcessGroup.__init__ = slowly
     with connect() as group, group.call("a test"):
         raise oddfleet.Error("the same mistake on all")
 
 
-def test_no_rank_fails_a_call_until_all_have_opened_their_lanes():
+def test_no_rank_fails_a_call_until_all_have_opened_their_process_groups():
     assert_refused(outcomes(2, fail_while_the_other_still_connects), "the same mistake on all")
 
 
@@ -146,7 +146,7 @@ def close_beside_a_rank_that_has_gone(folder):
         with group.call("a test"):
             group.exchange("the start")
         if rank() == 0:
-            group.lane(BLOCKING).broadcast(torch.empty(1), 2)
+            group.process_group(BLOCKING).broadcast(torch.empty(1), 2)
         others_left = all(wait_for(str(other)) for other in [[1], [], [0]][rank()])
         time.sleep(0.2)
     (folder / str(rank())).touch()

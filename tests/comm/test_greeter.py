@@ -9,24 +9,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from oddfleet.comm import greeter
+from oddfleet.comm import connections
 from oddfleet.comm.address import explain_no_connection
-from oddfleet.comm.lines import Door, NoLine, open_lines
+from oddfleet.comm.connections import Endpoint, NoConnection, open_connections
 
 
-def test_idle_and_babbling_strangers_at_a_ranks_door_do_not_delay_its_peer(monkeypatch):
-    monkeypatch.setattr(greeter, "_GREETING_SECONDS", 600)
-    doors, barrier = {}, threading.Barrier(2)
+def test_idle_and_babbling_strangers_at_a_ranks_endpoint_do_not_delay_its_peer(monkeypatch):
+    monkeypatch.setattr(connections, "_GREETING_SECONDS", 600)
+    endpoints, barrier = {}, threading.Barrier(2)
 
     def connect(rank):
-        def meet(door):
-            doors[rank] = door
+        def meet(endpoint):
+            endpoints[rank] = endpoint
             for sent in (b"", b"half", os.urandom(1000)) * 3:
-                strangers.enter_context(socket.create_connection(door[:2])).sendall(sent)
+                strangers.enter_context(socket.create_connection(endpoint[:2])).sendall(sent)
             barrier.wait()
-            return [doors[0], doors[1]]
+            return [endpoints[0], endpoints[1]]
 
-        return open_lines(rank, "127.0.0.1", meet)
+        return open_connections(rank, "127.0.0.1", meet)
 
     with contextlib.ExitStack() as strangers, ThreadPoolExecutor() as pool:
         first, second = pool.map(connect, range(2))
@@ -36,13 +36,13 @@ def test_idle_and_babbling_strangers_at_a_ranks_door_do_not_delay_its_peer(monke
 
 
 def test_a_flood_from_one_address_pushes_out_only_its_own_callers():
-    with contextlib.closing(greeter.Greeter([], 1)) as waiting:
-        for address in ["member"] + ["flood"] * 2 * greeter._MOST_WAITING:
-            caller = greeter.Caller(socket.socket(type=socket.SOCK_DGRAM), address, float("inf"), b"")
+    with contextlib.closing(connections.Greeter([], 1)) as waiting:
+        for address in ["member"] + ["flood"] * 2 * connections._MOST_WAITING:
+            caller = connections.Caller(socket.socket(type=socket.SOCK_DGRAM), address, float("inf"), b"")
             waiting._waiting.append(caller)
             waiting._selector.register(caller.socket, 1, caller)
             assert waiting.wait(0) is None
-        assert (waiting._waiting[0].address, len(waiting._waiting)) == ("member", greeter._MOST_WAITING)
+        assert (waiting._waiting[0].address, len(waiting._waiting)) == ("member", connections._MOST_WAITING)
 
 
 @pytest.mark.parametrize(
@@ -66,5 +66,5 @@ def test_a_firewall_is_blamed_only_for_what_one_does(monkeypatch, number, words)
     advice = explain_no_connection(error, 29400, "Start it.")
     assert (error.strerror in advice, words in advice, "firewall" in advice) == (True, True, words == "firewall")
     monkeypatch.setattr(socket, "create_connection", fail)
-    with pytest.raises(OSError if words == "on this machine" else NoLine):
-        open_lines(1, "127.0.0.1", lambda door: [Door("127.0.0.1", 1, ""), door])
+    with pytest.raises(OSError if words == "on this machine" else NoConnection):
+        open_connections(1, "127.0.0.1", lambda endpoint: [Endpoint("127.0.0.1", 1, ""), endpoint])

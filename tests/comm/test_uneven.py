@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from oddfleet.comm.connect import connect
-from oddfleet.comm.uneven import Cut, Uneven
+from oddfleet.comm.transfer import Cut, Uneven
 from tests.ranks import distributed
 
 SHAPE = (4, 8, 3)

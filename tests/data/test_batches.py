@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import oddfleet
-from oddfleet.data.order import shuffled_index, shuffled_stream
+from oddfleet.data.loading import shuffled_index, shuffled_stream
 from tests import inside, toy
 from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank
 

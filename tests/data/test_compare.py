@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import oddfleet
-from oddfleet.spec.errors import MismatchError
+from oddfleet.config.errors import MismatchError
 from tests import toy
 from tests.ranks import assert_refused, attempt, distributed, rank
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import oddfleet
-from oddfleet.comm.lane import Lane
-from oddfleet.pieces.update import Update
+from oddfleet.comm.process_group import ProcessGroup
+from oddfleet.state.update import Updater
 from oddfleet.sync.exact import ExactSync
 from oddfleet.timer import Timeline
 from tests import toy
@@ -50,8 +50,8 @@ class Fault:
         with (
             striking(Timeline, "span", of_span),
             striking(ExactSync, "finish", lambda *_: "sync"),
-            striking(Update, "clip", lambda *_: "clip"),
-            striking(Update, "step_schedulers", lambda *_: "scheduler"),
+            striking(Updater, "clip", lambda *_: "clip"),
+            striking(Updater, "step_schedulers", lambda *_: "scheduler"),
         ):
             yield
 
@@ -183,14 +183,14 @@ class Doubling(nn.Module):
 @distributed(2)
 def test_the_backend_is_about_ten_frames_below_a_step():
     depths = []
-    real = Lane.all_reduce
+    real = ProcessGroup.all_reduce
 
-    def all_reduce(lane, tensor):
+    def all_reduce(process_group, tensor):
         depths.append([frame.function for frame in inspect.stack(0)].index("step"))
-        return real(lane, tensor)
+        return real(process_group, tensor)
 
     with toy.trainer(shares=(1, 1)) as trainer:
         trainer.step(toy.batch())
-        with mock.patch.object(Lane, "all_reduce", all_reduce):
+        with mock.patch.object(ProcessGroup, "all_reduce", all_reduce):
             trainer.step(toy.batch())
     assert 0 < max(depths) <= 11

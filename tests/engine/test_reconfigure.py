@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import oddfleet
-from oddfleet.spec.topology import Replica, Topology, layout_in
+from oddfleet.config.topology import Replica, Topology, layout_in
 from tests import inside, toy
 from tests.ranks import assert_refused, attempt, distributed, rank
 
@@ -44,7 +44,7 @@ def test_from_three_ranks_to_two_and_back_with_batches_under_way():
                 losses.append(trainer.step(batch).loss)
                 assert trainer.plan.layout == layout.partition(":")[0]
                 is_spare = "ranks=" in layout and str(rank()) not in layout.partition("ranks=")[2]
-                assert bool(inside.state(trainer).holdings.pieces) != is_spare
+                assert bool(inside.state(trainer).sharded_state.shards) != is_spare
             state, average = trainer.state_dict(), trainer.state_dict(weights="ema")
         toy.assert_close(losses, expected)
         with toy.trainer(model(), optimizer=optimizer, ema="mean") as steady:

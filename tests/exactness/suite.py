@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import oddfleet
-from oddfleet.rows.tree import map_leaves
+from oddfleet.data.batch import map_leaves
 from tests import inside, toy
 from tests.exactness.table import JOBS, OPTIMIZERS
 from tests.ranks import assert_refused, attempt, needs_gpus, on_ranks, rank, succeeded

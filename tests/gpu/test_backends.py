@@ -15,13 +15,13 @@ from torch import nn
 
 import oddfleet
 from oddfleet.comm import connect as connecting
-from oddfleet.comm import lane, nccl
-from oddfleet.comm.channel import Channel, Channels
+from oddfleet.comm import process_group
 from oddfleet.comm.collectives import start_sum
 from oddfleet.comm.connect import connect
-from oddfleet.probe.fleet import probe_fleet
-from oddfleet.spec.causes import OutOfMemory, Replan
-from oddfleet.spec.devices import Member, backend_of, nccl_islands
+from oddfleet.comm.transfer import Channel, Channels
+from oddfleet.config.errors import OutOfMemory, Replan
+from oddfleet.config.fleet import Member, backend_of, nccl_islands
+from oddfleet.profiler.profiler import probe_fleet
 from tests import inside, toy
 from tests.hostcuda import collectives, runtime
 from tests.ranks import assert_refused, distributed, needs_the_stand_in, outcomes, rank
@@ -115,7 +115,7 @@ def test_a_gpu_has_one_communicator_for_each_set_of_ranks_and_the_budget_leaves_
     with toy.trainer(layout="sharded:replicas=2", shares=(1, 1, 1, 1)) as trainer:
         trainer.step(toy.batch())
         assert len(collectives.OPEN) == 3
-        assert max(inside.state(trainer).budgets) <= 8e9 - 2 * nccl.COMMUNICATOR_BYTES
+        assert max(inside.state(trainer).budgets) <= 8e9 - 2 * process_group.COMMUNICATOR_BYTES
     with toy.trainer(sync="gossip", shares=(1, 1, 1, 1)) as trainer:
         trainer.step(toy.batch())
         assert len(collectives.OPEN) == 1
@@ -170,8 +170,10 @@ def test_the_time_in_which_a_gpu_works_off_its_queue_is_no_wait():
 
 def test_waiting_for_nccl_sleeps(monkeypatch):
     pauses = []
-    monkeypatch.setattr(nccl, "time", types.SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses)))
-    assert nccl.Launched(types.SimpleNamespace(is_completed=lambda: sum(pauses) > 1, wait=lambda: True)).wait()
+    monkeypatch.setattr(
+        process_group, "time", types.SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
+    )
+    assert process_group.Launched(types.SimpleNamespace(is_completed=lambda: sum(pauses) > 1, wait=lambda: True)).wait()
     assert len(pauses) < 1000
     assert sum(pauses) < 1.05
 
@@ -190,7 +192,7 @@ def test_macos_beside_linux_is_refused_for_what_it_is():
 
 
 def retry_on_a_mac(with_a_transfer):
-    lane._CAN_CANCEL, attempts = False, []
+    process_group._CAN_CANCEL, attempts = False, []
     with connect() as group, group.call("a test"):
 
         def attempt():

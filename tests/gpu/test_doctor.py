@@ -7,9 +7,10 @@ import sys
 import pytest
 import torch
 
-from oddfleet import Error, doctor
-from oddfleet.layouts.choose import NAMES
-from oddfleet.pieces.update import Update
+from oddfleet import Error
+from oddfleet.layouts.base import NAMES
+from oddfleet.state.update import Updater
+from oddfleet.tools import doctor
 from tests.ranks import needs_the_stand_in, on_ranks, rank
 
 CHECKS = ["versions", "kernels", "bf16", "links", *(f"layout {name}" for name in NAMES), "retry"]
@@ -47,7 +48,7 @@ def break_a_kernel_and_an_update():
 
     doctor.NAMES = ("data",)
     if rank() == 1:
-        torch.nn.functional.conv2d, Update.step_optimizers = refuse, lambda *_: None
+        torch.nn.functional.conv2d, Updater.step_optimizers = refuse, lambda *_: None
 
 
 def test_what_fails_on_one_rank_is_named_and_the_other_checks_go_on():

@@ -3,9 +3,9 @@
 import torch
 
 from tests.ranks import distributed, rank
-from tests.zoo.job.running import job
-from tests.zoo.tasks.conftest import text_file  # noqa: F401
-from tests.zoo.tasks.test_pretrained import gpt2  # noqa: F401
+from tests.recipes.job.running import job
+from tests.recipes.tasks.conftest import text_file  # noqa: F401
+from tests.recipes.tasks.test_pretrained import gpt2  # noqa: F401
 
 # ruff: noqa: F811  Imported fixtures are named again as arguments.
 

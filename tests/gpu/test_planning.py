@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from oddfleet.spec.fleet_file import fleet_from_json, fleet_from_toml
-from oddfleet.spec.network import Network
-from oddfleet.spec.stages import Stages, step_seconds
+from oddfleet.config.fleet_file import fleet_from_json, fleet_from_toml
+from oddfleet.layouts.cost_model import Network
+from oddfleet.layouts.pipeline.stages import Stages, step_seconds
 from tests import hf_models, toy
 from tests.layouts.pipeline.test_cuts import chain
 

@@ -55,7 +55,9 @@ def launch_crossed(same_communicator):
         pair = group if same_communicator else group.among([0, 1]) if rank() < 2 else None
         launches = [(group, BLOCKING, 2), (pair, BACKGROUND, 3)]
         launches = [each for each in (launches if rank() else launches[::-1]) if each[0]]
-        works = [among.lane(name).all_reduce(torch.ones(size, device="cuda")) for among, name, size in launches]
+        works = [
+            among.process_group(name).all_reduce(torch.ones(size, device="cuda")) for among, name, size in launches
+        ]
         for work in works:
             group.wait(work)
 

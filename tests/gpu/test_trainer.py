@@ -14,9 +14,9 @@ import oddfleet
 from oddfleet import accelerator
 from oddfleet.engine import parallelism
 from oddfleet.layouts import activations
-from oddfleet.layouts.choose import NAMES
-from oddfleet.pieces import update
-from oddfleet.pieces.update import norms_of
+from oddfleet.layouts.base import NAMES
+from oddfleet.state import update
+from oddfleet.state.update import norms_of
 from tests import hf_models, inside, mixtures, toy
 from tests.ranks import assert_refused, distributed, needs_the_stand_in, outcomes, rank
 from tests.sync import runs
@@ -160,7 +160,9 @@ def test_only_activations_are_offloaded():
         moved.clear()
         with toy.trainer(runs.model(), layout=f"{layout}activations=offload", shares=(1, 1)) as trainer:
             toy.assert_close([trainer.step(batch).loss for batch in BATCHES], toy.plain(runs.model(), BATCHES))
-            weights = {piece.tensor.untyped_storage().data_ptr() for piece in inside.state(trainer).holdings.pieces}
+            weights = {
+                shard.tensor.untyped_storage().data_ptr() for shard in inside.state(trainer).sharded_state.shards
+            }
         assert moved
         assert not any(tensor.untyped_storage().data_ptr() in weights for tensor in moved), layout
 
@@ -283,7 +285,7 @@ def test_replicas_on_unlike_devices_clip_alike_and_are_pulled_together():
             for step, batch in enumerate(BATCHES, start=1):
                 trainer.step(batch)
                 own = torch.cat(
-                    [piece.tensor.detach().flatten().cpu() for piece in inside.state(trainer).holdings.pieces]
+                    [shard.tensor.detach().flatten().cpu() for shard in inside.state(trainer).sharded_state.shards]
                 )
                 first, second = runs.of_all_ranks(trainer, own)
                 toy.assert_close(first, second, 1e-10)

@@ -9,7 +9,8 @@ from tests.launch.scripts import ODDFLEET
 WITHOUT_STORE = [
     sys.executable,
     "-c",
-    "from oddfleet import cli, launch; launch.store.LoopbackStore.serve = lambda _: None; cli.main()",
+    "from oddfleet import cli; from oddfleet.launch.endpoint import LoopbackStore; "
+    "LoopbackStore.serve = lambda _: None; cli.main()",
 ]
 
 

@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from oddfleet.launch.network import build_network
-from oddfleet.launch.warden import start_warden
+from oddfleet.launch.emulate import build_network
+from oddfleet.launch.reaper import start_reaper
 
 RAY_HEAD = "10.77.0.1:6379"
 _BOOT = """
@@ -23,9 +23,9 @@ cd "$3/disk" && exec 2>> "$4" >&2 && shift 4 && exec "$@"
 
 
 class Hosts:
-    def __init__(self, count, warden, root, env):
-        self.count, self.root, self._warden = count, root, warden
-        self._network = build_network(count, 10_000, warden)
+    def __init__(self, count, reaper, root, env):
+        self.count, self.root, self._reaper = count, root, reaper
+        self._network = build_network(count, 10_000, reaper)
         self.shared, home = root / "shared", root / "disk"
         self.shared.mkdir()
         home.mkdir()
@@ -52,7 +52,7 @@ class Hosts:
         log.touch()
         boot = ["unshare", "--uts", "sh", "-c", _BOOT, "sh", f"host{host}", self.disk(host), self.root, log, *command]
         variables = {name: value for name, value in (self._env | env).items() if value is not None}
-        process = self._warden.start(self._network.on_host(host, list(map(str, boot))), variables)
+        process = self._reaper.start(self._network.on_host(host, list(map(str, boot))), variables)
         self._logs[process] = log
         return process
 
@@ -115,8 +115,8 @@ _IP = shutil.which("ip") or shutil.which("ip", path="/usr/sbin:/sbin")
 @contextlib.contextmanager
 def emulated_hosts(count, **env):
     # A short path, since Ray puts sockets below it.
-    with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as root, start_warden() as warden:
-        hosts = Hosts(count, warden, Path(root), env)
+    with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as root, start_reaper() as reaper:
+        hosts = Hosts(count, reaper, Path(root), env)
         try:
             yield hosts
         finally:

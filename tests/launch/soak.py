@@ -15,7 +15,7 @@ import time
 
 from safetensors.numpy import load_file
 
-from oddfleet.zoo.job.checkpoints import saved_steps
+from oddfleet.recipes.job.folder import saved_steps
 from tests.launch.hosts import emulated_hosts, lack
 from tests.launch.scripts import ODDFLEET
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from oddfleet import Error, accelerator
-from oddfleet.launch.devices import choose_devices
+from oddfleet.launch.local import choose_devices
 
 
 @pytest.fixture

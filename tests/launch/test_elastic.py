@@ -13,11 +13,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from oddfleet.zoo.job.checkpoints import saved_steps
+from oddfleet.recipes.job.folder import saved_steps
 from tests.launch import survivor
 from tests.launch.hosts import RAY_HEAD, emulated_hosts, lack
 from tests.launch.scripts import ODDFLEET, write_script
-from tests.zoo.job.running import job, lines
+from tests.recipes.job.running import job, lines
 
 pytestmark = pytest.mark.skipif(bool(lack()), reason=lack())
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")

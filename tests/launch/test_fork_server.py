@@ -20,10 +20,10 @@ def test_outside_linux_torch_is_not_imported_before_a_fork():
             "-c",
             _AS_ON_A_MAC,
             str(theirs.fileno()),
-            "oddfleet.bench.worker",
+            "oddfleet.tools.bench.worker",
             "gpt",
         ]
         done = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "oddfleet.spec.errors" in imported
+    assert "oddfleet.config.errors" in imported
     assert "torch" not in imported

@@ -16,15 +16,13 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oddfleet.comm import greeter
+from oddfleet.comm import connections
+from oddfleet.config.errors import Error
 from oddfleet.launch import gate as gate_module
-from oddfleet.launch.endpoint import Endpoint
-from oddfleet.launch.gate import Gate, Tunnel, WrongSecret, call, forward
-from oddfleet.launch.rendezvous import Rendezvous
+from oddfleet.launch.endpoint import JoinAddress, LoopbackStore
+from oddfleet.launch.gate import Gate, Secret, Tunnel, WrongSecret, call, forward
+from oddfleet.launch.rendezvous import ElasticRendezvous
 from oddfleet.launch.rounds import Limits
-from oddfleet.launch.secret import Secret
-from oddfleet.launch.store import LoopbackStore
-from oddfleet.spec.errors import Error
 
 SECRET, WRONG = Secret(b"the secret of this run", "ours"), Secret(b"that of a stranger", "theirs")
 LIMITS = Limits(2, 2, restarts=0, silence_seconds=60)
@@ -36,7 +34,7 @@ WEIGHTS = b"the weights"
 def gate(handle=lambda connection: connection.sendall(WEIGHTS)):
     listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
     with contextlib.closing(Gate([listener], SECRET, handle)):
-        yield Endpoint(*listener.getsockname())
+        yield JoinAddress(*listener.getsockname())
 
 
 @contextlib.contextmanager
@@ -49,7 +47,7 @@ def other_program(answer):
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         served = pool.submit(serve)
-        yield Endpoint(*listener.getsockname())
+        yield JoinAddress(*listener.getsockname())
         served.result()
 
 
@@ -93,7 +91,7 @@ def test_garbage_of_any_size_gets_only_a_challenge():
 
 @pytest.mark.parametrize("sent", [b"", b"half a greeting"])
 def test_a_caller_that_falls_silent_is_dropped(monkeypatch, sent):
-    monkeypatch.setattr(greeter, "_GREETING_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "_GREETING_SECONDS", 0.05)
     with gate() as endpoint:
         connection = dial(endpoint)
         connection.sendall(sent)
@@ -101,9 +99,9 @@ def test_a_caller_that_falls_silent_is_dropped(monkeypatch, sent):
 
 
 def test_a_flood_of_idle_callers_is_bounded_and_keeps_nobody_out(monkeypatch):
-    monkeypatch.setattr(greeter, "_GREETING_SECONDS", 600)
+    monkeypatch.setattr(connections, "_GREETING_SECONDS", 600)
     with gate() as endpoint, contextlib.ExitStack() as stack:
-        idle = [stack.enter_context(dial(endpoint)) for _ in range(greeter._MOST_WAITING + 10)]
+        idle = [stack.enter_context(dial(endpoint)) for _ in range(connections._MOST_WAITING + 10)]
         assert enter(endpoint) == WEIGHTS
         assert [len(until_closed(connection)) for connection in idle[:10]] == [CHALLENGE_BYTES] * 10
 
@@ -111,7 +109,7 @@ def test_a_flood_of_idle_callers_is_bounded_and_keeps_nobody_out(monkeypatch):
 def test_a_caller_that_a_crowd_has_pushed_out_calls_again():
     def find_secret_slowly():
         if not crowd:
-            crowd.extend(dial(endpoint) for _ in range(greeter._MOST_WAITING + 1))
+            crowd.extend(dial(endpoint) for _ in range(connections._MOST_WAITING + 1))
             until_closed(crowd[0])  # It came after the caller.
         return SECRET
 
@@ -160,7 +158,7 @@ def test_another_program_or_version_is_named_and_told_nothing(monkeypatch, greet
 
 
 def test_torchs_own_client_reaches_a_store_through_a_tunnel():
-    with LoopbackStore() as store, gate(forward(lambda: dial(Endpoint("127.0.0.1", store.port)))) as endpoint:
+    with LoopbackStore() as store, gate(forward(lambda: dial(JoinAddress("127.0.0.1", store.port)))) as endpoint:
         store.serve()
         with pytest.raises(WrongSecret):
             Tunnel(endpoint, WRONG)
@@ -172,7 +170,7 @@ def test_torchs_own_client_reaches_a_store_through_a_tunnel():
 @pytest.fixture(params=["host", "file"])
 def where(request, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        endpoint = Endpoint(*free.getsockname())
+        endpoint = JoinAddress(*free.getsockname())
     return endpoint if request.param == "host" else tmp_path / "meet"
 
 
@@ -182,7 +180,7 @@ def arrive():
     with contextlib.ExitStack() as stack, mock.patch.dict(os.environ):
 
         def arrive(where, secret=SECRET, terms="version 1", limits=LIMITS):
-            return stack.enter_context(contextlib.closing(Rendezvous(where, limits, terms, secret)))
+            return stack.enter_context(contextlib.closing(ElasticRendezvous(where, limits, terms, secret)))
 
         yield arrive
 

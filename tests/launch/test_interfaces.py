@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from oddfleet.comm.address import Way
-from oddfleet.launch import interfaces
-from oddfleet.launch.interfaces import interface_variables, is_private, own_interfaces
-from oddfleet.spec.errors import Error
+from oddfleet.comm.address import NetworkPath
+from oddfleet.config.errors import Error
+from oddfleet.launch import endpoint
+from oddfleet.launch.endpoint import interface_variables, is_private, own_interfaces
 
 ADDRESSES = {
     "lo": ["127.0.0.1"],
@@ -35,12 +35,12 @@ def machine(tmp_path, monkeypatch):
             family=socket.AF_INET6 if ":" in address else socket.AF_INET, address=address, netmask="24"
         )
 
-    routes = {own[:-1] + "1": Way(own, True) for own, *_ in ADDRESSES.values()}
+    routes = {own[:-1] + "1": NetworkPath(own, True) for own, *_ in ADDRESSES.values()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {name: [*map(entry, own)] for name, own in ADDRESSES.items()})
     monkeypatch.setattr(socket, "gethostbyname", lambda _: "192.168.1.5")
-    monkeypatch.setattr(interfaces, "way_to", routes.get)
-    monkeypatch.setattr(interfaces, "_DEVICES", tmp_path)
-    monkeypatch.setattr(interfaces, "_WIREGUARD_SOCKETS", tmp_path)
+    monkeypatch.setattr(endpoint, "way_to", routes.get)
+    monkeypatch.setattr(endpoint, "_DEVICES", tmp_path)
+    monkeypatch.setattr(endpoint, "_WIREGUARD_SOCKETS", tmp_path)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.delenv(variable, raising=False)
     for name, kind in (("office", "wireguard"), ("wwan0", "wwan")):

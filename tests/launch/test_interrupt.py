@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from oddfleet.launch.interrupt import exit_on_ctrl_c
+from oddfleet.launch.failure import exit_on_ctrl_c
 from oddfleet.launch.local import run_local
 from tests.launch.scripts import write_script
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oddfleet.launch import warden
+from oddfleet.launch import reaper
 from oddfleet.launch.local import run_local, share_cores
-from oddfleet.spec.limits import core_count
+from oddfleet.system.limits import core_count
 from tests.launch.scripts import is_alive, write_script
 
 TWO = ["cpu", "cpu"]
@@ -127,7 +127,7 @@ def test_the_first_cause_is_not_the_peer_error_that_came_earlier(tmp_path, endin
     script = write_script(
         tmp_path,
         f"""
-        from oddfleet.spec.errors import Error, PeerError
+        from oddfleet.config.errors import Error, PeerError
 
         if rank == 0:
             note("noticed")
@@ -143,7 +143,7 @@ def test_the_first_cause_is_not_the_peer_error_that_came_earlier(tmp_path, endin
 
 
 def test_a_peer_error_is_shown_if_there_is_nothing_else(tmp_path):
-    body = "from oddfleet.spec.errors import PeerError\nif rank == 0: raise PeerError('Rank 1 is gone.')"
+    body = "from oddfleet.config.errors import PeerError\nif rank == 0: raise PeerError('Rank 1 is gone.')"
     outcome = run_local([write_script(tmp_path, body)], TWO)
     assert outcome.status == 1
     assert outcome.failure.describe().startswith("Error on rank 0: Rank 1 is gone.\nRank 1 had finished by then.")
@@ -153,7 +153,7 @@ def test_a_syntax_error_is_shown_with_its_line(tmp_path):
     outcome = run_local([write_script(tmp_path, "def broken(:")], TWO)
     assert outcome.status == 1
     assert "def broken(:" in outcome.failure.describe()
-    assert warden.__package__ not in outcome.failure.describe().replace("/", ".")
+    assert reaper.__package__ not in outcome.failure.describe().replace("/", ".")
 
 
 def test_a_rank_may_finish_early(tmp_path):

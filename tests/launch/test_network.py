@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from oddfleet import Error
-from oddfleet.launch.wiring import Wire, Wiring, read_sites, read_wiring
+from oddfleet.launch.emulate import Wire, Wiring, read_sites, read_wiring
 from tests.launch.scripts import write_script
 
 

@@ -7,15 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oddfleet.launch.cluster.parcel import pack, unpack
-from oddfleet.launch.cluster.placement import Capacity, place
-from oddfleet.launch.endpoint import Endpoint, reach, read_endpoint
+from oddfleet.config.errors import Error
+from oddfleet.launch.cluster.driver import Capacity, place
+from oddfleet.launch.cluster.node import pack, unpack
+from oddfleet.launch.endpoint import JoinAddress, LoopbackStore, reach, read_endpoint, shared_address
 from oddfleet.launch.failure import Failure, from_exit, hand_over
-from oddfleet.launch.interfaces import shared_address
-from oddfleet.launch.machine import Machine
-from oddfleet.launch.rounds import Limits, Referee, Report, Round, Verdict, read_limits
-from oddfleet.launch.store import LoopbackStore
-from oddfleet.spec.errors import Error
+from oddfleet.launch.rounds import Limits, Machine, Referee, Report, Round, RoundVerdict, read_limits
 
 RUNNING, DONE = Report(), Report(running=False, finished=True)
 MISTAKE = Failure(1, 1, "KeyError: 'x'", 5.0, "Traceback", explained=False)
@@ -35,16 +32,16 @@ def referee(restarts=0):
     ("reports", "silent", "verdict"),
     [
         ([RUNNING, DONE], [], None),
-        ([DONE, DONE], [], Verdict()),
+        ([DONE, DONE], [], RoundVerdict()),
         ([RUNNING, DONE], [1], None),
-        ([RUNNING, RUNNING], [1], Verdict("b stopped answering.", 1)),
-        ([DONE, RUNNING], [1], Verdict("b stopped answering.", 1)),
-        ([failed(MISTAKE), RUNNING], [1], Verdict("b stopped answering.", 1)),
-        ([failed(LOST_PEER), failed(MISTAKE)], [], Verdict(failure=MISTAKE)),
-        ([failed(LOST_PEER), failed(LOST_PEER)], [], Verdict("Rank 0: Rank 1 is gone.", 1)),
-        ([failed(from_exit(0, 143), "Come."), failed(from_exit(1, -15), "Come.")], [], Verdict("Come.", 0)),
-        ([Report(False, True, None, "Come."), DONE], [], Verdict("Come.", 0)),
-        ([failed(from_exit(0, 143), "Come."), failed(LOST_PEER)], [], Verdict("Come.", 0)),
+        ([RUNNING, RUNNING], [1], RoundVerdict("b stopped answering.", 1)),
+        ([DONE, RUNNING], [1], RoundVerdict("b stopped answering.", 1)),
+        ([failed(MISTAKE), RUNNING], [1], RoundVerdict("b stopped answering.", 1)),
+        ([failed(LOST_PEER), failed(MISTAKE)], [], RoundVerdict(failure=MISTAKE)),
+        ([failed(LOST_PEER), failed(LOST_PEER)], [], RoundVerdict("Rank 0: Rank 1 is gone.", 1)),
+        ([failed(from_exit(0, 143), "Come."), failed(from_exit(1, -15), "Come.")], [], RoundVerdict("Come.", 0)),
+        ([Report(False, True, None, "Come."), DONE], [], RoundVerdict("Come.", 0)),
+        ([failed(from_exit(0, 143), "Come."), failed(LOST_PEER)], [], RoundVerdict("Come.", 0)),
     ],
 )
 def test_losses_and_arrivals_restart_and_mistakes_do_not(reports, silent, verdict):
@@ -96,7 +93,7 @@ def test_a_machine_that_does_not_match_is_turned_away_at_no_cost_in_restarts(rep
 
 def test_a_run_that_a_mismatch_keeps_from_beginning_ends_and_one_that_has_begun_waits():
     reports = [mismatch(3)] * 3
-    assert judge_three(reports, 0, [], least=3) == Verdict(failure=reports[0].failure)
+    assert judge_three(reports, 0, [], least=3) == RoundVerdict(failure=reports[0].failure)
     assert judge_three(reports, 0, [], least=2).reason == "Turned away c: Other data."
     assert judge_three(reports, 1, [2], least=3).turned_away == [2]
 
@@ -117,12 +114,12 @@ def test_restarts_are_bounded():
 def test_an_error_is_judged_only_once_a_lost_machine_would_have_been_missed():
     judge = referee().judge
     verdicts = [judge([failed(MISTAKE), RUNNING], [], now) for now in (100, 110, 113)]
-    assert verdicts == [None, None, Verdict(failure=MISTAKE)]
+    assert verdicts == [None, None, RoundVerdict(failure=MISTAKE)]
 
 
 def test_ranks_get_a_quarter_of_an_hour_to_save():
     judge, reports = referee().judge, [failed(from_exit(0, 143), "Come."), Report(stopping="Come.")]
-    assert [judge(reports, [], now) for now in (0, 800, 901)] == [None, None, Verdict("Come.")]
+    assert [judge(reports, [], now) for now in (0, 800, 901)] == [None, None, RoundVerdict("Come.")]
 
 
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
@@ -147,8 +144,8 @@ def test_a_bad_range_of_machines_is_refused(nodes):
 
 
 def test_join_takes_a_host_or_a_file(tmp_path):
-    assert read_endpoint("gpu-box") == Endpoint("gpu-box", 29400)
-    assert read_endpoint("[fd00::1]:7") == Endpoint("fd00::1", 7)
+    assert read_endpoint("gpu-box") == JoinAddress("gpu-box", 29400)
+    assert read_endpoint("[fd00::1]:7") == JoinAddress("fd00::1", 7)
     assert read_endpoint(f"file://{tmp_path}/meet") == tmp_path / "meet"
     for text in ("box:0", "box:port", "box:70000", "", str(tmp_path), f"{tmp_path}/absent/meet"):
         with pytest.raises(Error, match="--join"):
@@ -157,7 +154,7 @@ def test_join_takes_a_host_or_a_file(tmp_path):
 
 def test_a_closed_port_is_named_with_what_to_try():
     with LoopbackStore() as store:
-        endpoint = Endpoint("127.0.0.1", store.port)
+        endpoint = JoinAddress("127.0.0.1", store.port)
         assert reach(endpoint, "") == ("127.0.0.1", "127.0.0.1")
         store._listener.shutdown(2)  # The port stays ours.
         with pytest.raises(Error, match=f"can't reach {endpoint}: Connection refused. Open it."):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from oddfleet.launch.secret import Secret, given_secret, stored_secret
-from oddfleet.spec.errors import Error
+from oddfleet.config.errors import Error
+from oddfleet.launch.gate import Secret, given_secret, stored_secret
 
 TEXT = "correct horse battery staple"
 

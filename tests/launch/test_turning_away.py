@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.launch.scripts import wait_until
-from tests.zoo.job.running import contents, job, lines
+from tests.recipes.job.running import contents, job, lines
 
 pytestmark = pytest.mark.thorough
 TINY = {"length": 8, "batch_size": 6, "optimizer": "sgd", "lr": 0.01, "schedule": "constant", "warmup": 0}

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from oddfleet.pieces.sizes import sizes_of
-from oddfleet.planner.survey import survey_model
-from oddfleet.rows.batch import read_batch
-from oddfleet.rows.loss import Objective
-from oddfleet.spec.fleet import Device, Fleet, Link
+from oddfleet.config.fleet import Device, Fleet, Link
+from oddfleet.data.batch import read_batch
+from oddfleet.data.loss import Objective
+from oddfleet.profiler.survey import survey_model
+from oddfleet.state.optimizer import sizes_of
 
 
 def fleet(speeds=(1, 1), mbit=10_000, gigabytes=16, hosts=None, latency=1e-4, device="cpu"):

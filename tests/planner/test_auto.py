@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import oddfleet
-from oddfleet.engine import planning, search
-from oddfleet.probe import instruments, rehearsal
-from oddfleet.probe.paces import Timing
-from oddfleet.spec.parse import parse_layout
-from oddfleet.spec.plan import layout_text
+from oddfleet.config.plan import layout_text
+from oddfleet.config.settings import parse_layout
+from oddfleet.engine import measured_search, planning
+from oddfleet.profiler import dry_run, profiler
+from oddfleet.profiler.dry_run import Timing
 from tests import inside, toy
 from tests.planner.fleets import fleet, tower
 from tests.ranks import distributed, rank
@@ -38,24 +38,26 @@ def trainer(net=None, **options):
 
 
 @contextlib.contextmanager
-def measured(mbit=10_000, row_seconds=(0.1, 0.1), cache="off"):
+def measured(mbit=10_000, sample_seconds=(0.1, 0.1), cache="off"):
     """Gives the stand-in for the probe."""
     with (
         mock.patch.dict(os.environ, ODDFLEET_PLAN_CACHE=cache),
         mock.patch.object(planning, "_SMALL_BYTES", 0),
-        mock.patch.object(rehearsal, "_time", lambda *args: len(args[3]) * row_seconds[rank()]),
-        mock.patch.object(search, "time_rank", return_value=Timing(0.1, 1e-4, 1e-4, row_seconds[rank()] / 0.1)),
-        mock.patch.object(instruments, "probe_fleet", return_value=fleet(mbit=mbit)) as probe,
+        mock.patch.object(dry_run, "_time", lambda *args: len(args[3]) * sample_seconds[rank()]),
+        mock.patch.object(
+            measured_search, "time_rank", return_value=Timing(0.1, 1e-4, 1e-4, sample_seconds[rank()] / 0.1)
+        ),
+        mock.patch.object(profiler, "probe_fleet", return_value=fleet(mbit=mbit)) as probe,
     ):
         yield probe
 
 
 @contextlib.contextmanager
 def choosing(layout):
-    def best_of(*args, real=search.best_of):
+    def best_of(*args, real=measured_search.best_of):
         return parse_layout(layout), dataclasses.replace(real(*args)[1], layout=layout.partition(":")[0], options="")
 
-    with measured(), mock.patch.object(search, "best_of", best_of):
+    with measured(), mock.patch.object(measured_search, "best_of", best_of):
         yield
 
 
@@ -86,7 +88,7 @@ def test_the_choice_follows_the_links_and_the_result_does_not(tmp_path):
 
 @distributed(2)
 def test_a_small_model_is_not_worth_weighing():
-    with mock.patch.object(search, "LayoutSearch", None), trainer() as fleet_trainer:
+    with mock.patch.object(measured_search, "LayoutSearch", None), trainer() as fleet_trainer:
         assert_trains_like_one_process(fleet_trainer)
         assert fleet_trainer.plan.layout == "data"
         assert "no other layout was weighed" in str(fleet_trainer.plan)
@@ -166,7 +168,7 @@ def test_a_model_that_fits_no_rank_waits_for_its_plan():
         expected = [whole.evaluate([batch()]).loss, whole.step(batch()).loss, whole.step(batch(1)).loss]
     for evaluates in (False, True):
         with measured(), trainer(large(), memory=200_000) as split:
-            assert not inside.state(split).holdings.pieces
+            assert not inside.state(split).sharded_state.shards
             losses = [split.evaluate([batch()]).loss] if evaluates else expected[:1]
             toy.assert_close([*losses, split.step(batch()).loss, split.step(batch(1)).loss], expected)
             assert split.plan.layout != "data"
@@ -176,8 +178,8 @@ def test_a_model_that_fits_no_rank_waits_for_its_plan():
 
 @distributed(2)
 def test_a_second_start_takes_the_cached_plan_unless_the_fleet_or_the_loss_has_changed(tmp_path):
-    def started(row_seconds=(0.1, 0.1), function=loss):
-        with measured(0.05, row_seconds, cache="on") as probe, toy.trainer(model(), function, layout="auto") as each:
+    def started(sample_seconds=(0.1, 0.1), function=loss):
+        with measured(0.05, sample_seconds, cache="on") as probe, toy.trainer(model(), function, layout="auto") as each:
             each.step(batch())
             return each.plan.layout, probe.call_count
 

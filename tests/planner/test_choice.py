@@ -7,18 +7,17 @@ from hypothesis import strategies as st
 from torch import nn
 
 import oddfleet
-from oddfleet.planner.choice import Wishes, choose_plan
-from oddfleet.planner.explain import NothingFits
-from oddfleet.spec.parse import parse_layout, parse_sync
-from oddfleet.spec.plan import layout_text
+from oddfleet.config.plan import layout_text
+from oddfleet.config.settings import parse_layout, parse_sync
+from oddfleet.planner.search import NothingFits, PlanOptions, choose_plan
 from tests.planner import fleets
 from tests.planner.fleets import fleet, survey, tower
 
 TOWER = functools.cache(survey)
 
 
-def plan(on, model=None, layout="auto", sync="exact", **wishes):
-    return choose_plan(on, model or TOWER(), Wishes(parse_layout(layout), parse_sync(sync), **wishes))
+def plan(on, model=None, layout="auto", sync="exact", **requested):
+    return choose_plan(on, model or TOWER(), PlanOptions(parse_layout(layout), parse_sync(sync), **requested))
 
 
 def reasons(found):

@@ -35,7 +35,7 @@ def test_every_call_works_with_an_idle_main_rank(tmp_path):
             assert trainer.plan.shares[0] == 0
             if rank() == 0:
                 assert result.bytes_sent < 2000
-                assert not inside.state(trainer).holdings.pieces
+                assert not inside.state(trainer).sharded_state.shards
                 with pytest.raises(oddfleet.Error, match="layout='data'"):
                     net(toy.batch()[0])
             for weights in (None, "ema"):

@@ -1,14 +1,15 @@
 import pytest
 
-from oddfleet.planner.watch import Watch
-from oddfleet.spec.tally import Tally
+from oddfleet.data.stats import StepStats
+from oddfleet.planner.balancer import SlowdownWatch
 
 
 def messages(seconds, busy, leads=(0, 0), rows=None):
-    watch = Watch(1.0, ["0 (a)", "1 (b)"])
+    watch = SlowdownWatch(1.0, ["0 (a)", "1 (b)"])
     said = [
         watch.observe(
-            each, [Tally(rows=count, busy_seconds=b, lead_seconds=lead) for b, lead in zip(busy, leads, strict=True)]
+            each,
+            [StepStats(samples=count, busy_seconds=b, lead_seconds=lead) for b, lead in zip(busy, leads, strict=True)],
         )
         for each, count in zip(seconds, rows or [8] * len(seconds), strict=True)
     ]

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from oddfleet.spec.fleet_file import read_fleet
-from oddfleet.spec.plan import plan_to_json
-from oddfleet.spec.plan_file import read_plan
+from oddfleet.config.fleet_file import read_fleet
+from oddfleet.config.plan import plan_to_json
+from oddfleet.config.plan_file import read_plan
 from tests import toy
 from tests.ranks import distributed, on_ranks
+from tests.recipes.job.running import job, losses
 from tests.released import record
 from tests.report.folders import page
-from tests.zoo.job.running import job, losses
 
 RELEASED = Path(__file__).parent
 SYNCS = ("exact", "topk", "diloco")

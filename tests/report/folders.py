@@ -4,10 +4,10 @@ import json
 from html.parser import HTMLParser
 from pathlib import Path
 
+from oddfleet.config.fleet import Device, Fleet, Link
+from oddfleet.config.plan import Alternative, Plan, plan_to_json
 from oddfleet.report.page.document import draw_report
 from oddfleet.report.run import read_runs
-from oddfleet.spec.fleet import Device, Fleet, Link
-from oddfleet.spec.plan import Alternative, Plan, plan_to_json
 
 RELEASED = Path(__file__).parents[1] / "released/1/run"
 MARKUP = "<b id=\"theirs\">a & b's</b></pre></title><script>document.title = 'ran'</script>"

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from oddfleet.report.clocks import offset_between
+from oddfleet.engine.tracing import offset_between
 
 
 def visits(latency, ahead, rng):

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from oddfleet.report.timings import Timings
+from oddfleet.report.run_folder import Timings
 from tests import toy
+from tests.engine.test_measuring import Device
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, rank
 from tests.sync import runs
-from tests.trainer.test_measuring import Device
 
 
 def gradients(net, batch):

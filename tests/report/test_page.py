@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oddfleet.report.history import History, merged
+from oddfleet.config.plan import Alternative
+from oddfleet.report.history import RunHistory, merged
 from oddfleet.report.page.chart import Axis
 from oddfleet.report.page.document import draw_report
-from oddfleet.report.run import Run, read_run, read_runs
-from oddfleet.spec.plan import Alternative
+from oddfleet.report.run import RecordedRun, read_run, read_runs
 from tests.report.folders import MARKUP, RELEASED, Page, entry, full_of_markup, lines, page, write
 
 
@@ -77,7 +77,7 @@ def test_text_stays_text_and_nothing_is_fetched(tmp_path):
         assert len(shown.all("script")) == 1
         assert not [found for _, found in shown.elements if "id" in found or "src" in found]
         assert not re.search(r"https?:|url\(|@import", shown.html)
-    assert "a?b" in draw_report([Run("a\udc80b", History())])
+    assert "a?b" in draw_report([RecordedRun("a\udc80b", RunHistory())])
 
 
 def test_a_released_folder_gives_a_report():
@@ -131,7 +131,7 @@ def test_a_long_run_on_many_ranks_makes_a_small_page_that_keeps_its_spikes(tmp_p
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=20), st.integers(1, 60))
 @settings(max_examples=15)
 def test_buckets_keep_the_mean_and_the_range(losses, times):
-    history = History()
+    history = RunHistory()
     for step, loss in enumerate(losses * times):
         history.add({"step": step, "loss": loss})
     whole = merged(history.buckets)
@@ -156,9 +156,9 @@ FIELDS = [*lines(1)[0], "metrics", "diagnostics", "shares", "eval_loss", "predic
 @given(st.lists(st.tuples(st.dictionaries(st.sampled_from(FIELDS), VALUES | INNER, max_size=4), INNER), max_size=4))
 @settings(max_examples=25)
 def test_no_value_in_a_line_breaks_the_page(changes):
-    history, (released,) = History(), read_runs([RELEASED])
+    history, (released,) = RunHistory(), read_runs([RELEASED])
     for line, (fields, ranks) in zip(lines(4), changes, strict=False):
         history.add(line | {"ranks": entry(waits=(0.5, 0.2)) | ranks} | fields)
-    run = Run("run", history, released.plan, released.fleet)
+    run = RecordedRun("run", history, released.plan, released.fleet)
     for runs in ([run], [run, released]):
         assert not re.search(r"\b(nan|inf)\b[%A-Z ]", draw_report(runs).partition("<body>")[2].replace("<b>", ""))

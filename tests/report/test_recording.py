@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 import oddfleet
-from oddfleet.report import ledger
+from oddfleet.data.stats import StepStats
+from oddfleet.engine import telemetry
 from oddfleet.report.page.document import draw_report
 from oddfleet.report.run import read_run
-from oddfleet.spec.tally import Tally
 from tests import toy
 from tests.ranks import on_ranks
 from tests.report.folders import Page, page
@@ -111,10 +111,12 @@ def test_stages_are_drawn_on_the_ranks_that_work(runs):
 
 
 def test_a_long_run_has_few_entries_that_still_cover_its_steps():
-    book, entries = ledger.Ledger(2), []
+    book, entries = telemetry.Ledger(2), []
     for step in range(1, 3001):
         waits = [(step + 1) // 2, step // 2]  # By turns.
-        book.observe([Tally(totals=ledger.Totals(step, step, waiting=wait, bytes_sent=5 * step)) for wait in waits])
+        book.observe(
+            [StepStats(totals=telemetry.Totals(step, step, waiting=wait, bytes_sent=5 * step)) for wait in waits]
+        )
         entries += filter(None, [book.entry()])
     steps = sum(entry["steps"] for entry in entries)
     assert len(entries) < 600

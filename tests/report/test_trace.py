@@ -9,9 +9,8 @@ import pytest
 import torch
 
 import oddfleet
-from oddfleet.report import trace_meeting
-from oddfleet.report.operators import Operators
-from oddfleet.report.trace_events import Process
+from oddfleet.engine import tracing
+from oddfleet.report.chrome_trace import Operators, Process
 from oddfleet.timer import Span
 from tests import mixtures, toy
 from tests.clock import wind
@@ -158,7 +157,7 @@ def test_a_run_that_ends_early_gives_what_it_has(tmp_path):
 
 
 def lose_rank_1(folder, frozen):
-    trace_meeting._PATIENCE_SECONDS = 0.1
+    tracing._PATIENCE_SECONDS = 0.1
     trainer = toy.trainer(layout="data", shares=(1, 1, 1))
     trainer.trace(folder / "run.json", steps=9)
     train(trainer, 3)
@@ -216,10 +215,13 @@ def test_bad_input_is_refused_on_every_rank(tmp_path):
     train(trainer, 1)
 
 
-def test_transfers_that_queue_on_a_lane_are_drawn_in_turn():
+def test_transfers_that_queue_on_a_process_group_are_drawn_in_turn():
     process = Process(0, "rank 0", origin=10)
     process.add_spans(
-        [Span("send", "transfer", 10, last, {"lane": lane}) for lane, last in zip("aab", (13, 11, 12), strict=True)]
+        [
+            Span("send", "transfer", 10, last, {"lane": process_group})
+            for process_group, last in zip("aab", (13, 11, 12), strict=True)
+        ]
     )
     drawn = [(e["args"]["lane"], e["ts"], end(e), e["args"]["queued_seconds"]) for e in process.events if "dur" in e]
     assert drawn == [("a", 0, 1e6, 0), ("b", 0, 2e6, 0), ("a", 1e6, 3e6, 1)]

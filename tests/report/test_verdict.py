@@ -2,8 +2,7 @@
 
 import pytest
 
-from oddfleet.report.run import read_run
-from oddfleet.report.verdict import rank_times, verdict
+from oddfleet.report.run import rank_times, read_run, verdict
 from tests.report.folders import RELEASED, entry, lines, write
 
 SLOW = {"bytes_per_second": 1.25e6}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import oddfleet
-from oddfleet.pieces.piece import Piece, in_parts
+from oddfleet.state.shard import Shard, in_parts
 from tests import inside, toy
 from tests.exactness import table
 from tests.ranks import distributed, rank
@@ -47,28 +47,28 @@ def reference(options, optimizer, steps):
     nets = [runs.model() for _ in ROWS]
     inner, anchor = [optimizer(net) for net in nets], runs.model()
     outer = torch.optim.SGD(anchor.parameters(), options.outer_lr, options.outer_momentum, nesterov=options.nesterov)
-    pieces = [Piece.whole(name, parameter, ()) for name, parameter in anchor.named_parameters()]
-    fragments = in_parts(pieces, [(part + 1) / options.fragments for part in range(options.fragments)])
+    shards = [Shard.whole(name, parameter, ()) for name, parameter in anchor.named_parameters()]
+    fragments = in_parts(shards, [(part + 1) / options.fragments for part in range(options.fragments)])
     weights, residuals, landings = [3 * (rows.stop - rows.start) / 12 for rows in ROWS], {}, {}
 
     def weights_of(name):
         return [net.get_parameter(name).data for net in nets]
 
     def land(step):
-        for piece, change, left_at in landings.pop(step, []):
+        for shard, change, left_at in landings.pop(step, []):
             outer.zero_grad()
-            piece.tensor.grad = change
+            shard.tensor.grad = change
             outer.step()
-            for now, then in zip(weights_of(piece.name), left_at, strict=True):
-                now += piece.tensor.data - then
+            for now, then in zip(weights_of(shard.name), left_at, strict=True):
+                now += shard.tensor.data - then
 
-    def leave(piece):
-        changes = [weight * (piece.tensor.data - x) for weight, x in zip(weights, weights_of(piece.name), strict=True)]
-        if options.reducer and piece.tensor.dim() > 1:
-            wanted = torch.stack(changes) + 0.9 * residuals.get(piece.name, 0)
+    def leave(shard):
+        changes = [weight * (shard.tensor.data - x) for weight, x in zip(weights, weights_of(shard.name), strict=True)]
+        if options.reducer and shard.tensor.dim() > 1:
+            wanted = torch.stack(changes) + 0.9 * residuals.get(shard.name, 0)
             changes = [top_quarter(each) for each in wanted]
-            residuals[piece.name] = wanted - torch.stack(changes)
-        return piece, sum(changes) / 3, [x.clone() for x in weights_of(piece.name)]
+            residuals[shard.name] = wanted - torch.stack(changes)
+        return shard, sum(changes) / 3, [x.clone() for x in weights_of(shard.name)]
 
     for step in range(1, steps + 1):
         for net, stepper, rows in zip(nets, inner, ROWS, strict=True):
@@ -79,7 +79,7 @@ def reference(options, optimizer, steps):
         land(step)
         for number, fragment in enumerate(fragments, start=1):
             if step % options.every == number * options.every // options.fragments % options.every:
-                landings[step + options.delay] = [leave(piece) for piece in fragment]
+                landings[step + options.delay] = [leave(shard) for shard in fragment]
         land(step)
     return nets
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from oddfleet.spec.gossip_graph import make_gossip_graph
+from oddfleet.config.local_syncs import make_gossip_graph
 from tests import toy
 from tests.ranks import attempt, distributed, on_ranks, rank, succeeded
 from tests.sync import runs

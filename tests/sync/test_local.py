@@ -13,11 +13,11 @@ from torch import nn
 
 import oddfleet
 from tests import inside, toy
+from tests.engine.test_measuring import Device
 from tests.exactness import table
 from tests.exactness.suite import Fleet, in_one_process, with_oddfleet
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, outcomes, rank
 from tests.sync import runs
-from tests.trainer.test_measuring import Device
 
 GOSSIP = "powergossip:rank=1,topology=0-1/1-2"
 DILOCO = "diloco:every=4,fragments=2,delay=2,reducer=powersgd,rank=2"
@@ -261,7 +261,7 @@ def test_shares_follow_the_speeds(sync):
     device = Device([10, 30][rank()])
     trainer = toy.trainer(loss=device, sync=sync)
     assert shares_after(10) == pytest.approx((0.75, 0.25), abs=0.01)
-    device.seconds_per_row = [90, 30][rank()]
+    device.seconds_per_sample = [90, 30][rank()]
     assert shares_after(16) == pytest.approx((0.25, 0.75), abs=0.01)
     assert device.rows[-1] == [8, 24][rank()]
 

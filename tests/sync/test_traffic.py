@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import oddfleet
-from oddfleet.spec.parse import SYNCS, parse_sync
+from oddfleet.config.settings import SYNCS, parse_sync
 from tests.ranks import on_ranks
 
 TEXTS = [

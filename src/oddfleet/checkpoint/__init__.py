@@ -1,1 +1,1 @@
-"""Storing pieces: checkpoints, state dicts and exported weights."""
+"""Storing shards: checkpoints, state dicts and exported weights."""

@@ -19,18 +19,16 @@ import torch
 from torch import Tensor
 
 from oddfleet.checkpoint import recipe as recipes
-from oddfleet.checkpoint.folder import open_tensors, read_manifest
+from oddfleet.checkpoint.catalogue import open_tensors, read_manifest
 from oddfleet.checkpoint.recipe import ADAPTER_CONFIG, ADAPTER_FILE, MODEL_FILE, is_peft, plain_key
-from oddfleet.checkpoint.tensor_file import write_tensors
-from oddfleet.checkpoint.weights import Weights
+from oddfleet.checkpoint.state import Weights
 from oddfleet.comm.group import Group
-from oddfleet.pieces.fill.blanks import is_pretrained
-from oddfleet.pieces.move import by_name, gather, survey
-from oddfleet.pieces.tensor_reader import Entry
-from oddfleet.pieces.values import decode
-from oddfleet.spec.disk import exporting
-from oddfleet.spec.errors import Error
-from oddfleet.spec.manifest import Recipe
+from oddfleet.config.errors import Error
+from oddfleet.config.manifest import Recipe
+from oddfleet.state.materialize.initial import is_pretrained
+from oddfleet.state.serialization import TensorEntry, decode, write_tensors
+from oddfleet.state.shard import by_name, gather, survey_shards
+from oddfleet.system.disk import exporting
 
 _BASE = "base"
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|(?<![^.])(base_layer|original_module|token_adapter)\.")
@@ -52,16 +50,17 @@ class _Block(NamedTuple):
     """Keys that are fetched together, and what the file gets for them."""
 
     keys: list[str]
-    entries: list[Entry]
+    entries: list[TensorEntry]
     convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] | None = None
 
 
 def export_model(
     group: Group, weights: Weights, run: str, folder: Path, *, overwrite: bool = False, assets: Path | None = None
 ) -> None:
-    """The main rank writes, and the others send it their pieces."""
-    pieces = [dataclasses.replace(piece, name=weights.stored_name(piece.name)) for piece in weights.pieces()]
-    spreads, held = survey(group, pieces), by_name(pieces)
+    """The main rank writes, and the others send it their shards."""
+    shards = [dataclasses.replace(shard, name=weights.stored_name(shard.name)) for shard in weights.shards()]
+    spreads = survey_shards(group, shards)
+    held = by_name(shards)
     export = None
     if group.rank == 0:
         shapes = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in spreads.items()}
@@ -86,7 +85,8 @@ def export_checkpoint(
 ) -> list[str]:
     """Returns the names of the files."""
     manifest = read_manifest(checkpoint)
-    if (recipe := manifest.recipe) is None:
+    recipe = manifest.recipe
+    if recipe is None:
         raise Error(f"Only its model's own code can export {checkpoint}. Load it in a trainer, and call export there.")
     if average and not manifest.values["ema_updates"]:
         raise Error(f"{checkpoint} holds no average of the weights. Export the weights themselves, or train with ema.")
@@ -195,7 +195,8 @@ def _merged(recipe: Recipe, shapes: Shapes) -> _Export:
         with contextlib.suppress(OSError, ValueError):
             config = transformers.AutoConfig.from_pretrained(source or "", trust_remote_code=False)
             recipe = dataclasses.replace(recipe, base_files={"config.json": config.to_json_string()})
-    if (base := _skeleton(recipe.base_files)) is None:
+    base = _skeleton(recipe.base_files)
+    if base is None:
         raise Error("--merge needs a base model that transformers can build. Export the adapter, and merge it in peft.")
     adapter = _adapter(recipe, shapes, base)
 
@@ -281,7 +282,8 @@ def _as_saved(model: Any, shapes: Mapping[str, Tensor]) -> list[_Block]:
 
     stored = convert(shapes)
     renamed = {id(tensor): key for key, tensor in stored.items()}
-    blocks, layers = [], dict[tuple[str, torch.dtype], dict[str, Tensor]]()
+    blocks = []
+    layers = dict[tuple[str, torch.dtype], dict[str, Tensor]]()
     for key, tensor in shapes.items():
         if id(tensor) in renamed:
             blocks.append(_Block([key], [_entry(renamed[id(tensor)], stored)]))
@@ -297,10 +299,11 @@ def _as_saved(model: Any, shapes: Mapping[str, Tensor]) -> list[_Block]:
 def _by_itself(weights: Weights) -> _Export:
     """The model's `save_pretrained` gets its tensors at once, and finds them in its parameters too."""
     model: Any = weights.model
-    keys, beyond = recipes.stored_keys(weights), dict[str, str]()
+    keys = recipes.stored_keys(weights)
+    beyond = dict[str, str]()
     if is_peft(model):
         beyond = recipes.beyond_the_adapter(weights)
-    if hasattr(model, "peft_config") and weights.holdings.is_split:  # The frozen base may fit on no rank.
+    if hasattr(model, "peft_config") and weights.sharded_state.is_split:  # The frozen base may fit on no rank.
         wanted = {*beyond.values(), *_saved_by_peft(weights, keys)}
         keys = {
             key: name for key, name in keys.items() if name in wanted or set(key.split(".")) & set(model.peft_config)
@@ -311,8 +314,9 @@ def _by_itself(weights: Weights) -> _Export:
     def write(stage: Path, target: Path, tensors: Iterator[Tensor]) -> None:
         wholes = dict(zip(names, tensors, strict=True))
         with recipes.without_wrappers(model), contextlib.ExitStack() as undo:
-            for name, parameter in weights.holdings.parameters.items():
-                if (whole := wholes.get(weights.stored_name(name))) is not None and weights.holdings.is_split:
+            for name, parameter in weights.sharded_state.parameters.items():
+                whole = wholes.get(weights.stored_name(name))
+                if whole is not None and weights.sharded_state.is_split:
                     undo.callback(setattr, parameter, "data", parameter.data)
                     parameter.data = whole.to(parameter.device)
             model.save_pretrained(str(stage), state_dict={key: wholes[name] for key, name in keys.items()} | others)
@@ -337,5 +341,5 @@ def _saved_by_peft(weights: Weights, keys: Mapping[str, str]) -> set[str]:
     return names
 
 
-def _entry(key: str, tensors: Mapping[str, Tensor]) -> Entry:
-    return Entry(key, tuple(tensors[key].shape), tensors[key].dtype)
+def _entry(key: str, tensors: Mapping[str, Tensor]) -> TensorEntry:
+    return TensorEntry(key, tuple(tensors[key].shape), tensors[key].dtype)

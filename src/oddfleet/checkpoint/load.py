@@ -10,22 +10,19 @@ from typing import Any
 
 from torch import Tensor
 
-from oddfleet.checkpoint import frozen
+from oddfleet.checkpoint import save
 from oddfleet.checkpoint.catalogue import open_newest
 from oddfleet.checkpoint.optimizers import check_optimizers, put_together
 from oddfleet.checkpoint.recipe import plain_key
-from oddfleet.checkpoint.state import CheckpointState, FrozenFile, History
-from oddfleet.checkpoint.weights import check_fit, fill
+from oddfleet.checkpoint.state import CheckpointState, FrozenFile, History, check_fit, fill
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
-from oddfleet.pieces.move import Spread, by_name, scatter, survey
-from oddfleet.pieces.piece import Box, Piece, whole_box
-from oddfleet.pieces.tensor_reader import Entry, TensorReader
-from oddfleet.pieces.trim import trim_heap
-from oddfleet.pieces.values import decode
-from oddfleet.rows.generators import restore_generators
-from oddfleet.spec.errors import Error
-from oddfleet.spec.manifest import Manifest
+from oddfleet.config.errors import Error
+from oddfleet.config.manifest import Manifest
+from oddfleet.data.modes import restore_generators
+from oddfleet.state.serialization import TensorEntry, TensorReader, decode
+from oddfleet.state.shard import Box, Distribution, Shard, by_name, scatter, survey_shards, whole_box
+from oddfleet.system.limits import trim_heap
 
 
 def load_checkpoint(group: Group, state: CheckpointState, folder: Path, history: History) -> Any:
@@ -37,24 +34,27 @@ def load_checkpoint(group: Group, state: CheckpointState, folder: Path, history:
 
     for optimizer in state.optimizers:
         optimizer.state.clear()  # So that the old state and the new aren't held together.
-    for piece in state.weights.holdings.pieces:
-        piece.tensor.grad = None
-    same_ranks, layout = len(values["ranks"]) == group.size, decode(values["layout"], {})
+    for shard in state.weights.sharded_state.shards:
+        shard.tensor.grad = None
+    same_ranks = len(values["ranks"]) == group.size
+    layout = decode(values["layout"], {})
     if state.follow and same_ranks and values["sync"] == state.sync_name:
         state = state.follow(layout["name"])
-    same_pieces = same_ranks and layout["name"] == state.placement_name
-    same_sync = same_pieces and values["sync"] == state.sync_name
-    if same_pieces and state.repeats_plan and layout["state"]:
+    same_shards = same_ranks and layout["name"] == state.placement_name
+    same_sync = same_shards and values["sync"] == state.sync_name
+    if same_shards and state.repeats_plan and layout["state"]:
         state.layout.load_state_dict(layout["state"])
-    state.weights.holdings.park()
-    model = state.pieces()
-    spreads = survey(group, model)
-    held, whole = by_name(model), dict[str, Tensor]()
+    state.weights.sharded_state.park()
+    model = state.shards()
+    spreads = survey_shards(group, model)
+    held = by_name(model)
+    whole = dict[str, Tensor]()
     cut: dict[tuple[str, Box], dict[str, Tensor]] = {}
     with state.weights.loading(resuming=True):
         for entry in entries:
             name, shape, dtype = entry
-            if not (receivers := _receivers(name, group.size, same_ranks, same_sync)):
+            receivers = _receivers(name, group.size, same_ranks, same_sync)
+            if not receivers:
                 continue
             tensor = None  # The last one goes first.
             trim_heap(entry.size_bytes)
@@ -66,7 +66,7 @@ def load_checkpoint(group: Group, state: CheckpointState, folder: Path, history:
                 for box, part in scatter(group, tensor, source, spread).items():
                     cut.setdefault((follows[name], box), {})[name] = part
             else:
-                spread = Spread(shape, dtype, {whole_box(shape): receivers})
+                spread = Distribution(shape, dtype, {whole_box(shape): receivers})
                 for part in scatter(group, tensor, source, spread).values():
                     whole[name] = part
 
@@ -75,11 +75,11 @@ def load_checkpoint(group: Group, state: CheckpointState, folder: Path, history:
     if stored["sync"] and not same_sync and group.rank == 0:
         warnings.warn(
             f"The checkpoint holds the state of {values['sync']} on {len(values['ranks'])} ranks, which doesn't carry "
-            f"over to {state.sync_name} on {group.size}{' under another layout' * (same_ranks and not same_pieces)}. "
+            f"over to {state.sync_name} on {group.size}{' under another layout' * (same_ranks and not same_shards)}. "
             "The sync starts afresh, from the replicas' average model.",
             stacklevel=4,
         )
-    _restore_pieces(state, values, whole, cut, own["replica"])
+    _restore_shards(state, values, whole, cut, own["replica"])
     _restore_values(group, state, values, whole, own)
     history.frozen_file = _frozen_file(group, state, folder, manifest, reader)
     history.saved_at = max(history.saved_at, values["saved_at"])
@@ -93,22 +93,22 @@ def load_weights(group: Group, state: CheckpointState, folder: Path, history: Hi
     entries, _, values = _share_contents(group, source, manifest, reader)
     weights = state.weights
     stored = {plain_key(e.name.removeprefix("model/")): e for e in entries if e.name.startswith("model/")}
-    own = {piece.name: piece.tensor for piece in weights.pieces()} | weights.holdings.parameters
+    own = {shard.name: shard.tensor for shard in weights.shards()} | weights.sharded_state.parameters
     shapes = {plain_key(name): tuple(tensor.shape) for name, tensor in own.items()}
     check_fit(f"The checkpoint {folder}", {name: entry.shape for name, entry in stored.items()}, shapes)
     group.exchange("the check of the contents")
 
-    weights.holdings.park()
-    pieces = weights.pieces()
-    held = by_name(pieces)
+    weights.sharded_state.park()
+    shards = weights.shards()
+    held = by_name(shards)
     with weights.loading():
-        for name, spread in survey(group, pieces).items():
+        for name, spread in survey_shards(group, shards).items():
             tensor = reader.read(stored[plain_key(name)].name).to(spread.dtype) if reader else None
             fill(group, held.get(name, {}), tensor, source, spread)
     whole = {}
     for name, shape, dtype in entries:
         if name.partition("/")[0] in ("extra", "module_state"):
-            everywhere = Spread(shape, dtype, {whole_box(shape): tuple(range(group.size))})
+            everywhere = Distribution(shape, dtype, {whole_box(shape): tuple(range(group.size))})
             whole[name] = scatter(group, reader.read(name) if reader else None, source, everywhere)[whole_box(shape)]
     if module_state := decode(values["module_state"], whole):
         weights.model.load_state_dict(module_state, strict=False)
@@ -118,14 +118,14 @@ def load_weights(group: Group, state: CheckpointState, folder: Path, history: Hi
 
 def _share_contents(
     group: Group, source: int, manifest: Manifest | None, reader: TensorReader | None
-) -> tuple[list[Entry], dict[str, str], dict[str, Any]]:
+) -> tuple[list[TensorEntry], dict[str, str], dict[str, Any]]:
     """The tensors' entries, and the manifest's `follows` and `values`, from the rank that has them."""
     offer = None
     if manifest and reader:
         listing = [[name, shape, dtype_name(dtype)] for name, shape, dtype in reader.entries.values()]
         offer = [listing, manifest.follows, manifest.values]
     listing, follows, values = group.exchange("the contents", offer)[source]
-    return [Entry(name, tuple(shape), dtype_named(dtype)) for name, shape, dtype in listing], follows, values
+    return [TensorEntry(name, tuple(shape), dtype_named(dtype)) for name, shape, dtype in listing], follows, values
 
 
 def _receivers(name: str, ranks: int, same_ranks: bool, same_sync: bool) -> tuple[int, ...]:
@@ -137,18 +137,18 @@ def _receivers(name: str, ranks: int, same_ranks: bool, same_sync: bool) -> tupl
     return (int(owner),) if same_ranks else tuple(range(ranks)) * (owner == "0")
 
 
-def _check(source: str, state: CheckpointState, entries: list[Entry], values: dict[str, Any]) -> None:
-    def described(tensor: Entry | Tensor) -> str:
+def _check(source: str, state: CheckpointState, entries: list[TensorEntry], values: dict[str, Any]) -> None:
+    def described(tensor: TensorEntry | Tensor) -> str:
         return f"{dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)}"
 
-    weights = state.weights
-    own = {piece.name: piece.tensor for piece in weights.pieces()} | weights.holdings.parameters
+    own = {shard.name: shard.tensor for shard in state.weights.shards()} | state.weights.sharded_state.parameters
     stored = {
         entry.name.removeprefix("model/"): described(entry) for entry in entries if entry.name.startswith("model/")
     }
-    check_fit(source, stored, {weights.stored_name(name): described(tensor) for name, tensor in own.items()})
+    check_fit(source, stored, {state.weights.stored_name(name): described(tensor) for name, tensor in own.items()})
     check_optimizers(source, values["optimizers"], state.optimizers, state.groups())
-    kinds, stored_kinds = [type(each).__name__ for each in state.schedulers], [s["kind"] for s in values["schedulers"]]
+    kinds = [type(each).__name__ for each in state.schedulers]
+    stored_kinds = [s["kind"] for s in values["schedulers"]]
     if kinds and kinds != stored_kinds:
         raise Error(
             f"{source} was saved with {', '.join(stored_kinds) or 'no scheduler'}, not {', '.join(kinds)}. Build the "
@@ -156,7 +156,7 @@ def _check(source: str, state: CheckpointState, entries: list[Entry], values: di
         )
 
 
-def _restore_pieces(
+def _restore_shards(
     state: CheckpointState,
     values: dict[str, Any],
     whole: dict[str, Tensor],
@@ -164,22 +164,25 @@ def _restore_pieces(
     replica: Mapping[str, Any],
 ) -> None:
     """What this rank's `replica` holds takes the place of what all ranks share."""
-    model, copies = state.pieces(), _Copies(whole)
+    model = state.shards()
+    copies = _Copies(whole)
 
-    def state_of(index: int, piece: Piece) -> Any:
+    def state_of(index: int, shard: Shard) -> Any:
         if f"optimizer {index}" in replica:
-            return replica[f"optimizer {index}"].get(piece.label)
-        tensors = ChainMap(cut.get((piece.name, piece.box), {}), copies)
-        return decode(values["optimizer_states"][index].get(piece.name), tensors)
+            return replica[f"optimizer {index}"].get(shard.label)
+        tensors = ChainMap(cut.get((shard.name, shard.box), {}), copies)
+        return decode(values["optimizer_states"][index].get(shard.name), tensors)
 
     for index, optimizer in enumerate(state.optimizers):
         put_together(optimizer, model, decode(values["optimizers"][index], whole), functools.partial(state_of, index))
     averages = {}
-    for live, piece in zip(state.weights.pieces(), model, strict=True):
-        if (weight := replica.get(f"model/{piece.label}")) is not None:
+    for live, shard in zip(state.weights.shards(), model, strict=True):
+        weight = replica.get(f"model/{shard.label}")
+        if weight is not None:
             live.tensor.detach().copy_(weight)
-        shared = cut.get((piece.name, piece.box), {}).get(f"ema/{piece.name}")
-        if (average := replica.get(f"ema/{piece.label}", shared)) is not None:
+        shared = cut.get((shard.name, shard.box), {}).get(f"ema/{shard.name}")
+        average = replica.get(f"ema/{shard.label}", shared)
+        if average is not None:
             averages[live.name, live.box] = average.to(live.tensor.device)
     if state.average:
         state.average.updates = values["ema_updates"]
@@ -187,7 +190,7 @@ def _restore_pieces(
 
 
 class _Copies(dict[str, Tensor]):
-    """Each piece of a parameter needs a step count of its own."""
+    """Each shard of a parameter needs a step count of its own."""
 
     def __getitem__(self, name: str) -> Tensor:
         return super().__getitem__(name).clone()
@@ -211,11 +214,11 @@ def _restore_values(
 def _frozen_file(
     group: Group, state: CheckpointState, folder: Path, manifest: Manifest | None, reader: TensorReader | None
 ) -> FrozenFile | None:
-    checksums = frozen.frozen_checksums(group, state.pieces())
+    checksums = save.frozen_checksums(group, state.shards())
     if manifest and reader:
         for stored in manifest.files[1:]:
             if {name for name, path in reader.paths.items() if path.name == stored.name} == {
                 f"model/{n}" for n in checksums
             }:
-                return frozen.remember(folder, stored, checksums)
+                return save.remember(folder, stored, checksums)
     return None

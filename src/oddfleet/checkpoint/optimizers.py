@@ -8,26 +8,29 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from oddfleet.pieces.piece import Piece
-from oddfleet.pieces.pointing import beside
-from oddfleet.rows.tree import leaves
-from oddfleet.spec.errors import Error
-from oddfleet.spec.text import format_names
+from oddfleet.config.errors import Error
+from oddfleet.config.units import format_names
+from oddfleet.data.batch import leaves
+from oddfleet.state.optimizer import beside
+from oddfleet.state.shard import Shard
 
 _OF_THE_RANK = ("foreach", "fused", "capturable", "param_names")
-_NESTED, _WRAPPED, _PARAMETER = "nested state dict", "wrapped optimizer ", "parameter"
+_NESTED = "nested state dict"
+_WRAPPED = "wrapped optimizer "
+_PARAMETER = "parameter"
 
 
-def groups_of(optimizer: Optimizer, parameters: Sequence[Piece]) -> list[list[Piece]]:
-    pieces = {id(piece.tensor): piece for piece in parameters}
-    return [[pieces[id(tensor)] for tensor in group["params"]] for group in optimizer.param_groups]
+def groups_of(optimizer: Optimizer, parameters: Sequence[Shard]) -> list[list[Shard]]:
+    shards = {id(shard.tensor): shard for shard in parameters}
+    return [[shards[id(tensor)] for tensor in group["params"]] for group in optimizer.param_groups]
 
 
 def take_apart(
-    optimizer: Optimizer, parameters: Sequence[Piece], names: Sequence[Sequence[str]]
-) -> tuple[dict[str, Any], dict[Piece, Any]]:
-    """What holds for the whole optimizer, and the state of each piece."""
-    groups, packed = groups_of(optimizer, parameters), optimizer.state_dict()
+    optimizer: Optimizer, parameters: Sequence[Shard], names: Sequence[Sequence[str]]
+) -> tuple[dict[str, Any], dict[Shard, Any]]:
+    """What holds for the whole optimizer, and the state of each shard."""
+    groups = groups_of(optimizer, parameters)
+    packed = optimizer.state_dict()
     nested = not {"state", "param_groups"} <= packed.keys()
     saved = {id(leaf) for _, leaf in leaves(packed, "")}
     if nested:  # A wrapper's own form, which is stored as it is.
@@ -35,12 +38,12 @@ def take_apart(
         packed = {
             "state": {},
             "param_groups": [g | {"params": [next(numbers) for _ in g["params"]]} for g in optimizer.param_groups],
-            _NESTED: _with_keys(packed, {id(piece.tensor): (_PARAMETER, piece.label) for piece in parameters}),
+            _NESTED: _with_keys(packed, {id(shard.tensor): (_PARAMETER, shard.label) for shard in parameters}),
         }
     numbered = {
-        number: piece
-        for group, pieces in zip(packed["param_groups"], groups, strict=True)
-        for number, piece in zip(group["params"], pieces, strict=True)
+        number: shard
+        for group, shards in zip(packed["param_groups"], groups, strict=True)
+        for number, shard in zip(group["params"], shards, strict=True)
     }
     settings = {
         "kind": type(optimizer).__name__,
@@ -51,10 +54,10 @@ def take_apart(
     states = {numbered[key]: value for key, value in packed["state"].items() if key in numbered}
     # A wrapper may leave the state of the optimizer inside it out of its own, as those for SAM do.
     for index, inner in enumerate(_wrapped_by(optimizer)):
-        for piece in numbered.values():
-            state = inner.state.get(piece.tensor, {})
+        for shard in numbered.values():
+            state = inner.state.get(shard.tensor, {})
             if any(isinstance(value, Tensor) and id(value) not in saved for value in state.values()):
-                states[piece] = {**states.get(piece, {}), f"{_WRAPPED}{index}": state}
+                states[shard] = {**states.get(shard, {}), f"{_WRAPPED}{index}": state}
     return settings, states
 
 
@@ -65,7 +68,8 @@ def check_optimizers(
     names: Sequence[Sequence[Sequence[str]]],
 ) -> None:
     advice = "Build the optimizer as it was. For the weights alone, pass only='weights'."
-    kinds, stored_kinds = [type(optimizer).__name__ for optimizer in optimizers], [entry["kind"] for entry in stored]
+    kinds = [type(optimizer).__name__ for optimizer in optimizers]
+    stored_kinds = [entry["kind"] for entry in stored]
     if kinds != stored_kinds:
         raise Error(f"{source} was saved with {', '.join(stored_kinds)}, not {', '.join(kinds)}. {advice}")
     for entry, groups in zip(stored, names, strict=True):
@@ -77,18 +81,19 @@ def check_optimizers(
 
 
 def put_together(
-    optimizer: Optimizer, parameters: Sequence[Piece], settings: Mapping[str, Any], state_of: Callable[[Piece], Any]
+    optimizer: Optimizer, parameters: Sequence[Shard], settings: Mapping[str, Any], state_of: Callable[[Shard], Any]
 ) -> None:
-    """The reverse of `take_apart`. `state_of` gives None for a piece that had no state."""
-    groups, states = [], {}
-    numbered: list[Piece] = []
-    for stored, own, pieces in zip(
+    """The reverse of `take_apart`. `state_of` gives None for a shard that had no state."""
+    groups = []
+    states = {}
+    numbered: list[Shard] = []
+    for stored, own, shards in zip(
         settings["groups"], optimizer.param_groups, groups_of(optimizer, parameters), strict=True
     ):
-        numbers = list(range(len(numbered), len(numbered) + len(pieces)))
+        numbers = list(range(len(numbered), len(numbered) + len(shards)))
         groups.append({**stored, **{key: own[key] for key in _OF_THE_RANK if key in own}, "params": numbers})
-        numbered += pieces
-    states = {number: state for number, piece in enumerate(numbered) if (state := state_of(piece)) is not None}
+        numbered += shards
+    states = {number: state for number, shard in enumerate(numbered) if (state := state_of(shard)) is not None}
     wrapped = _wrapped_by(optimizer)
     left_out = [
         (inner, numbered[number].tensor, state.pop(f"{_WRAPPED}{index}"))
@@ -98,7 +103,7 @@ def put_together(
     ]
     packed = {**settings["rest"], "state": settings["state"] | states, "param_groups": groups}
     if _NESTED in packed:
-        packed = _with_keys(packed[_NESTED], {(_PARAMETER, piece.label): piece.tensor for piece in parameters})
+        packed = _with_keys(packed[_NESTED], {(_PARAMETER, shard.label): shard.tensor for shard in parameters})
     with _keeping_objects([*wrapped, optimizer]):
         optimizer.load_state_dict(packed)
     for number, state in states.items():

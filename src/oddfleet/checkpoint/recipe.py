@@ -12,11 +12,13 @@ from typing import Any
 from torch import nn
 
 from oddfleet import torch_compat
-from oddfleet.checkpoint.weights import Weights
-from oddfleet.pieces.fill.blanks import is_pretrained
-from oddfleet.spec.manifest import Recipe
+from oddfleet.checkpoint.state import Weights
+from oddfleet.config.manifest import Recipe
+from oddfleet.state.materialize.initial import is_pretrained
 
-MODEL_FILE, ADAPTER_FILE, ADAPTER_CONFIG = "model.safetensors", "adapter_model.safetensors", "adapter_config.json"
+MODEL_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _KEPT_BY_PEFT = {"original_module", "modules_to_save"}
@@ -110,7 +112,8 @@ def _untied(model: Any, keys: dict[str, str]) -> dict[str, str]:
 
 def _config_files(model: Any) -> dict[str, str]:
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.architectures = [type(model).__name__]
+    config.dtype = model.dtype
     return _files([config, model.generation_config] if model.can_generate() else [config])
 
 
@@ -125,11 +128,13 @@ def _of_peft(weights: Weights, keys: dict[str, str]) -> Recipe:
     names = {id(state[key]): name for key, name in keys.items()}
     adapter_keys = {key: names[id(tensor)] for key, tensor in exported.items()}
 
-    base, config = model.get_base_model(), copy.deepcopy(model.peft_config[adapter])
+    base = model.get_base_model()
+    config = copy.deepcopy(model.peft_config[adapter])
     config.inference_mode = True
     if config.task_type is None:  # How AutoPeftModel finds the class.
         config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
-    if (source := config.base_model_name_or_path) and Path(source).is_dir():
+    source = config.base_model_name_or_path
+    if source and Path(source).is_dir():
         config.base_model_name_or_path = os.path.abspath(source)  # noqa: PTH100  A link keeps its name.
     can_stand_alone = is_pretrained(base) and not getattr(base, "hf_quantizer", None)
     return Recipe(

@@ -11,23 +11,15 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from oddfleet.cli.bench import bench
-from oddfleet.cli.cache import cache
-from oddfleet.cli.doctor import doctor
-from oddfleet.cli.emulate import emulate
-from oddfleet.cli.export import export
-from oddfleet.cli.help import Command, Commands
-from oddfleet.cli.invocation import Invocation
-from oddfleet.cli.plan import plan
-from oddfleet.cli.probe import probe
-from oddfleet.cli.report import report
-from oddfleet.cli.run import run
+from oddfleet.cli.files import cache, export, report
+from oddfleet.cli.flags import Command, Commands, Invocation
+from oddfleet.cli.plan import doctor, plan, probe
+from oddfleet.cli.run import emulate, run, verify
 from oddfleet.cli.schedule import schedule
 from oddfleet.cli.train import train
-from oddfleet.cli.verify import verify
-from oddfleet.launch.failure import from_exception, hand_over
-from oddfleet.launch.interrupt import exit_on_ctrl_c
-from oddfleet.spec.errors import Error
-from oddfleet.spec.version import __version__
+from oddfleet.config.errors import Error
+from oddfleet.config.version import __version__
+from oddfleet.launch.failure import exit_on_ctrl_c, from_exception, hand_over
 
 _PASSES_ON_ARGUMENTS = {"allow_interspersed_args": False}
 

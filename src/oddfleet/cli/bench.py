@@ -7,15 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from oddfleet.bench.comparison import Comparison
-from oddfleet.bench.contenders import find_contender
-from oddfleet.bench.setup import DtypeName, OptimizerName, Precision, Setup, start_fork_server
-from oddfleet.bench.tables import format_comparison
-from oddfleet.cli.invocation import Json, by_rank
-from oddfleet.cli.ranks import Backend, Devices, Ranks, become_rank
+from oddfleet.cli.flags import Backend, Devices, Json, Ranks, become_rank, by_rank
+from oddfleet.config.errors import Error
+from oddfleet.config.settings import check_timeout
 from oddfleet.launch.failure import Failure
-from oddfleet.spec.errors import Error
-from oddfleet.spec.settings import check_timeout
+from oddfleet.tools.bench.figures import Comparison, format_comparison
+from oddfleet.tools.bench.options import DtypeName, OptimizerName, Precision, Setup, find_contender, start_fork_server
 
 _DEFAULT_CONTENDERS = ("oddfleet", "ddp", "ddp-1mb")
 
@@ -110,7 +107,7 @@ def bench(
         announce(f"{failure.traceback * context.obj.debug}{name} is out")
 
     with start_fork_server(model) as fork_server:  # It imports torch while this process does.
-        from oddfleet.bench.compare import compare
+        from oddfleet.tools.bench.compare import compare
 
         comparison = compare(fork_server, setup, chosen, profile, announce, on_failure)
     if is_main:

@@ -17,23 +17,24 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from oddfleet.spec.text import format_bytes, format_seconds, format_table
-from oddfleet.zoo.job import events
-from oddfleet.zoo.job.comparison import Comparison, format_figure
-from oddfleet.zoo.job.events import (
+from oddfleet.config.units import format_bytes, format_seconds, format_table
+from oddfleet.recipes.job import events
+from oddfleet.recipes.job.events import (
     Compared,
+    ComparedTurn,
+    DryRunEnded,
     EpochEnded,
     Evaluated,
     Event,
-    Figures,
+    JobFigures,
     Planned,
     Prepared,
-    Rehearsed,
     Speed,
     Started,
     Stepped,
     Summary,
-    Turn,
+    SyncComparison,
+    format_figure,
 )
 
 _LINE_SECONDS = 5.0  # Between progress lines, where there is no terminal.
@@ -48,10 +49,11 @@ class _Activity(logging.Handler):
 
     def __init__(self, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
         super().__init__()
-        self._say, self._warn = say, warn
+        self._say = say
+        self._warn = warn
         self.spoke_at = self._began_at = time.monotonic()
         self._doing = "Starting"
-        self._logger = logging.getLogger("oddfleet.zoo")
+        self._logger = logging.getLogger("oddfleet.recipes")
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._speak_up, name="oddfleet-progress", daemon=True)
 
@@ -99,7 +101,8 @@ class Display:
             redirect_stdout=False,
         )
         self._is_live = console.is_interactive
-        self._total_steps, self._line_time = 0, -math.inf
+        self._total_steps = 0
+        self._line_time = -math.inf
         self._task = self._bar.add_task("")
         self._compares = self._steps_apart = False
         self._warned: set[str] = set()
@@ -123,13 +126,14 @@ class Display:
         match event:
             case Prepared(overview, is_dry_run):
                 self._print(f"{overview}\n", is_result=is_dry_run)
-            case Rehearsed():
+            case DryRunEnded():
                 text = f"{_parameters(event)}\n{event.total_steps:,} steps of {event.batch_size} rows\n\n{event.plan}"
                 self._end(event, f"{text}\n\nThis was a dry run: no run folder was written.", is_result=True)
             case Started():
                 self._activity.begin("Planning, and taking the first step")
                 self._print(_opening(event), is_result=not self._compares)
-                self._total_steps, self._steps_apart = event.total_steps, event.steps_apart
+                self._total_steps = event.total_steps
+                self._steps_apart = event.steps_apart
                 self._bar.reset(self._task, total=event.total_steps, completed=event.step)
             case Planned(plan):
                 self._print(f"{plan}\n", is_result=not self._compares)
@@ -141,20 +145,20 @@ class Display:
                 self._print(_evaluation(event))
             case Summary() if not self._compares:
                 self._end(event, _closing(event), is_result=not event.stopped_by)
-            case Turn(sync, number, count):
+            case ComparedTurn(sync, number, count):
                 self._compares = True
                 self._print(f"Run {number} of {count}: {sync}")
             case Compared(entry):
                 self._hide_bar()
                 self._print(f"{entry.sync}: {entry.status}\n")
-            case Comparison():
+            case SyncComparison():
                 self._print(str(event), is_result=True)
                 if event.stopped_by:
                     self._end(event, f"\nStopped by {event.stopped_by}.\n{_how_to_resume(event.folder)}", False)
                 else:
                     self._end(event, f"\nRuns: {event.folder}", True)
 
-    def _end(self, result: Summary | Comparison | Rehearsed, text: str, is_result: bool) -> None:
+    def _end(self, result: Summary | SyncComparison | DryRunEnded, text: str, is_result: bool) -> None:
         self._hide_bar()
         self._print(text, is_result)
         if self._as_json:
@@ -162,7 +166,8 @@ class Display:
 
     def _warn(self, message: Warning | str, *_: object, **__: object) -> None:
         """Once, without the place in the code. The main rank speaks for all."""
-        if (text := " ".join(str(message).split())) not in self._warned and _is_main():
+        text = " ".join(str(message).split())
+        if text not in self._warned and _is_main():
             self._warned.add(text)
             self._print(f"Warning: {text}")
 
@@ -193,7 +198,8 @@ class Display:
                 self._is_live = False
 
     def _hide_bar(self) -> bool:
-        if was_shown := self._bar.live.is_started:
+        was_shown = self._bar.live.is_started
+        if was_shown:
             try:
                 self._bar.stop()
             except OSError:
@@ -213,7 +219,7 @@ def quieten_hugging_face() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-def _parameters(event: Started | Rehearsed) -> str:
+def _parameters(event: Started | DryRunEnded) -> str:
     trained = f", of which {event.trained_parameters:,} train" * (event.trained_parameters < event.parameters)
     return f"{event.parameters:,} parameters{trained}"
 
@@ -237,7 +243,7 @@ def _evaluation(event: Evaluated) -> str:
     return "; ".join(parts) + sample
 
 
-def _spread(by_rank: list[Figures], distance: float | None) -> str:
+def _spread(by_rank: list[JobFigures], distance: float | None) -> str:
     losses = [figures["loss"] for figures in by_rank]
     most = math.nan if any(map(math.isnan, losses)) else max(losses)
     return f"loss {min(losses):.4f} to {most:.4f}, consensus distance {distance:.3g}"
@@ -271,7 +277,7 @@ def _closing(summary: Summary) -> str:
     return "\n".join([*lines, "", f"Checkpoint: {summary.checkpoint}", f"Weights:    {summary.weights}"])
 
 
-def _loads(figures: Figures) -> str:
+def _loads(figures: JobFigures) -> str:
     layers: dict[str, list[str]] = {}
     for name, value in figures.items():
         if name.startswith(_LOAD):
@@ -289,7 +295,7 @@ def _speed(speed: Speed, separator: str) -> str:
     return f"{rate} {unit}/s{separator}{mean} ± {deviation:.{len(mean.partition('.')[2])}f} {time_unit} a step"
 
 
-def _figures(figures: Figures) -> str:
+def _figures(figures: JobFigures) -> str:
     """Without the routers', which are too many for a line."""
     shown = {name: value for name, value in figures.items() if not name.startswith(_ROUTERS)}
     return ", ".join(f"{name} {format_figure(name, value)}" for name, value in shown.items()) or "skipped"

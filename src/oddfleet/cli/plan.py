@@ -1,19 +1,35 @@
-"""`oddfleet plan`: predict how a model trains on a fleet, without the fleet and without memory for the model."""
+"""The commands that look at a fleet before training: `plan`, `probe` and `doctor`."""
 
 import dataclasses
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from oddfleet.bench.setup import Setup
-from oddfleet.cli import workload as flags
+from oddfleet.cli import flags
 from oddfleet.cli.display import quieten_hugging_face
-from oddfleet.cli.invocation import Json
-from oddfleet.spec.budget import read_memory
-from oddfleet.spec.errors import Error
-from oddfleet.spec.parse import parse_layout, parse_sync
+from oddfleet.cli.flags import (
+    Backend,
+    Devices,
+    FleetFlags,
+    Join,
+    Json,
+    Nodes,
+    Ranks,
+    Ray,
+    SecretFile,
+    TrustedNetwork,
+    become_rank,
+    exit_with,
+    join_ranks,
+)
+from oddfleet.config.errors import Error
+from oddfleet.config.settings import parse_layout, parse_sync, read_memory
+from oddfleet.launch.local import choose_devices, run_local
+from oddfleet.tools.bench.options import Setup
+from oddfleet.tools.findings import Finding, as_json
 
 
 def plan(
@@ -42,9 +58,11 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Predict whether a model fits a fleet, how fast it trains, and what would help."""
-    from oddfleet.spec.fleet_file import read_fleet
+    from oddfleet.config.fleet_file import read_fleet
 
-    fleet, layout_options, sync_options = read_fleet(fleet_file), parse_layout(layout), parse_sync(sync)
+    fleet = read_fleet(fleet_file)
+    layout_options = parse_layout(layout)
+    sync_options = parse_sync(sync)
     layout_options.replica_size(len(layout_options.working_ranks(len(fleet.devices))))
     if budgets := read_memory(memory, len(fleet.devices)):
         devices = (dataclasses.replace(device, memory_bytes=budgets[device.rank]) for device in fleet.devices)
@@ -52,10 +70,10 @@ def plan(
     if out:
         _check_out(out, fleet_file)
     quieten_hugging_face()
-    from oddfleet.bench.forecast import forecast
-    from oddfleet.planner.choice import Wishes
-    from oddfleet.zoo.models.presets import preset_length
-    from oddfleet.zoo.tasks.load import default_experts, find_preset
+    from oddfleet.planner.search import PlanOptions
+    from oddfleet.recipes.models.presets import preset_length
+    from oddfleet.recipes.tasks.load import default_experts, find_preset
+    from oddfleet.tools.bench.forecast import forecast
 
     preset = find_preset(model)
     setup = Setup(
@@ -70,7 +88,7 @@ def plan(
         precision=precision,
         dtype=dtype,
     )
-    advice = forecast(setup, fleet, Wishes(layout_options, sync_options, microbatch_size))
+    advice = forecast(setup, fleet, PlanOptions(layout_options, sync_options, microbatch_size))
     print(advice.to_json().rstrip() if as_json else advice, flush=True)
     if out and not advice.plan:
         raise Error(f"Nothing was saved to {out}, since there is no plan for {setup.model} on this fleet.")
@@ -84,3 +102,62 @@ def _check_out(out: Path, fleet_file: Path) -> None:
         raise Error(f"Can't save to {out}. Give --out the name of a file, in a folder that exists.")
     if out.exists() and out.samefile(fleet_file.expanduser()):
         raise Error(f"--out would overwrite the fleet in {out}. Name another file, such as plan.json.")
+
+
+def probe(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where rank 0 saves the figures.")] = Path("fleet.json"),
+    ranks: Ranks = None,
+    devices: Devices = None,
+    backend: Backend = None,
+    as_json: Json = False,
+) -> None:
+    """Measure each device, each link and each collective."""
+    if os.environ.get("RANK", "0") == "0" and (out.is_dir() or not out.parent.is_dir()):
+        raise Error(f"Can't save to {out}. Give --out the name of a file, in a folder that exists.")
+    become_rank(context, ranks, devices, backend)
+    from oddfleet.comm.connect import connect
+    from oddfleet.profiler.profiler import probe_fleet
+
+    with connect() as group, group.call("probe"):
+        fleet = probe_fleet(group)
+    if group.rank != 0:
+        return
+    print(fleet.to_json().rstrip() if as_json else fleet)
+    try:
+        out.write_text(fleet.to_json(), encoding="utf-8")
+    except OSError as error:
+        raise Error(f"Can't save to {out}: {error.strerror}. Name another file with --out.") from error
+    print(f"Saved to {out}.", file=sys.stderr)
+
+
+def doctor(
+    context: typer.Context,
+    ranks: Ranks = None,
+    devices: Devices = None,
+    backend: Backend = None,
+    join: Join = None,
+    ray: Ray = None,
+    nodes: Nodes = None,
+    secret_file: SecretFile = None,
+    trusted_network: TrustedNetwork = False,
+    prints_json: Json = False,
+) -> None:
+    """Check the devices and links, train under every layout, and say what to fix."""
+    restarts = None if join is None and ray is None else 0  # A rank that dies is a finding.
+    fleet = FleetFlags(join, ray, nodes, restarts, ranks, devices, backend, secret_file, trusted_network)
+    program = ["-m", "oddfleet.tools.doctor", *["--json"] * prints_json, *["--on-each-machine"] * (join is not None)]
+    if fleet.are_given:
+        fleet.launch(context, program)
+    if join_ranks(ranks, devices, backend):
+        from oddfleet.tools.doctor import main
+
+        main(prints_json=prints_json, on_each_machine=False)
+        return
+    try:
+        chosen = choose_devices(ranks, devices, backend)
+    except Error as error:
+        if prints_json:
+            print(as_json([Finding("devices", "failed", str(error))]))
+        raise
+    exit_with(context, run_local(program, chosen, backend=backend))

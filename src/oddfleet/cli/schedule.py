@@ -10,13 +10,11 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from oddfleet.cli.invocation import Json
-from oddfleet.report.schedule_text import draw_text
-from oddfleet.spec.errors import Error
-from oddfleet.spec.schedule.build import make_schedule
-from oddfleet.spec.schedule.costs import Costs
-from oddfleet.spec.schedule.orders import KINDS, chunk_devices
-from oddfleet.spec.schedule.simulate import simulate
+from oddfleet.cli.flags import Json
+from oddfleet.config.errors import Error
+from oddfleet.layouts.pipeline.schedule import KINDS, PassCosts, chunk_devices, simulate
+from oddfleet.layouts.pipeline.schedule_search import make_schedule
+from oddfleet.report.schedule import draw_text
 
 _MOST_FORWARDS = 50_000
 
@@ -75,7 +73,7 @@ def schedule(
     print(summary)
 
 
-def _read_costs(devices: tuple[int, ...], times: str, speeds: str | None, memory: float, kept: float) -> Costs:
+def _read_costs(devices: tuple[int, ...], times: str, speeds: str | None, memory: float, kept: float) -> PassCosts:
     stages = max(devices) + 1
     wanted = "four times, for F, B, W and a transfer, as in 18.5,18.1,9.3,0.6"
     forward, backward, weight, delay = given = _numbers("--costs", times, 4, wanted)
@@ -89,7 +87,7 @@ def _read_costs(devices: tuple[int, ...], times: str, speeds: str | None, memory
         raise Error(f"--kept takes a fraction from 0 to 1, not {kept:g}.")
     if not memory >= 1:
         raise Error(f"--memory must be at least 1, which is what one microbatch holds, not {memory:g}.")
-    equal = Costs.uniform(stages, forward, backward, weight, delay, kept=kept, memory=memory, chunks=len(devices))
+    equal = PassCosts.uniform(stages, forward, backward, weight, delay, kept=kept, memory=memory, chunks=len(devices))
 
     def paced(seconds: tuple[float, ...]) -> tuple[float, ...]:
         return tuple(time / each[device] for time, device in zip(seconds, devices, strict=True))

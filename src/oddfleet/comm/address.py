@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from oddfleet.spec.errors import Error
+from oddfleet.config.errors import Error
 
 LOOPBACK = "127.0.0.1"
 ADDRESS_VARIABLE = "ODDFLEET_ADDRESS"
@@ -18,7 +18,7 @@ _NO_ROUTE = (errno.ENETUNREACH, errno.ENETDOWN)
 _STOPPED_ON_THE_WAY = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.EACCES, errno.EPERM)
 
 
-class Way(NamedTuple):
+class NetworkPath(NamedTuple):
     """How a rank gets to the main rank's host."""
 
     address: str
@@ -26,14 +26,14 @@ class Way(NamedTuple):
     leaves_host: bool
 
 
-def way_to(host: str) -> Way | None:
+def way_to(host: str) -> NetworkPath | None:
     with contextlib.suppress(OSError):
         for family, target in resolve(host):
             # Connecting a datagram socket looks up the route and sends nothing.
             with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
                 probe.connect((target, 9))
                 address = str(probe.getsockname()[0])
-                return Way(address, address != target and not is_loopback(address))
+                return NetworkPath(address, address != target and not is_loopback(address))
     return None
 
 
@@ -63,7 +63,7 @@ def own_address(main_host: str | None, one_host: bool) -> str:
     raise Error(f"No route leads to {host}. Set GLOO_SOCKET_IFNAME to the interface that reaches the other ranks.")
 
 
-def address_among(own: Way, ways: Sequence[Way]) -> str:
+def address_among(own: NetworkPath, ways: Sequence[NetworkPath]) -> str:
     """On the main rank's host its name often means loopback, so there the route back to another host counts."""
     remote = next((way.address for way in ways if way.leaves_host), None)
     back = way_to(remote) if remote and not own.leaves_host else None

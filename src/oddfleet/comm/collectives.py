@@ -8,6 +8,7 @@ import json
 import math
 import zlib
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from oddfleet.accelerator import CPU
 from oddfleet.comm.group import BACKGROUND, BLOCKING, Group
 from oddfleet.comm.raw import as_bytes, dtype_name, dtype_named, from_bytes, host_bytes
 from oddfleet.comm.transfer import Transfer
-from oddfleet.spec.errors import MismatchError
+from oddfleet.config.errors import MismatchError
+from oddfleet.config.fleet import Collective
 
 _INLINE_BYTES = 40_000  # Up to here a tensor rides with its header, which any socket's buffer holds.
 
@@ -44,7 +46,8 @@ class DifferentiableSum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, topic: str) -> Tensor:
-        ctx.group, ctx.topic = group, topic
+        ctx.group = group
+        ctx.topic = topic
         return summed(group, topic, tensor)
 
     @staticmethod
@@ -62,11 +65,12 @@ def all_gather(group: Group, topic: str, tensor: Tensor) -> list[Tensor]:
     messages = group.exchange_bytes(topic, [dtype_name(tensor.dtype), list(tensor.shape)], body)
     gathered = []
     for rank, message in enumerate(messages):
-        dtype, shape = dtype_named(message.head["value"][0]), message.head["value"][1]
+        dtype = dtype_named(message.head["value"][0])
+        shape = message.head["value"][1]
         if math.prod(shape) * dtype.itemsize > _INLINE_BYTES:
             part = tensor.cpu() if rank == group.rank else torch.empty(shape, dtype=dtype, device=CPU)
             group.count(part.nbytes * (group.size - 1) * (rank == group.rank))
-            group.wait(group.lane(BLOCKING).broadcast(as_bytes(part), rank))
+            group.wait(group.process_group(BLOCKING).broadcast(as_bytes(part), rank))
         else:
             part = from_bytes(message.body, dtype, shape)
         gathered.append(tensor if rank == group.rank else part.to(tensor.device))
@@ -75,15 +79,16 @@ def all_gather(group: Group, topic: str, tensor: Tensor) -> list[Tensor]:
 
 def send(group: Group, tensor: Tensor | None, source: int, targets: Collection[int]) -> None:
     """Copy the source's tensor into each target's. The other ranks take part too, with None."""
-    if not (others := sorted(set(targets) - {source})):
+    others = sorted(set(targets) - {source})
+    if not others:
         return
-    lane = group.lane(BLOCKING)
-    buffer = nothing = torch.empty(0, dtype=torch.uint8, device=lane.device)
+    process_group = group.process_group(BLOCKING)
+    buffer = nothing = torch.empty(0, dtype=torch.uint8, device=process_group.device)
     if tensor is not None:
-        buffer = as_bytes(tensor).to(lane.device)
+        buffer = as_bytes(tensor).to(process_group.device)
     if len(others) == group.size - 1:
         group.count(buffer.nbytes * len(others) * (group.rank == source))
-        group.wait(lane.broadcast(buffer, source))
+        group.wait(process_group.broadcast(buffer, source))
     else:
         for target in others:
             sent = [buffer.nbytes * (group.rank == source and rank == target) for rank in range(group.size)]
@@ -109,3 +114,47 @@ def require_same(group: Group, topic: str, facts: Mapping[str, str], advice: str
                     odd,
                 )
     raise MismatchError(f"The ranks have {topic} in different orders. {advice}", odd)
+
+
+# Flat buckets, so that many tensors travel as few messages.
+
+SMALLEST_BYTES = 250_000
+_LARGEST_BYTES = 64_000_000
+
+
+@dataclass(frozen=True)
+class Bucket:
+    flat: Tensor
+    views: dict[int, Tensor]
+    """Into `flat`, each with the shape and the memory layout of the tensor that it stands for."""
+
+
+def best_bucket_bytes(total_bytes: int, link: Collective) -> int:
+    """Every bucket costs a latency, and the last can't hide behind computing. This size minimises the sum."""
+    best = math.sqrt(total_bytes * link.latency_seconds * link.bytes_per_second)
+    return int(min(max(best, SMALLEST_BYTES), _LARGEST_BYTES))
+
+
+def make_buckets(tensors: Mapping[int, Tensor], bucket_bytes: float) -> list[Bucket]:
+    """Zeroed room for `tensors`, one dtype a bucket, in the order in which the buckets fill."""
+    runs: list[list[int]] = []
+    open_runs: dict[torch.dtype, tuple[list[int], int]] = {}
+    for key, tensor in tensors.items():
+        keys, size_bytes = open_runs.pop(tensor.dtype, ([], 0))
+        keys.append(key)
+        if size_bytes + tensor.nbytes >= bucket_bytes:
+            runs.append(keys)
+        else:
+            open_runs[tensor.dtype] = keys, size_bytes + tensor.nbytes
+    runs += [keys for keys, _ in open_runs.values()]
+    return [_bucket({key: tensors[key] for key in keys}) for keys in runs]
+
+
+def _bucket(tensors: Mapping[int, Tensor]) -> Bucket:
+    flat = next(iter(tensors.values())).new_zeros(sum(tensor.numel() for tensor in tensors.values()))
+    views = {}
+    offset = 0
+    for key, tensor in tensors.items():
+        views[key] = flat.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride(), offset)
+        offset += tensor.numel()
+    return Bucket(flat, views)

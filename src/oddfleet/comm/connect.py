@@ -1,29 +1,109 @@
 """Finding the other ranks: through the default process group, else torchrun's variables, else there are none.
 
-They meet at a store, compare their versions, choose their addresses, and open a line between each two. What goes wrong
-on one rank is raised on all, with the hosts that it concerns.
+They meet at a store, compare their versions, choose their addresses, and open a connection between each two. What goes
+wrong on one rank is raised on all, with the hosts that it concerns.
 """
 
+import math
 import os
 import socket
 import sys
+import time
 import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from oddfleet import accelerator
-from oddfleet.comm.address import LOOPBACK, Way, address_among, interface_of, is_loopback, named_address, way_to
-from oddfleet.comm.device import choose_device, limit_threads
+from oddfleet.comm.address import LOOPBACK, NetworkPath, address_among, interface_of, is_loopback, named_address, way_to
+from oddfleet.comm.communicator import Communicator, lone_communicator
+from oddfleet.comm.connections import OPEN_PORTS, Connections, Endpoint, NoConnection, calling_order, open_connections
 from oddfleet.comm.group import Group
-from oddfleet.comm.lanes import Lanes
-from oddfleet.comm.lines import OPEN_PORTS, Door, Lines, NoLine, calling_order, open_lines
-from oddfleet.comm.meeting import Meeting
-from oddfleet.comm.mesh import Mesh, lone_mesh
-from oddfleet.comm.store import find_venue
-from oddfleet.comm.versions import Versions, mismatch, own_versions
-from oddfleet.spec.devices import BACKENDS, Member, backend_of
-from oddfleet.spec.errors import Error
+from oddfleet.comm.process_group import ProcessGroups
+from oddfleet.comm.rendezvous import Rendezvous, find_venue
+from oddfleet.config import version
+from oddfleet.config.errors import Error
+from oddfleet.config.fleet import (
+    BACKENDS,
+    SITE_VARIABLE,
+    YARDSTICK_BYTES,
+    Member,
+    Sites,
+    backend_of,
+    device_named,
+    length_of,
+    sites_by_label,
+    sites_by_length,
+)
+from oddfleet.system.limits import core_count
+
+
+def choose_device(present: torch.device | None = None) -> torch.device:
+    """The launcher's choice, else the accelerator that the model is on (`present`), else this rank's GPU or the CPU."""
+    if named := os.environ.get("ODDFLEET_DEVICE"):
+        name = device_named(named, "ODDFLEET_DEVICE")
+    elif present is not None and present.type in ("cuda", "mps") and not _is_merely_the_first_gpu(present):
+        name = device_named(str(present), "the model's place")
+    elif _local_rank() < torch.cuda.device_count():
+        name = f"cuda:{_local_rank()}"
+    else:
+        name = "cpu"
+    return accelerator.use(name)
+
+
+def limit_threads() -> None:
+    """torch counts the machine's cores, whatever the quota, and threads beyond a quota stall each other."""
+    if "OMP_NUM_THREADS" not in os.environ and core_count() < torch.get_num_threads():
+        torch.set_num_threads(core_count())
+
+
+def _is_merely_the_first_gpu(device: torch.device) -> bool:
+    """`model.to("cuda")` puts the model of every rank there."""
+    return device == torch.device("cuda", 0) and 0 < _local_rank() < torch.cuda.device_count()
+
+
+def _local_rank() -> int:
+    if "LOCAL_RANK" not in os.environ and torch.distributed.is_initialized():
+        return torch.distributed.get_rank() % max(torch.cuda.device_count(), 1)
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+# Which differences between the ranks' software are errors.
+#
+# oddfleet's messages may change with any version. Torch's collectives, operators and optimizers may change with a minor
+# one. Its patch releases, and its builds for CPU, CUDA and other systems, work together.
+
+_MIXED = "ODDFLEET_MIXED_TORCH"
+
+
+class Versions(NamedTuple):
+    oddfleet: str
+    torch: str
+    may_mix_torch: bool = False
+
+
+def own_versions() -> Versions:
+    return Versions(version.__version__, str(torch.__version__), os.environ.get(_MIXED) == "1")
+
+
+def mismatch(versions: Sequence[Versions], names: Sequence[str]) -> str | None:
+    """What is wrong and what to do, if anything is."""
+    main = versions[0]
+    for name, other in zip(names, versions, strict=True):
+        if other.oddfleet != main.oddfleet:
+            return (
+                f"Rank {name} has oddfleet {other.oddfleet}, and rank {names[0]} has {main.oddfleet}. Install the same "
+                "version on every machine."
+            )
+        if other.torch.split(".")[:2] != main.torch.split(".")[:2] and not any(v.may_mix_torch for v in versions):
+            return (
+                f"Rank {name} has torch {other.torch}, and rank {names[0]} has {main.torch}. Install the same minor "
+                f"version on every machine; CPU and CUDA builds may mix. To try as they are, set {_MIXED}=1."
+            )
+    return None
+
 
 _SYSTEMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 
@@ -32,7 +112,8 @@ def connect(timeout_seconds: float = 600, present: torch.device | None = None) -
     """A new group of all ranks, each of which must call this. `present` is the device that the model is on now."""
     limit_threads()
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    asked, problem = os.environ.get("ODDFLEET_BACKEND", ""), ""
+    asked = os.environ.get("ODDFLEET_BACKEND", "")
+    problem = ""
     try:
         device = choose_device(present)
     except Error as error:
@@ -41,18 +122,19 @@ def connect(timeout_seconds: float = 600, present: torch.device | None = None) -
         device, problem = accelerator.CPU, str(error)  # The others are to hear of it, and not wait in vain.
     me = _describe(device)
     if size == 1:
-        return Group(lone_mesh(_with_backend([me], {asked})[0], device, timeout_seconds))
+        return Group(lone_communicator(_with_backend([me], {asked})[0], device, timeout_seconds))
 
     venue = find_venue(size, timeout_seconds)
-    meeting, rank = Meeting(venue, size), venue.rank
-    members = _join(meeting, me, asked, problem, timeout_seconds)
-    address = _choose_address(meeting, venue.host)
-    lines, doors = _open_lines(meeting, address)
-    members = [member._replace(address=door.address) for member, door in zip(members, doors, strict=True)]
+    rendezvous = Rendezvous(venue, size)
+    rank = venue.rank
+    members = _join(rendezvous, me, asked, problem, timeout_seconds)
+    address = _choose_address(rendezvous, venue.host)
+    connections, endpoints = _open_connections(rendezvous, address)
+    members = [member._replace(address=endpoint.address) for member, endpoint in zip(members, endpoints, strict=True)]
     if members[rank].nccl and (interface := interface_of(address)):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    lanes = Lanes(meeting.store, rank, members, device, timeout_seconds)
-    return Group(Mesh(rank, members, device, lines, lanes, timeout_seconds))
+    process_groups = ProcessGroups(rendezvous.store, rank, members, device, timeout_seconds)
+    return Group(Communicator(rank, members, device, connections, process_groups, timeout_seconds))
 
 
 def _describe(device: torch.device) -> Member:
@@ -67,13 +149,13 @@ def _describe(device: torch.device) -> Member:
     )
 
 
-def _join(meeting: Meeting, me: Member, backend: str, problem: str, timeout_seconds: float) -> list[Member]:
+def _join(rendezvous: Rendezvous, me: Member, backend: str, problem: str, timeout_seconds: float) -> list[Member]:
     """Every later version must understand this much of the first message: the host, and the two versions."""
     mine = {"host": me.host, **own_versions()._asdict()}
     mine |= {"member": me, "system": sys.platform, "backend": backend, "problem": problem}
-    hellos = meeting.join(mine, timeout_seconds)
-    meeting.hosts = [hello["host"] for hello in hellos]
-    names = [meeting.name(rank) for rank in range(len(hellos))]
+    hellos = rendezvous.join(mine, timeout_seconds)
+    rendezvous.hosts = [hello["host"] for hello in hellos]
+    names = [rendezvous.name(rank) for rank in range(len(hellos))]
     versions = [Versions(hello["oddfleet"], hello["torch"], hello["may_mix_torch"]) for hello in hellos]
     try:
         if difference := mismatch(versions, names):
@@ -84,9 +166,9 @@ def _join(meeting: Meeting, me: Member, backend: str, problem: str, timeout_seco
         _check_systems([hello["system"] for hello in hellos], names)
         members = _with_backend([Member(*hello["member"]) for hello in hellos], {hello["backend"] for hello in hellos})
     except Error as error:
-        meeting.refuse(str(error))
+        rendezvous.refuse(str(error))
     libraries = {member.nccl: name for name, member in reversed([*zip(names, members, strict=True)]) if member.nccl}
-    if len(libraries) > 1 and meeting.rank == 0:
+    if len(libraries) > 1 and rendezvous.rank == 0:
         listed = ", and ".join(f"rank {name} has {library}" for library, name in reversed(libraries.items()))
         warnings.warn(
             f"The GPUs talk over Gloo, through the hosts' memory, since {listed}. On Ethernet that costs little. For "
@@ -117,50 +199,116 @@ def _with_backend(members: list[Member], asked: set[str]) -> list[Member]:
     return [member._replace(nccl="") for member in members] if "gloo" in asked else members
 
 
-def _choose_address(meeting: Meeting, store_host: str | None) -> str:
+def _choose_address(rendezvous: Rendezvous, store_host: str | None) -> str:
     """The interface that the user named, else the one that routes to the main rank."""
-    main, own = store_host or meeting.hosts[0], meeting.hosts[meeting.rank]
-    named, way, problem = None, None, ""
+    main = store_host or rendezvous.hosts[0]
+    own = rendezvous.hosts[rendezvous.rank]
+    named = None
+    way = None
+    problem = ""
     try:
-        if named := named_address():
-            way = Way(named, not is_loopback(named))
-        elif store_host is None and set(meeting.hosts) == {own}:
-            way = Way(LOOPBACK, False)
-        elif not (way := way_to(main) or way_to(own if meeting.rank else LOOPBACK)):
+        named = named_address()
+        if named:
+            way = NetworkPath(named, not is_loopback(named))
+        elif store_host is None and set(rendezvous.hosts) == {own}:
+            way = NetworkPath(LOOPBACK, False)
+        elif not (way := way_to(main) or way_to(own if rendezvous.rank else LOOPBACK)):
             problem = f"No route leads to {main}. Set GLOO_SOCKET_IFNAME to the interface that reaches the others."
     except Error as error:
         problem = str(error)
-    reports = meeting.share("address", [way, problem])
+    reports = rendezvous.share("address", [way, problem])
     for rank, (_, theirs) in enumerate(reports):
         if theirs:
-            meeting.refuse(f"On rank {meeting.name(rank)}: {theirs}")
+            rendezvous.refuse(f"On rank {rendezvous.name(rank)}: {theirs}")
     assert way is not None
-    return named or address_among(way, [Way(*each) for each, _ in reports])
+    return named or address_among(way, [NetworkPath(*each) for each, _ in reports])
 
 
-def _open_lines(meeting: Meeting, address: str) -> tuple[Lines, list[Door]]:
-    doors: list[Door] = []
+def _open_connections(rendezvous: Rendezvous, address: str) -> tuple[Connections, list[Endpoint]]:
+    endpoints: list[Endpoint] = []
 
-    def meet(door: Door) -> list[Door]:
-        doors.extend(Door(*entry) for entry in meeting.share("door", door))
-        return doors
+    def meet(endpoint: Endpoint) -> list[Endpoint]:
+        endpoints.extend(Endpoint(*entry) for entry in rendezvous.share("endpoint", endpoint))
+        return endpoints
 
-    lines, failure = None, None
+    connections = None
+    failure = None
     try:
-        lines = open_lines(meeting.rank, address, meet)
-    except NoLine as error:
+        connections = open_connections(rendezvous.rank, address, meet)
+    except NoConnection as error:
         failure = error.args
     except OSError as error:
-        raise Error(f"Rank {meeting.name(meeting.rank)} can't listen at {address}: {error}.") from None
-    reports = meeting.share("lines", failure)
-    if failures := [reports[rank] for rank in calling_order(doors) if reports[rank]]:
-        if lines:
-            lines.close()
+        raise Error(f"Rank {rendezvous.name(rendezvous.rank)} can't listen at {address}: {error}.") from None
+    reports = rendezvous.share("lines", failure)
+    if failures := [reports[rank] for rank in calling_order(endpoints) if reports[rank]]:
+        if connections:
+            connections.close()
         # A caller knows why it failed, and a listener only that nobody came.
         caller, listener, reason = min(failures, key=lambda each: not each[2])
-        meeting.refuse(
-            f"Rank {meeting.name(caller)} at {doors[caller].address} can't reach rank {meeting.name(listener)} at "
-            f"{doors[listener].address}, port {doors[listener].port}: {reason or 'no call arrived'}. {OPEN_PORTS}"
+        rendezvous.refuse(
+            f"Rank {rendezvous.name(caller)} at {endpoints[caller].address} can't reach rank "
+            f"{rendezvous.name(listener)} at {endpoints[listener].address}, port {endpoints[listener].port}: "
+            f"{reason or 'no call arrived'}. {OPEN_PORTS}"
         )
-    assert lines is not None
-    return lines, doors
+    assert connections is not None
+    return connections, endpoints
+
+
+_FAR_SECONDS = 0.01  # One way. A busy core alone can hold a message up for a few milliseconds.
+_LEAST_PROBE_BYTES = 250_000  # Less fits in a link's burst.
+
+
+def find_sites(group: Group, model_bytes: int, *, repeatable: bool) -> None:
+    """Set `group.sites` and `group.far`, before any sync or subgroup is made.
+
+    Sites set the order of a sum, and so its rounding. In a `repeatable` run nothing measured may shape them.
+    """
+    names = group.exchange("the names of the sites", os.environ.get(SITE_VARIABLE, ""))
+    if any(names):
+        if not all(names):
+            raise Error(
+                f"{SITE_VARIABLE} is set on rank {group.name(names.index(max(names)))} and not on rank "
+                f"{group.name(names.index(''))}. Name the site of every rank, or of none."
+            )
+        group.sites = sites_by_label(names)
+        group.far = len(group.sites) > 1
+        return
+    hosts = sites_by_label([(member.host, member.address) for member in group.members])
+    sites, far = (hosts, False) if repeatable or len(hosts) == 1 else _measure(group, hosts, model_bytes)
+    if far or sites != hosts or group.backend != "nccl":  # NCCL sums inside a host by itself.
+        group.sites = sites
+        group.far = far
+
+
+def _measure(group: Group, hosts: Sites, model_bytes: int) -> tuple[Sites, bool]:
+    """The first ranks of all hosts meet in pairs, many at once. None sends more than the model's size in all."""
+    firsts = [host[0] for host in hosts]
+    probe_bytes = min(YARDSTICK_BYTES, model_bytes // (len(hosts) - 1)) if len(hosts) > 2 else 0
+    mine = []
+    if group.rank in firsts:
+        for turn in range(len(firsts)):
+            peer = firsts[(turn - firsts.index(group.rank)) % len(firsts)]
+            if peer != group.rank:
+                mine.append((peer, *_time_link(group, peer, probe_bytes)))
+    links = [(rank, *link) for rank, found in enumerate(group.exchange("the links", mine)) for link in found]
+    lengths = {(host[0], rank): 0.0 for host in hosts for rank in host[1:]}
+    lengths |= {(rank, peer): length for rank, peer, _, length in links}
+    sites = sites_by_length(group.size, lengths) if len(hosts) > 2 else hosts
+    return sites, len(sites) > 1 and max(latency for _, _, latency, _ in links) >= _FAR_SECONDS
+
+
+def _time_link(group: Group, peer: int, probe_bytes: int) -> tuple[float, float]:
+    """Its latency and its length."""
+
+    def there_and_back(size_bytes: int) -> float:
+        start = time.perf_counter()
+        group.exchange_with(peer, "a timed message", bytes(size_bytes))
+        group.exchange_with(peer, "its answer")
+        return time.perf_counter() - start
+
+    group.exchange_with(peer, "the timing of a link")
+    latency = min(there_and_back(0) for _ in range(3)) / 2
+    rate = math.inf
+    if probe_bytes >= _LEAST_PROBE_BYTES and latency < _FAR_SECONDS:  # Further away, it would time TCP's slow start.
+        rate = probe_bytes / max(there_and_back(probe_bytes) - 2 * latency, latency)
+    return latency, length_of(latency, rate)

@@ -14,17 +14,17 @@ from torch.distributed import Work
 
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import join_bytes, split_beside
-from oddfleet.spec.errors import Error
+from oddfleet.config.errors import Error
 
 T = TypeVar("T")
 
-_LANE = "coroutines"
+_PROCESS_GROUP = "coroutines"
 
 
-def open_lane(group: Group) -> None:
+def open_process_group(group: Group) -> None:
     """All ranks call this before their first job. A job goes on when it happens to be advanced, so not over NCCL."""
-    group.open_lanes({_LANE: range(group.size)}, on_host=True)
-    group.sum_by_sites(_LANE, on_host=True)
+    group.open_process_groups({_PROCESS_GROUP: range(group.size)}, on_host=True)
+    group.sum_by_sites(_PROCESS_GROUP, on_host=True)
 
 
 class Pause:
@@ -40,7 +40,8 @@ class Pause:
 class Job(Generic[T]):
     def __init__(self, group: Group, coroutine: Coroutine[Any, None, T]) -> None:
         self.busy_seconds = 0.0
-        self._group, self._coroutine = group, coroutine
+        self._group = group
+        self._coroutine = coroutine
         self._pause: Pause | None = None
         self._result: list[T] = []
         self._resume()
@@ -59,7 +60,8 @@ class Job(Generic[T]):
         return self._result[0]
 
     def _resume(self) -> None:
-        start, self._pause = time.monotonic(), None
+        start = time.monotonic()
+        self._pause = None
         try:
             with torch.no_grad(), torch.autocast(self._group.device.type, enabled=False):
                 self._pause = self._coroutine.send(None)
@@ -90,7 +92,7 @@ async def sum_tensors(group: Group, tensors: Sequence[Tensor]) -> list[Tensor]:
         parts = flat.split([tensor.numel() for tensor in alike.values()])
         sums |= {index: part.view(tensor.shape) for (index, tensor), part in zip(alike.items(), parts, strict=True)}
         if group.size > 1:
-            works.append(group.start_sum(_LANE, flat))
+            works.append(group.start_sum(_PROCESS_GROUP, flat))
     for work in works:
         await Pause(work)
     return [sums[index].to(tensor.device) for index, tensor in enumerate(tensors)]
@@ -100,9 +102,9 @@ async def gather_tensors(group: Group, tensors: Sequence[Tensor]) -> list[list[T
     """Every rank's tensors, in one message. They have the same shapes and dtypes on all."""
     if group.size == 1 or not tensors:
         return [list(tensors)] * group.size
-    lane = group.lane(_LANE)
-    mine = join_bytes(tensors, lane.device)
+    process_group = group.process_group(_PROCESS_GROUP)
+    mine = join_bytes(tensors, process_group.device)
     parts = [torch.empty_like(mine) for _ in range(group.size)]
     group.count(mine.nbytes * (group.size - 1))
-    await Pause(lane.all_gather(parts, mine))
+    await Pause(process_group.all_gather(parts, mine))
     return [split_beside(part, tensors) for part in parts]

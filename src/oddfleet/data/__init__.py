@@ -1,1 +1,1 @@
-"""Feeding each rank its own rows of a dataset."""
+"""Batches and losses: loading and splitting samples, and putting their results together again."""

@@ -5,46 +5,222 @@ import itertools
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from numbers import Integral
 from typing import Any
 
+import numpy
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import checksum
-from oddfleet.data.compare import (
-    Marks,
-    first_difference,
-    is_steady,
-    marks_of,
-    require_same_rows,
-    require_same_start,
-    still_valid,
+from oddfleet.config.errors import Error, MismatchError
+from oddfleet.config.options import check_positive
+from oddfleet.data.batch import Batch, LoadedBatch, Position, leaves
+from oddfleet.data.loading import (
+    CHANGED_DATA,
+    BatchSource,
+    LoadRequest,
+    Mark,
+    Portion,
+    Read,
+    alike,
+    from_indexed,
+    from_iterable,
+    mark_of,
 )
-from oddfleet.data.loading import CHANGED_DATA, Portion, Read, Source, from_indexed, from_iterable
-from oddfleet.rows.batch import Batch, LoadedRows, Position
-from oddfleet.spec.errors import Error
-from oddfleet.spec.options import check_positive
+
+# The identity of a dataset, to compare it between ranks and with a checkpoint's.
+#
+# Each rank loads other rows of a batch, so no step would show a difference. Tokens, labels and text must be equal.
+# Floats and pixels need only be close, since machines decode and round differently, and absolute paths don't count.
+
+_BLOCKS = 256
+_MOST_LISTED_ROWS = 40  # Of a block. Python looks at each.
+_MOST_TABLE_BYTES = 1 << 19  # Of a block, since a table may be larger than memory.
+_LEAST_SAMPLE = 8
+_MOST_SAMPLE = 256
+_SAMPLE_BYTES = 1 << 23
+_ROW_REPEATS, _SAMPLE_REPEATS = 12, 3
+_LOADED = "loaded"
+
+DatasetMarks = dict[str, list[Mark | None]]
+"""By kind: of blocks of the rows that a dataset holds ready, and of a sample as the model would get it."""
+
+_ADVICE = "Give every machine the same data in the same order: sort lists of files, and seed data that is generated."
+
+
+def marks_of(source: BatchSource, *, loading: bool = True) -> DatasetMarks:
+    """Of a dataset that can be indexed."""
+    held: list[Mark | None] = [mark_of(block, exact_bytes=True) for block in _blocks(source.dataset)]
+    return {f"held in a {type(source.dataset).__name__}": held, _LOADED: _load_sample(source) if loading else []}
+
+
+def first_difference(source: BatchSource, ours: DatasetMarks, theirs: DatasetMarks) -> tuple[str, int] | None:
+    """The kind of mark that differs first, and about which row it is of."""
+    size = len(source.dataset)
+    for kind, marks in ours.items():
+        if not marks or not theirs.get(kind):
+            continue
+        if len(marks) != len(theirs[kind]):
+            return kind, 0
+        for index, (one, other) in enumerate(zip(marks, theirs[kind], strict=True)):
+            if not alike(one, other):
+                return kind, _spread(size, len(marks))[index] if kind == _LOADED else index * size // len(marks)
+    return None
+
+
+def is_steady(source: BatchSource, kind: str, row: int) -> bool:
+    """A dataset with a generator of its own gives other values each time, which say nothing about the data."""
+    if kind != _LOADED:
+        return True
+    first = _load_mark(source, row)
+    if not all(alike(first, _load_mark(source, row)) for _ in range(_ROW_REPEATS)):
+        return False
+    sample = _load_sample(source)  # An augmentation that is rare shows only among many rows.
+    return all(all(map(alike, sample, _load_sample(source))) for _ in range(_SAMPLE_REPEATS))
+
+
+def still_valid(source: BatchSource, marks: DatasetMarks) -> DatasetMarks:
+    """Without the loaded rows, if the run changes those as it goes, as a curriculum does."""
+    if not marks.get(_LOADED) or alike(marks[_LOADED][0], _load_mark(source, 0)):
+        return marks
+    return marks | {_LOADED: []}
+
+
+def require_same_samples(group: Group, source: BatchSource) -> None:
+    """On one machine files are the same, so nothing is loaded there unless what the dataset holds differs."""
+    if group.size == 1:
+        return
+    is_one_machine = len({(member.host, member.address) for member in group.members}) == 1
+    loading = not is_one_machine or not _all_alike(group.exchange("the data's arrays", _arrays_mark(source.dataset)))
+    first, *others = group.exchange("the data", marks_of(source, loading=loading))
+    found = {rank: first_difference(source, first, theirs) for rank, theirs in enumerate(others, start=1)}
+    odd = {rank: difference for rank, difference in found.items() if difference}
+    if not odd:
+        return
+    rank, (kind, row) = next(iter(odd.items()))
+    if all(group.exchange("whether the data is steady", is_steady(source, kind, row))):
+        raise MismatchError(
+            f"Row {row} of the dataset{', or one soon after,' * (kind != _LOADED)} is another on rank "
+            f"{group.name(rank)} than on rank {group.name(0)}. {_ADVICE}",
+            odd,
+        )
+
+
+def require_same_start(group: Group, mark: Mark) -> None:
+    """Of a dataset that can only be iterated: `mark` is of the rows so far."""
+    first, *others = group.exchange("the first rows of the data", mark)
+    if odd := [rank for rank, theirs in enumerate(others, start=1) if not alike(first, theirs)]:
+        raise MismatchError(
+            f"The dataset yields other rows on rank {group.name(odd[0])} than on rank {group.name(0)}. {_ADVICE}", odd
+        )
+
+
+def _all_alike(marks: Sequence[Mark]) -> bool:
+    return all(alike(marks[0], mark) for mark in marks)
+
+
+def _arrays_mark(dataset: Any) -> Mark:
+    """Of the beginnings of the arrays among its attributes. They may be anything, so this is only a hint."""
+    arrays = (value for value in getattr(dataset, "__dict__", {}).values() if isinstance(value, Tensor | numpy.ndarray))
+    dense = [array for array in arrays if _is_dense(array) and array.nbytes]
+    return mark_of([array[: 1 + _SAMPLE_BYTES * len(array) // array.nbytes] for array in dense], exact_bytes=True)
+
+
+def _is_dense(array: Any) -> bool:
+    return array.ndim > 0 and not getattr(array, "is_sparse", False)
+
+
+def _blocks(dataset: Any) -> Iterator[list[Any]]:
+    """Runs of the rows that it holds ready, so that none of the user's code runs. Nothing for any other dataset."""
+    kind = type(dataset)
+    if kind is Subset:  # Its indices are compared with the settings.
+        yield from _blocks(dataset.dataset)
+    elif kind is ConcatDataset:
+        yield from itertools.chain.from_iterable(map(_blocks, dataset.datasets))
+    elif kind is TensorDataset or kind in (Tensor, numpy.ndarray):
+        arrays = dataset.tensors if kind is TensorDataset else [dataset]
+        for rows in _ranges(len(dataset)):
+            yield [tuple(array[rows.start : rows.stop] for array in arrays if _is_dense(array))]
+    elif kind in (list, tuple):
+        for rows in _ranges(len(dataset)):
+            yield [dataset[rows[index]] for index in _spread(len(rows), _MOST_LISTED_ROWS)]
+    elif kind.__module__ == "datasets.arrow_dataset":
+        table = dataset.with_format("arrow")
+        # By a power of two, since the bytes depend a little on how a machine has cut the table into chunks.
+        most = max(_MOST_TABLE_BYTES >> (dataset.data.nbytes // dataset.data.num_rows).bit_length(), 1)
+        for rows in _ranges(len(dataset)):
+            block = table[rows.start : min(rows.stop, rows.start + most)]
+            yield [{name: list(_values(block[name].combine_chunks())) for name in block.column_names}]
+
+
+def _values(column: Any) -> Iterator[Any]:
+    """The arrays and strings inside a column of Arrow's."""
+    import pyarrow
+
+    if pyarrow.types.is_struct(column.type):
+        yield from itertools.chain.from_iterable(map(_values, column.flatten()))
+    elif hasattr(column, "flatten"):
+        yield from _values(column.flatten())
+    elif pyarrow.types.is_primitive(column.type):
+        yield column.drop_null().to_numpy(zero_copy_only=False)
+    else:
+        yield from column.to_pylist()
+
+
+def _ranges(size: int) -> list[range]:
+    count = min(size, _BLOCKS)
+    return [range(index * size // count, (index + 1) * size // count) for index in range(count)]
+
+
+def _spread(size: int, count: int) -> list[int]:
+    """So many rows, or all, evenly from the first to the last."""
+    return sorted({index * (size - 1) // max(count - 1, 1) for index in range(count)})
+
+
+def _sample_size(source: BatchSource) -> int:
+    """The larger its first row is, the fewer."""
+    sample_bytes = sum(
+        leaf.nbytes for _, leaf in leaves(_load(source, 0), "") if isinstance(leaf, Tensor) and _is_dense(leaf)
+    )
+    return min(max(_SAMPLE_BYTES >> sample_bytes.bit_length(), _LEAST_SAMPLE), _MOST_SAMPLE)
+
+
+def _load_sample(source: BatchSource) -> list[Mark | None]:
+    return [_load_mark(source, row) for row in _spread(len(source.dataset), _sample_size(source))]
+
+
+def _load_mark(source: BatchSource, row: int) -> Mark | None:
+    data = _load(source, row)
+    return None if data is None else mark_of([data])
+
+
+def _load(source: BatchSource, row: int) -> Any:
+    try:
+        return dataclasses.replace(source, shuffle=False)[LoadRequest(Position("", 0, row), (1,), 0)].data
+    except Exception:  # If the row is broken, the batch that needs it says so.
+        return None
 
 
 class Positions:
-    """A stream moves on when a batch is stepped on, not when it is loaded, so prefetching loses no rows."""
+    """A stream moves on when a batch is stepped on, not when it is loaded, so prefetching loses no samples."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._reached: dict[str, Position] = {}
         self.to_resume: dict[str, Position] = {}
-        self.marks: dict[str, Marks] = {}
+        self.marks: dict[str, DatasetMarks] = {}
         """Of each indexed stream's data, from the first save on."""
-        self._sources = weakref.WeakValueDictionary[str, Source]()
-        self._latest: Source | None = None
+        self._sources = weakref.WeakValueDictionary[str, BatchSource]()
+        self._latest: BatchSource | None = None
         """It is kept alive, since a loop often ends before it saves."""
         self._compared: set[str] = set()
 
-    def begin(self, stream: str, source: Source) -> None:
+    def begin(self, stream: str, source: BatchSource) -> None:
         """Of a dataset that can be indexed, whose marks a save will need."""
         if self._sources.get(stream) is not source and stream not in self.to_resume:
             self.marks.pop(stream, None)
@@ -72,40 +248,41 @@ class Positions:
                 known = self.marks.get(stream)
                 self.marks[stream] = still_valid(source, known) if known else marks_of(source)
             marks = position.mark if isinstance(position, Read) else self.marks.get(stream)
-            state[stream] = [position.epoch, position.row, *([marks] if marks else [])]
+            state[stream] = [position.epoch, position.sample, *([marks] if marks else [])]
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._reached, self.marks = {}, {}
+        self._reached = {}
+        self.marks = {}
         for stream, place in state.items():
             self._reached[stream] = Position(stream, *place[:2])
             match place:
-                case [epoch, row, list() as mark]:
-                    self._reached[stream] = Read(stream, epoch, row, mark[0], mark)
+                case [epoch, sample, list() as mark]:
+                    self._reached[stream] = Read(stream, epoch, sample, mark[0], mark)
                 case [_, _, dict() as marks]:
                     self.marks[stream] = marks
         self.to_resume = dict(self._reached)
 
     def _warn_of_other_length(self, stream: str) -> None:
         """It may be another dataset on purpose, so this is no error."""
-        rows, _, order = stream.partition(", ")
+        samples, _, order = stream.partition(", ")
         for other in self.to_resume:
             if other.partition(", ")[2] == order:
                 warnings.warn(
-                    f"The checkpoint has a place in a dataset of {other.partition(', ')[0]}, and this one has {rows}. "
-                    "So these batches begin at their first row. If that is meant, pass another seed.",
+                    f"The checkpoint has a place in a dataset of {other.partition(', ')[0]}, and this one has "
+                    f"{samples}. So these batches begin at their first row. If that is meant, pass another seed.",
                     stacklevel=4,
                 )
                 return
 
 
 class Batches:
-    """Iterating starts at the first row, except once after `Trainer.load`, where the saved run stood."""
+    """Iterating starts at the first sample, except once after `Trainer.load`, where the saved run stood."""
 
     def __init__(
         self,
         group: Group,
-        source: Source,
+        source: BatchSource,
         epochs: int | None,
         workers: int,
         positions: Positions,
@@ -121,10 +298,14 @@ class Batches:
             group, "their batches", facts, "Give every rank the same dataset and arguments, and seed any random split."
         )
         if self._indexed:
-            require_same_rows(group, source)
+            require_same_samples(group, source)
         self._most_workers = max(group.exchange("the number of workers", workers))
-        self._group, self._source, self._epochs, self._workers = group, source, epochs, workers
-        self._positions, self._split = positions, split
+        self._group = group
+        self._source = source
+        self._epochs = epochs
+        self._workers = workers
+        self._positions = positions
+        self._split = split
         self._epoch: int | None = None
 
     @property
@@ -140,7 +321,7 @@ class Batches:
         whole, rest = divmod(self._size, self._source.batch_size)
         return self._epochs * (whole + (rest > 0 and not self._source.drop_last))
 
-    def __iter__(self) -> Iterator[LoadedRows]:
+    def __iter__(self) -> Iterator[LoadedBatch]:
         first = self._positions.to_resume.get(self._stream, Position(self._stream, 0, 0))
         epochs = itertools.count(first.epoch) if self._epochs is None else range(first.epoch, self._epochs)
         starts = (first if epoch == first.epoch else Position(self._stream, epoch, 0) for epoch in epochs)
@@ -160,7 +341,7 @@ class Batches:
 
     def _check_resumed(self, first: Position) -> None:
         stored = self._positions.marks.get(self._stream) if self._stream in self._positions.to_resume else None
-        is_over = first.epoch + (first.row == self._size) >= (self._epochs or math.inf)
+        is_over = first.epoch + (first.sample == self._size) >= (self._epochs or math.inf)
         if stored is None or is_over:
             return
         difference = first_difference(self._source, marks_of(self._source), stored)
@@ -169,40 +350,40 @@ class Batches:
             self._group.fail(error)
             raise error
 
-    def _every_row_once(self) -> Iterator[LoadedRows]:
+    def _every_sample_once(self) -> Iterator[LoadedBatch]:
         source = dataclasses.replace(self._source, drop_last=False)
         return self._load(source, iter([Position(self._stream, 0, 0)]), training=False)
 
-    def _load(self, source: Source, starts: Iterator[Position], *, training: bool) -> Iterator[LoadedRows]:
-        def split(rows: int) -> Portion:
-            return self._split(rows, training)
+    def _load(self, source: BatchSource, starts: Iterator[Position], *, training: bool) -> Iterator[LoadedBatch]:
+        def split(samples: int) -> Portion:
+            return self._split(samples, training)
 
         try:
             if self._indexed:
                 yield from from_indexed(source, starts, split, self._workers, self._most_workers)
             else:
                 yield from from_iterable(source, starts, split)
-        except Exception as error:  # A row that only this rank loads may be broken.
+        except Exception as error:  # A sample that only this rank loads may be broken.
             self._group.fail(error)
             raise
 
 
 def for_evaluation(batches: Iterable[Any]) -> Iterator[Any]:
     if isinstance(batches, Batches):
-        return batches._every_row_once()
+        return batches._every_sample_once()
     if isinstance(batches, Mapping) or hasattr(batches, "shape") or not hasattr(batches, "__iter__"):
         raise Error(f"evaluate takes batches, not one {type(batches).__name__}. For a single batch, pass [batch].")
     return iter(batches)
 
 
 def _subset_checksum(dataset: Any) -> int:
-    """An unseeded `random_split` differs between ranks, and each loads other rows, so no batch would show it."""
+    """An unseeded `random_split` differs between ranks, and each loads other samples, so no batch would show it."""
     if not isinstance(dataset, Subset):
         return 0
     return checksum(torch.as_tensor(dataset.indices)) ^ _subset_checksum(dataset.dataset)
 
 
-def _check(source: Source, epochs: int | None, workers: int) -> bool:
+def _check(source: BatchSource, epochs: int | None, workers: int) -> bool:
     """Returns whether the dataset can be indexed."""
     dataset = source.dataset
     check_positive("batch_size", 0 if source.batch_size is None else source.batch_size, whole=True)

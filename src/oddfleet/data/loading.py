@@ -1,26 +1,146 @@
-"""Fetching a rank's rows of each batch, from a dataset that can be indexed or from one that can only be iterated.
+"""Fetching a rank's samples of each batch, from a dataset that can be indexed or from one that can only be iterated.
 
-The global generators are seeded for each row by its place in the stream, so augmentation is the same on any fleet.
+The global generators are seeded for each sample by its place in the stream, so augmentation is the same on any fleet.
 """
 
 import functools
+import hashlib
 import itertools
+import math
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+import numpy
 import torch
-from torch.utils.data import DataLoader, Dataset
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
 
-from oddfleet.data.marks import Mark, alike, mark_of
-from oddfleet.data.order import shuffled_index, shuffled_stream
-from oddfleet.rows.batch import LoadedRows, Position, cut_collated
-from oddfleet.rows.generators import derive_seed, drew_since, generator_states, private_generators, seed_generators
-from oddfleet.spec.errors import Error
-from oddfleet.spec.shares import Split, rows_of
+from oddfleet.config.errors import Error
+from oddfleet.config.shares import Split, samples_of
+from oddfleet.data.batch import LoadedBatch, Position, cut_collated, leaves, map_leaves
+from oddfleet.data.modes import derive_seed, drew_since, generator_states, private_generators, seed_generators
+
+# The order of samples: a function of the seed and the position alone, whatever the fleet or the library versions.
 
 T = TypeVar("T")
+
+_ROUNDS = 4
+_BUFFERED_SAMPLES = 1000
+
+
+def shuffled_index(position: int, size: int, seed: int) -> int:
+    """A permutation of range(size) that takes no memory: a Feistel network, repeated until it lands inside."""
+    half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half_bits) - 1
+    while True:
+        left, right = position >> half_bits, position & mask
+        for round_ in range(_ROUNDS):
+            mixed = hashlib.blake2b(b"%d %d %d" % (seed, round_, right), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(mixed) & mask)
+        position = left << half_bits | right
+        if position < size:
+            return position
+
+
+def shuffled_stream(samples: Iterable[T], seed: int) -> Iterator[T]:
+    """What can't be indexed is mixed through a buffer."""
+    buffer: list[T] = []
+    for count, sample in enumerate(samples):
+        if len(buffer) < _BUFFERED_SAMPLES:
+            buffer.append(sample)
+        else:
+            place = derive_seed(seed, count) % _BUFFERED_SAMPLES
+            yield buffer[place]
+            buffer[place] = sample
+    for position in range(len(buffer)):
+        yield buffer[shuffled_index(position, len(buffer), seed)]
+
+
+# A mark: a few numbers that stand for some samples, and are alike for samples that differ only by rounding.
+
+_TOLERANCE = 0.05
+_PERIOD = 65_521
+
+Mark = list[Any]
+"""A checksum of what must be equal. Then, for each field of floats or pixels, its values' count, a projection of them
+and the sum of their squares."""
+
+
+def mark_of(samples: Iterable[Any], before: Mark | None = None, *, exact_bytes: bool = False) -> Mark:
+    """Of the samples that `before` stands for, and these. With `exact_bytes`, a matrix of bytes is text, not pixels."""
+    exact, fields = (before[0], dict(before[1])) if before else (0, {})
+    for sample in samples:
+        # Sorted, since the order of a dict that was built from a set differs between processes.
+        for path, leaf in sorted(leaves(sample, "", _holds_numbers), key=lambda item: item[0]):
+            if isinstance(leaf, str | bytes):
+                text = leaf.encode(errors="replace") if isinstance(leaf, str) else leaf
+                is_path = text.startswith((b"/", b"~/")) and b"\n" not in text
+                exact = zlib.crc32(b"" if is_path else text, exact)
+            elif (values := _as_array(leaf)) is not None:
+                exact = zlib.crc32(str(values.shape).encode(), exact)
+                is_pixels = values.dtype == numpy.uint8 and not (exact_bytes and values.ndim <= 2)
+                if is_pixels or values.dtype.kind in "fc":
+                    fields[path] = _projected(values, *fields.get(path, (0, 0.0, 0.0)))
+                else:
+                    exact = zlib.crc32(numpy.ascontiguousarray(values, numpy.int64).data, exact)
+    return [exact, fields]
+
+
+def alike(one: Mark | None, other: Mark | None) -> bool:
+    """None is like anything."""
+    if not one or not other:
+        return True
+    if one[0] != other[0] or one[1].keys() != other[1].keys():
+        return False
+    return all(
+        abs(projection - other[1][path][1]) <= _TOLERANCE * math.sqrt(squares) + 1e-6
+        for path, (_, projection, squares) in one[1].items()
+    )
+
+
+def _holds_numbers(tree: Any) -> bool:
+    """By its ends, since a list of tokens is long."""
+    return isinstance(tree, list) and bool(tree) and type(tree[0]) is type(tree[-1]) and type(tree[0]) in (int, float)
+
+
+def _as_array(leaf: Any) -> NDArray[Any] | None:
+    if isinstance(leaf, Tensor):
+        if leaf.layout != torch.strided:
+            return None
+        leaf = leaf.detach().cpu()
+        leaf = (leaf.float() if leaf.is_floating_point() else leaf).numpy(force=True)
+    if not isinstance(leaf, numpy.ndarray | numpy.generic | list | int | float):
+        return None
+    try:
+        values = numpy.asarray(leaf)
+    except ValueError:  # A list that only begins and ends with numbers.
+        return None
+    return values if values.dtype.kind in "biufc" else None
+
+
+def _projected(values: NDArray[Any], count: int, projection: float, squares: float) -> list[float]:
+    """A period of weights at a time, so that a large array needs no large copy."""
+    flat = values.reshape(-1).real
+    weights = _weights()
+    for start in range(0, len(flat), _PERIOD):
+        part = flat[start : start + _PERIOD].astype(numpy.float64)
+        part[~(numpy.abs(part) < 1e15)] = 0  # Missing values and masks.
+        offset = count % _PERIOD
+        projection += float(part @ weights[offset : offset + len(part)])
+        squares += float(part @ part)
+        count += len(part)
+    return [count, projection, squares]
+
+
+@functools.cache
+def _weights() -> NDArray[numpy.float64]:
+    """Two periods. They are spread over ±1, so that moving a value changes the projection."""
+    return numpy.tile(numpy.sin(numpy.arange(1, _PERIOD + 1, dtype=numpy.float64) ** 2), 2)
+
 
 _CPU = torch.device("cpu")
 _PREFETCH = 2  # Batches a worker.
@@ -33,7 +153,7 @@ CHANGED_DATA = (
 
 @dataclass(frozen=True)
 class Read(Position):
-    """A place in a dataset that can only be iterated, with the mark of the epoch's rows before it."""
+    """A place in a dataset that can only be iterated, with the mark of the epoch's samples before it."""
 
     checksum: int
     """The mark's exact part. A step compares it between the ranks, as it does the rest of the place."""
@@ -46,14 +166,14 @@ class Portion(NamedTuple):
     """The entry that is this rank's, unless it is idle."""
 
 
-class Request(NamedTuple):
+class LoadRequest(NamedTuple):
     start: Position
     split: Split
     taker: int | None
 
 
 @dataclass(frozen=True)
-class Source(Dataset[LoadedRows]):
+class BatchSource(Dataset[LoadedBatch]):
     """Everything that a worker needs to answer a request."""
 
     dataset: Any
@@ -63,52 +183,53 @@ class Source(Dataset[LoadedRows]):
     seed: int
     collate: Callable[[list[Any]], Any]
 
-    def __getitem__(self, request: Request) -> LoadedRows:
+    def __getitem__(self, request: LoadRequest) -> LoadedBatch:
         return self.assemble(request, functools.partial(self.fetch, request.start))
 
-    def fetch(self, start: Position, row: int) -> Any:
+    def fetch(self, start: Position, sample: int) -> Any:
         """One item of the batch that begins at `start`."""
-        position = start.row + row
+        position = start.sample + sample
         seed_generators(derive_seed(self.seed, start.epoch, position), _CPU)
         if self.shuffle:
             position = shuffled_index(position, len(self.dataset), derive_seed(self.seed, start.epoch))
         return self.dataset[position]
 
-    def assemble(self, request: Request, fetch: Callable[[int], Any]) -> LoadedRows:
-        held = (request.taker is not None and rows_of(request.split, request.taker)) or range(1)
-        start, size = request.start, sum(request.split)
-        end = Position(start.stream, start.epoch, start.row + size)
-        return LoadedRows(self.collated(start, size, fetch, held), held, request.split, end)
+    def assemble(self, request: LoadRequest, fetch: Callable[[int], Any]) -> LoadedBatch:
+        held = (request.taker is not None and samples_of(request.split, request.taker)) or range(1)
+        start = request.start
+        size = sum(request.split)
+        end = Position(start.stream, start.epoch, start.sample + size)
+        return LoadedBatch(self.collated(start, size, fetch, held), held, request.split, end)
 
-    def collated(self, start: Position, size: int, fetch: Callable[[int], Any], rows: range) -> Any:
-        """Some rows of the batch of `size` that begins at `start`."""
-        with private_generators(derive_seed(self.seed, start.epoch, start.row), _CPU):
-            items = [fetch(row) for row in rows]
+    def collated(self, start: Position, size: int, fetch: Callable[[int], Any], samples: range) -> Any:
+        """Some samples of the batch of `size` that begins at `start`."""
+        with private_generators(derive_seed(self.seed, start.epoch, start.sample), _CPU):
+            items = [fetch(sample) for sample in samples]
             states = generator_states(_CPU)
             data = self.collate(items)
             if not drew_since(states, _CPU):
                 return data
-            # It draws for all its rows at once, as a masking collator does. So it must see the whole batch.
-            items = [fetch(row) for row in range(size)]
-            seed_generators(derive_seed(self.seed, start.epoch, start.row, "collate"), _CPU)
-            return cut_collated(self.collate(items), range(size), rows)
+            # It draws for all its samples at once, as a masking collator does. So it must see the whole batch.
+            items = [fetch(sample) for sample in range(size)]
+            seed_generators(derive_seed(self.seed, start.epoch, start.sample, "collate"), _CPU)
+            return cut_collated(self.collate(items), range(size), samples)
 
-    def reloadable(self, loaded: LoadedRows) -> LoadedRows:
+    def reloadable(self, loaded: LoadedBatch) -> LoadedBatch:
         """In the rank's own process, since a worker would have to send the dataset along."""
-        start = replace(loaded.end, row=loaded.end.row - len(loaded))
+        start = replace(loaded.end, sample=loaded.end.sample - len(loaded))
         fetch = functools.partial(self.fetch, start)
         return replace(loaded, load=functools.partial(self.collated, start, len(loaded), fetch))
 
 
 def from_indexed(
-    source: Source, starts: Iterable[Position], split: Callable[[int], Portion], workers: int, most_workers: int
-) -> Iterator[LoadedRows]:
+    source: BatchSource, starts: Iterable[Position], split: Callable[[int], Portion], workers: int, most_workers: int
+) -> Iterator[LoadedBatch]:
     """`starts` gives the place at which each epoch begins."""
     size = len(source.dataset)
     requests = (
-        Request(Position(start.stream, start.epoch, row), *split(min(source.batch_size, size - row)))
+        LoadRequest(Position(start.stream, start.epoch, sample), *split(min(source.batch_size, size - sample)))
         for start in starts
-        for row in range(start.row, size - (source.batch_size - 1) * source.drop_last, source.batch_size)
+        for sample in range(start.sample, size - (source.batch_size - 1) * source.drop_last, source.batch_size)
     )
     # Shares change, so all ranks must split a batch at the same moment: when the most eager of them needs it.
     early = _ahead(requests, _PREFETCH * (most_workers - workers))
@@ -126,46 +247,49 @@ def from_indexed(
     return map(source.reloadable, loader)
 
 
-def from_iterable(source: Source, starts: Iterable[Position], split: Callable[[int], Portion]) -> Iterator[LoadedRows]:
-    """Every rank goes through all rows, and collates its own."""
+def from_iterable(
+    source: BatchSource, starts: Iterable[Position], split: Callable[[int], Portion]
+) -> Iterator[LoadedBatch]:
+    """Every rank goes through all samples, and collates its own."""
     for start in starts:
-        rows, mark = _skipped_to(source, start)
+        samples, mark = _skipped_to(source, start)
         differs = isinstance(start, Read) and not alike(start.mark, mark)
-        # A dataset with a generator of its own gives other rows each time, which say nothing about the data.
+        # A dataset with a generator of its own gives other samples each time, which say nothing about the data.
         if differs and (isinstance(source.dataset, Iterator) or alike(mark, _skipped_to(source, start)[1])):
-            raise Error(CHANGED_DATA.format(f"the first {start.row} rows are not the same"))
-        row = start.row
+            raise Error(CHANGED_DATA.format(f"the first {start.sample} rows are not the same"))
+        sample = start.sample
         while True:
             with private_generators(0, _CPU):
-                items = list(itertools.islice(rows, source.batch_size))
+                items = list(itertools.islice(samples, source.batch_size))
             if len(items) < (source.batch_size if source.drop_last else 1):
                 break
-            request = Request(Position(start.stream, start.epoch, row), *split(len(items)))
-            row, mark = row + len(items), mark_of(items, mark)
+            request = LoadRequest(Position(start.stream, start.epoch, sample), *split(len(items)))
+            sample = sample + len(items)
+            mark = mark_of(items, mark)
             yield replace(
                 source.assemble(request, items.__getitem__),
-                end=Read(start.stream, start.epoch, row, mark[0], mark),
+                end=Read(start.stream, start.epoch, sample, mark[0], mark),
                 load=functools.partial(source.collated, request.start, len(items), items.__getitem__),
             )
-        if not row:  # Empty or used up, and endless epochs would never return.
+        if not sample:  # Empty or used up, and endless epochs would never return.
             return
 
 
-def _skipped_to(source: Source, start: Position) -> tuple[Iterator[Any], Mark]:
-    """The epoch's rows from that place on, and the mark of those before it."""
-    rows = _seeded(source, start.epoch)
+def _skipped_to(source: BatchSource, start: Position) -> tuple[Iterator[Any], Mark]:
+    """The epoch's samples from that place on, and the mark of those before it."""
+    samples = _seeded(source, start.epoch)
     if source.shuffle:
-        rows = shuffled_stream(rows, derive_seed(source.seed, start.epoch))
+        samples = shuffled_stream(samples, derive_seed(source.seed, start.epoch))
     with private_generators(0, _CPU):
-        return rows, mark_of(itertools.islice(rows, start.row))
+        return samples, mark_of(itertools.islice(samples, start.sample))
 
 
-def _seeded(source: Source, epoch: int) -> Iterator[Any]:
+def _seeded(source: BatchSource, epoch: int) -> Iterator[Any]:
     if hasattr(source.dataset, "set_epoch"):
         source.dataset.set_epoch(epoch)
     seed_generators(derive_seed(source.seed, epoch, 0), _CPU)
-    for position, row in enumerate(source.dataset, start=1):
-        yield row
+    for position, sample in enumerate(source.dataset, start=1):
+        yield sample
         seed_generators(derive_seed(source.seed, epoch, position), _CPU)
 
 
@@ -180,3 +304,27 @@ def _ahead(items: Iterator[T], count: int) -> Iterator[T]:
 
 def _unchanged(item: Any) -> Any:
     return item
+
+
+def collate_samples(items: list[Any]) -> Any:
+    """torch's default, except that a list of numbers, as Hugging Face's datasets yield, is one tensor's sample."""
+    try:
+        return default_collate([map_leaves(_as_tensor, item, is_leaf=_is_numbers) for item in items])
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise Error(
+            f"The dataset's items can't be stacked into a batch ({error}). Pass collate=, with a function that pads "
+            "them, such as one of transformers' data collators."
+        ) from None
+
+
+def _is_numbers(tree: Any) -> bool:
+    return isinstance(tree, list) and bool(tree) and all(isinstance(x, int | float) or _is_numbers(x) for x in tree)
+
+
+def _as_tensor(_: str, leaf: Any) -> Any:
+    # A Python float too, which torch's default would make a float64.
+    return (
+        torch.tensor(leaf)
+        if _is_numbers(leaf) or (isinstance(leaf, float) and not isinstance(leaf, numpy.generic))
+        else leaf
+    )

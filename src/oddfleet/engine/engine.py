@@ -10,39 +10,49 @@ cause, and run the step's batches again. After it nothing is ever retried.
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from oddfleet.comm.group import Group
+from oddfleet.config.errors import Error, GraphRefused, NoGraph, Replan
+from oddfleet.config.options import Data
+from oddfleet.config.plan import Plan
+from oddfleet.config.results import BackwardResult, StepResult
+from oddfleet.config.topology import Topology
+from oddfleet.data.batch import Batch, fingerprint, read_batch, require_same_batch
+from oddfleet.data.join import join_parts
+from oddfleet.data.loss import LossFunction, check_loss
+from oddfleet.data.stats import StepStats, accumulated, mean_loss, mean_metrics, total_count
 from oddfleet.engine.parallelism import Parallelism
-from oddfleet.engine.pending import BackwardCall, CallResult, PendingStep
 from oddfleet.engine.planning import Planner
-from oddfleet.engine.state import TrainingState
+from oddfleet.engine.state import BackwardCall, CallResult, PendingStep, TrainingState
+from oddfleet.engine.telemetry import Meter, Recorder
+from oddfleet.engine.tracing import StepTracer
 from oddfleet.layouts.driver import Backprop, Driver
-from oddfleet.pieces.buffers import BufferChanges
-from oddfleet.pieces.piece import Piece
-from oddfleet.report.meter import Meter
-from oddfleet.report.recorder import Recorder
-from oddfleet.report.trace import Tracer
-from oddfleet.rows.batch import Batch, read_batch
-from oddfleet.rows.fingerprint import fingerprint, require_same_batch
-from oddfleet.rows.join import join_parts
-from oddfleet.rows.loss import LossFunction, check_loss
-from oddfleet.spec.causes import GraphRefused, Replan
-from oddfleet.spec.errors import Error, NoGraph
-from oddfleet.spec.options import Data
-from oddfleet.spec.plan import Plan
-from oddfleet.spec.results import BackwardResult, StepResult
-from oddfleet.spec.tally import Tally, accumulated, mean_loss, mean_metrics, total_count
-from oddfleet.spec.topology import Topology
+from oddfleet.state.buffers import BufferChanges
+from oddfleet.state.shard import Shard
+from oddfleet.state.update import Clipped
 from oddfleet.timer import Stopwatch
+
+
+class Verdict(NamedTuple):
+    """What every rank, a spare too, knows of a step before it changes any weight."""
+
+    rank_stats: list[StepStats]
+    clipped: Clipped
+    carry: Any
+    stepped: list[Shard]
+    """This rank's shards that the chosen optimizers train."""
+    counts: bool
+    """Whether the step is counted. A skipped one is not, unless replicas step apart: they must still count alike."""
+    is_inspected: bool
 
 
 class Engine:
     """All ranks call each method, inside a call of the group."""
 
-    def __init__(self, state: TrainingState, planner: Planner, recorder: Recorder, tracer: Tracer) -> None:
+    def __init__(self, state: TrainingState, planner: Planner, recorder: Recorder, tracer: StepTracer) -> None:
         self.state = state
         self.planner = planner
         self.parallelism = Parallelism(state, planner.first_topology)
@@ -58,7 +68,7 @@ class Engine:
     def backward(self, batch: Any, loss: LossFunction | None, *, last: bool, keep: bool) -> None:
         """Add a batch's gradients to the step's. With `keep`, the user's code runs again before the update."""
         with self._working_on_step() as step:
-            if step.tallies is not None:
+            if step.rank_stats is not None:
                 raise Error("backward was called after one with last=True. Call update() first, or leave last out.")
             check_loss(loss)
             call = BackwardCall(read_batch(batch), self.state.loss.default if loss is None else loss)
@@ -71,9 +81,12 @@ class Engine:
             raise Error("update was called with no gradients. Call backward(batch) first, or step(batch) for both.")
         with self._working_on_step() as step:
             chosen = self.state.update.select(optimizer)
-            if step.tallies is None:
+            if step.rank_stats is None:
                 self._run_until_agreed(step, finish_sync=True)
-            result = self._apply(step, chosen)
+            verdict = self._clip(step, chosen)
+            diagnostics = self._step_optimizers(step, chosen, verdict)
+            diagnostics |= self._conclude(step, verdict)
+            result = _result(step, verdict, diagnostics)
             self._record(step, result)
         return result
 
@@ -103,7 +116,7 @@ class Engine:
                     # With several losses, each one's gradients are scaled by its count before any may leave.
                     is_last = finish_sync and len(step.results) == len(step.calls) - 1
                     self._run_call(step, step.calls[len(step.results)], overlap=is_last and step.has_one_loss)
-                if finish_sync and step.tallies is None:
+                if finish_sync and step.rank_stats is None:
                     self._begin_sync(step)
                     self._finish_sync(step, step.combine_losses(self._trained(step)))
                 return
@@ -122,31 +135,32 @@ class Engine:
     def _plan(self, step: PendingStep) -> None:
         """On a topology's first batch: measure, and under `auto` choose the layout."""
         call = step.calls[0]
-        with call.as_made(self.state.loss), self.state.private_generators("rehearsal"):
+        with call.as_made(self.state.loss), self.state.private_generators("dry_run"):
             if self.planner.is_open:
                 if isinstance(self.parallelism.topology.layout, Data):
-                    self.parallelism.rehearse(call.batch)
+                    self.parallelism.dry_run(call.batch)
                 self.reconfigure(self.planner.choose(self.parallelism, call.batch))
             if self.parallelism.profile is None:
-                self.parallelism.rehearse(call.batch)
-        self.planner.begin(self.parallelism, call.batch.rows)
+                self.parallelism.dry_run(call.batch)
+        self.planner.begin(self.parallelism, call.batch.samples)
         step.meter = Meter(self.state.group)  # A step's time leaves the measuring out.
 
     def _run_call(self, step: PendingStep, call: BackwardCall, *, overlap: bool) -> None:
         """One batch through the layout. With `overlap`, gradients leave as soon as they are complete."""
-        state, parallelism = self.state, self.parallelism
+        state = self.state
+        parallelism = self.parallelism
         peers = parallelism.sync.peers
         assert parallelism.profile is not None
         buffers = BufferChanges(state.model, parallelism.profile.buffer_rules)
         if not step.results:
-            state.holdings.drop_gradients()
+            state.sharded_state.drop_gradients()
             step.buffers = buffers.before
-            step.factor = state.scale.factor(call.batch.rows)
-        step.switch_loss(call.loss, state.holdings.pieces)
+            step.factor = state.scale.factor(call.batch.samples)
+        step.switch_loss(call.loss, state.sharded_state.shards)
 
         with call.as_made(state.loss):
-            trained = state.holdings.trained()
-            step.trained |= state.holdings.trained_names()
+            trained = state.sharded_state.trained()
+            step.trained |= state.sharded_state.trained_names()
             if overlap:
                 self._begin_sync(step)
             earlier_count = sum(result.own.count for result in step.results)
@@ -156,19 +170,20 @@ class Engine:
 
         if overlap:
             calls = [*(result.own for result in step.results), own]
-            tallies = self._finish_sync(step, accumulated(calls, [1] * len(calls)))
-            tallies = [tally.of_last_call() for tally in tallies]
+            rank_stats = self._finish_sync(step, accumulated(calls, [1] * len(calls)))
+            rank_stats = [stats.of_last_call() for stats in rank_stats]
         else:  # The peers are at the end of the same batch, and keep their gradients too.
-            tallies = [Tally(**fields) for fields in peers.exchange("the end of a batch", vars(own))]
-            self._require_same_batch(peers, tallies)
-        buffers.merge(peers, {name for tally in tallies for name in tally.changed_buffers})
-        has_carry = parallelism.profile.carries or any(tally.carries for tally in tallies)
+            rank_stats = [StepStats(**fields) for fields in peers.exchange("the end of a batch", vars(own))]
+            self._require_same_batch(peers, rank_stats)
+        buffers.merge(peers, {name for stats in rank_stats for name in stats.changed_buffers})
+        has_carry = parallelism.profile.carries or any(stats.carries for stats in rank_stats)
         carry = join_parts(parallelism.workers, "carry", driver.outputs) if has_carry else None
-        step.results.append(CallResult(driver.split, own, tallies, carry))
+        step.results.append(CallResult(driver.split, own, rank_stats, carry))
 
-    def _run_layout(self, step: PendingStep, batch: Batch, backprop: Backprop) -> tuple[Driver, Tally]:
+    def _run_layout(self, step: PendingStep, batch: Batch, backprop: Backprop) -> tuple[Driver, StepStats]:
         """Forward and backward, with the timings from which the shares follow."""
-        group, parallelism = self.state.group, self.parallelism
+        group = self.state.group
+        parallelism = self.parallelism
         marks = fingerprint(group, batch)
         between = self._between_batches
         if between:
@@ -186,86 +201,89 @@ class Engine:
     def _begin_sync(self, step: PendingStep) -> None:
         self.parallelism.sync.begin(self._trained(step), step.factor, self.state.progress.seed)
 
-    def _finish_sync(self, step: PendingStep, own: Tally) -> list[Tally]:
+    def _finish_sync(self, step: PendingStep, own: StepStats) -> list[StepStats]:
         """Leave the sum over the replicas in each gradient. No rank gets past this before all have computed."""
         sync = self.parallelism.sync
         with step.meter.phases.during("sync"):
-            for piece in self._trained(step):
-                if len(piece.ranks) > 1 and piece.tensor.grad is not None:  # Not taken during backward.
-                    sync.add(piece, True)
-            tallies = sync.finish(own)
-        self._require_same_batch(sync.peers, tallies)
-        step.own, step.tallies = own, tallies
-        return tallies
+            for shard in self._trained(step):
+                if len(shard.ranks) > 1 and shard.tensor.grad is not None:  # Not taken during backward.
+                    sync.add(shard, True)
+            rank_stats = sync.finish(own)
+        self._require_same_batch(sync.peers, rank_stats)
+        step.own = own
+        step.rank_stats = rank_stats
+        return rank_stats
 
     def _roll_back(self, step: PendingStep) -> None:
         step.roll_back()
-        self.state.holdings.drop_gradients()
+        self.state.sharded_state.drop_gradients()
 
     # After the commit point.
 
-    def _apply(self, step: PendingStep, chosen: list[int]) -> StepResult:
-        state, parallelism, meter = self.state, self.parallelism, step.meter
-        sync, membership = parallelism.sync, parallelism.membership
-        assert step.tallies is not None
-        tallies = step.tallies
-        trained = self._trained(step)
-        stepped = state.holdings.of_optimizers(trained, chosen)
+    def _clip(self, step: PendingStep, chosen: list[int]) -> Verdict:
+        """Turn the summed gradients into clipped ones of the mean loss, and find out whether they are finite."""
+        state = self.state
+        parallelism = self.parallelism
+        assert step.rank_stats is not None
+        rank_stats = step.rank_stats
+        stepped = state.sharded_state.of_optimizers(self._trained(step), chosen)
+        divisor = step.factor * total_count(rank_stats)
+        weight = parallelism.sync.gradient_weight(sum(stats.samples for stats in rank_stats) / step.samples)
+        with step.meter.phases.during("optimizer"):
+            clipped = state.update.clip(stepped, divisor, mean_loss(rank_stats), weight)
 
-        # One division by the global count turns the summed gradients into those of the mean loss.
-        weight = sync.gradient_weight(sum(tally.rows for tally in tallies) / step.rows)
-        with meter.phases.during("optimizer"):
-            clipped = state.update.clip(stepped, step.factor * total_count(tallies), mean_loss(tallies), weight)
         carry = step.results[-1].carry
-        if membership.has_spares:
-            tallies, clipped, carry = membership.share_step(step, clipped, parallelism.view())
-            self._require_same_batch(state.group, tallies)
+        if parallelism.membership.has_spares:
+            rank_stats, clipped, carry = parallelism.membership.share_step(step, clipped, parallelism.view())
+            self._require_same_batch(state.group, rank_stats)
         if not clipped.is_finite:
             step.restore_buffers()
-        diagnostics = state.scale.diagnostics()
+        counts = clipped.is_finite or parallelism.sync.local
         is_inspected = parallelism.inspection.is_due(state.progress.batches + 1)
+        return Verdict(rank_stats, clipped, carry, stepped, counts, is_inspected)
 
-        # What follows can't be undone. If it raises, the flag stays, and only a checkpoint mends the model.
-        self.pending, self.is_torn = None, True
-        with meter.phases.during("optimizer"), state.group.span("optimizer"):
-            if clipped.is_finite:
+    def _step_optimizers(self, step: PendingStep, chosen: list[int], verdict: Verdict) -> dict[str, float]:
+        """This can't be undone. If it raises, `is_torn` stays set, and only a checkpoint mends the model."""
+        state = self.state
+        parallelism = self.parallelism
+        is_finite = verdict.clipped.is_finite
+        assert step.rank_stats is not None
+        diagnostics = state.scale.diagnostics()
+        self.pending = None
+        self.is_torn = True
+        with step.meter.phases.during("optimizer"), state.group.span("optimizer"):
+            if is_finite:
                 state.update.step_optimizers(chosen)
-        if is_inspected:
-            diagnostics |= parallelism.inspection.figures(stepped, clipped.grad_norms)
-        counts = clipped.is_finite or sync.local  # Replicas that step apart must still count alike.
-        state.count_step(step, chosen if counts else None)
-        if total_count(tallies):
-            state.scale.record(finite=clipped.is_finite)
-        if clipped.is_finite:
-            diagnostics |= parallelism.layout.rebalance([tally.of_last_call() for tally in step.tallies])
+        if verdict.is_inspected:
+            diagnostics |= parallelism.inspection.figures(verdict.stepped, verdict.clipped.grad_norms)
+        state.count_step(step, chosen if verdict.counts else None)
+        if total_count(verdict.rank_stats):
+            state.scale.record(finite=is_finite)
+        if is_finite:
+            diagnostics |= parallelism.layout.rebalance([stats.of_last_call() for stats in step.rank_stats])
         self.is_torn = False
+        return diagnostics
 
-        # Gossip and DiLoCo exchange weights here. They notice by themselves if a failure cuts that short.
-        pieces = state.weights.pieces()
-        unstepped = {piece.label for piece in set(trained) - set(stepped)}
-        with meter.phases.during("sync"):
-            known_steps = sync.conclude(step.tallies, clipped.is_finite, pieces, unstepped)
-        for fleet_tallies in [tallies] if membership.has_spares else known_steps:
-            parallelism.observe(fleet_tallies)
-            self.planner.observe(parallelism, meter.spent().seconds, fleet_tallies)
-            self._recorder.observe(fleet_tallies)
-        diagnostics |= sync.diagnostics(is_inspected)
-        if counts and state.average:
+    def _conclude(self, step: PendingStep, verdict: Verdict) -> dict[str, float]:
+        """Let the sync exchange weights, follow the ranks' speeds, and update the average."""
+        state = self.state
+        parallelism = self.parallelism
+        assert step.rank_stats is not None
+        shards = state.weights.shards()
+        unstepped = {shard.label for shard in set(self._trained(step)) - set(verdict.stepped)}
+        # Only gossip and DiLoCo talk here. They notice by themselves if a failure cuts that short.
+        with step.meter.phases.during("sync"):
+            known_steps = parallelism.sync.conclude(step.rank_stats, verdict.clipped.is_finite, shards, unstepped)
+        for fleet_stats in [verdict.rank_stats] if parallelism.membership.has_spares else known_steps:
+            parallelism.observe(fleet_stats)
+            self.planner.observe(parallelism, step.meter.spent().seconds, fleet_stats)
+            self._recorder.observe(fleet_stats)
+        diagnostics = parallelism.sync.diagnostics(verdict.is_inspected)
+        if verdict.counts and state.average:
             self.is_torn = True
-            state.average.update(pieces)
+            state.average.update(shards)
             self.is_torn = False
-
-        spent = meter.spent()
-        return StepResult(
-            loss=mean_loss(tallies),
-            grad_norm=clipped.grad_norm,
-            skipped=not clipped.is_finite,
-            seconds=spent.seconds,
-            bytes_sent=spent.bytes_sent,
-            metrics=mean_metrics(tallies),
-            diagnostics=meter.diagnostics() | diagnostics,
-            carry=carry,
-        )
+        return diagnostics
 
     def _record(self, step: PendingStep, result: StepResult) -> None:
         self.state.traffic.add(result.bytes_sent, result.diagnostics["messages_sent"])
@@ -280,12 +298,13 @@ class Engine:
     def latest_result(self) -> BackwardResult:
         """Of the batch that `backward` has just run. Spares hear of it."""
         with self._working_on_step() as step:
-            tallies, carry = self.parallelism.membership.share_call(step.results[-1])
-        return BackwardResult(loss=mean_loss(tallies), metrics=mean_metrics(tallies), carry=carry)
+            rank_stats, carry = self.parallelism.membership.share_call(step.results[-1])
+        return BackwardResult(loss=mean_loss(rank_stats), metrics=mean_metrics(rank_stats), carry=carry)
 
     def discard_step(self) -> None:
         """Forget the batches since the last update, as if they had never run."""
-        step, self.pending = self.pending, None
+        step = self.pending
+        self.pending = None
         self._tracer.abandon_step()
         if step:
             self._roll_back(step)
@@ -323,9 +342,23 @@ class Engine:
             self.discard_step()
             raise
 
-    def _trained(self, step: PendingStep) -> list[Piece]:
-        return [piece for piece in self.state.holdings.pieces if piece.name in step.trained]
+    def _trained(self, step: PendingStep) -> list[Shard]:
+        return [shard for shard in self.state.sharded_state.shards if shard.name in step.trained]
 
-    def _require_same_batch(self, group: Group, tallies: Sequence[Tally]) -> None:
-        marks = [tally.fingerprint for tally in tallies]
+    def _require_same_batch(self, group: Group, rank_stats: Sequence[StepStats]) -> None:
+        marks = [stats.fingerprint for stats in rank_stats]
         require_same_batch(group, marks, f"at step {self.state.progress.steps + 1}")
+
+
+def _result(step: PendingStep, verdict: Verdict, diagnostics: dict[str, float]) -> StepResult:
+    spent = step.meter.spent()
+    return StepResult(
+        loss=mean_loss(verdict.rank_stats),
+        grad_norm=verdict.clipped.grad_norm,
+        skipped=not verdict.clipped.is_finite,
+        seconds=spent.seconds,
+        bytes_sent=spent.bytes_sent,
+        metrics=mean_metrics(verdict.rank_stats),
+        diagnostics=step.meter.diagnostics() | diagnostics,
+        carry=verdict.carry,
+    )

@@ -9,19 +9,17 @@ from typing import Any
 from torch import nn
 
 from oddfleet.comm.group import Group
-from oddfleet.engine.pending import CallResult, PendingStep
-from oddfleet.layouts.context import Context
-from oddfleet.layouts.driver import Driver
-from oddfleet.layouts.protocol import Layout, LayoutView
-from oddfleet.pieces.average import Average
-from oddfleet.pieces.buffers import buffer_pieces
-from oddfleet.pieces.start import send_what_differs
-from oddfleet.pieces.update import Clipped
-from oddfleet.rows.join import join_parts
-from oddfleet.spec.options import LayoutOptions
-from oddfleet.spec.profile import Rehearsal
-from oddfleet.spec.tally import Tally
-from oddfleet.spec.topology import Topology
+from oddfleet.config.options import LayoutOptions
+from oddfleet.config.profile import DryRun
+from oddfleet.config.topology import Topology
+from oddfleet.data.join import join_parts
+from oddfleet.data.stats import StepStats
+from oddfleet.engine.state import CallResult, PendingStep
+from oddfleet.layouts.base import Layout, LayoutView
+from oddfleet.layouts.driver import Context, Driver
+from oddfleet.state.buffers import buffer_shards
+from oddfleet.state.start import send_what_differs
+from oddfleet.state.update import Average, Clipped
 
 
 class NoLayout(Layout):
@@ -30,11 +28,11 @@ class NoLayout(Layout):
     def __init__(self, options: LayoutOptions, context: Context) -> None:
         self._state: dict[str, Any] = {}
 
-    def prepare(self, driver: Driver) -> Rehearsal:
-        return Rehearsal()
+    def prepare(self, driver: Driver) -> DryRun:
+        return DryRun()
 
-    def run(self, driver: Driver) -> Tally:
-        return Tally()
+    def run(self, driver: Driver) -> StepStats:
+        return StepStats()
 
     def state_dict(self) -> dict[str, Any]:
         """That of the workers, since the main rank saves it, and may be this one."""
@@ -61,35 +59,35 @@ class Membership:
             return value
         return self._group.exchange(topic, value if self._speaks else None)[self._speaker]
 
-    def share_tree(self, what: str, rows: int, tree: Any) -> Any:
-        """A tree for all rows, which the workers have."""
+    def share_tree(self, what: str, samples: int, tree: Any) -> Any:
+        """A tree for all samples, which the workers have."""
         if not self.has_spares:
             return tree
-        joined = join_parts(self._group, what, [(rows, tree)] if self._speaks else [])
+        joined = join_parts(self._group, what, [(samples, tree)] if self._speaks else [])
         return joined if self.is_spare else tree
 
-    def share_call(self, result: CallResult) -> tuple[list[Tally], Any]:
-        """The tallies and the carry of one batch."""
+    def share_call(self, result: CallResult) -> tuple[list[StepStats], Any]:
+        """The statistics and the carry of one batch."""
         if not self.has_spares:
-            return result.tallies, result.carry
-        tallies, _, carry = self._report(result.own, result, None)
-        return tallies, carry
+            return result.rank_stats, result.carry
+        rank_stats, _, carry = self._report(result.own, result, None)
+        return rank_stats, carry
 
-    def share_step(self, step: PendingStep, clipped: Clipped, view: LayoutView) -> tuple[list[Tally], Clipped, Any]:
-        """All ranks' tallies of a step, and the workers' verdict on its gradient, and their carry."""
+    def share_step(self, step: PendingStep, clipped: Clipped, view: LayoutView) -> tuple[list[StepStats], Clipped, Any]:
+        """All ranks' statistics of a step, and the workers' verdict on its gradient, and their carry."""
         news = [clipped.is_finite, clipped.grad_norm, view]
-        tallies, (is_finite, grad_norm, heard_view), carry = self._report(step.own, step.results[-1], news)
+        rank_stats, (is_finite, grad_norm, heard_view), carry = self._report(step.own, step.results[-1], news)
         if self.is_spare:
             self.heard_view = LayoutView(*heard_view)
-        return tallies, Clipped(is_finite, grad_norm, clipped.grad_norms), carry
+        return rank_stats, Clipped(is_finite, grad_norm, clipped.grad_norms), carry
 
     def catch_up(self, model: nn.Module, average: Average | None, layout: Layout) -> None:
         """Before the model is read or saved: the buffers, their averages, and what the layout has decided."""
         if not self.has_spares:
             return
-        pieces = buffer_pieces(model, self._group.size)
-        averages = [average.tensors.get((piece.name, piece.box)) for piece in pieces] if average else []
-        tensors = [*(piece.tensor for piece in pieces), *(tensor for tensor in averages if tensor is not None)]
+        shards = buffer_shards(model, self._group.size)
+        averages = [average.tensors.get((shard.name, shard.box)) for shard in shards] if average else []
+        tensors = [*(shard.tensor for shard in shards), *(tensor for tensor in averages if tensor is not None)]
         send_what_differs(self._group, tensors, self._speaker)
         state = self.broadcast("the layout's decisions", layout.state_dict())
         if self.is_spare:
@@ -99,11 +97,11 @@ class Membership:
     def _speaks(self) -> bool:
         return self._group.rank == self._speaker
 
-    def _report(self, own: Tally, result: CallResult, news: Any) -> tuple[list[Tally], Any, Any]:
-        """Every rank's tally, and the first worker's news and carry."""
+    def _report(self, own: StepStats, result: CallResult, news: Any) -> tuple[list[StepStats], Any, Any]:
+        """Every rank's statistics, and the first worker's news and carry."""
         mine = [vars(own), [news, result.carry is not None] if self._speaks else None]
         # A spare waits here while the workers compute. If they have to try again, it must send its message again.
         reports = self._group.retrying(lambda: self._group.exchange("the end of the step", mine))
         news, has_carry = reports[self._speaker][1]
         carry = self.share_tree("carry", sum(result.split), result.carry) if has_carry else None
-        return [Tally(**fields) for fields, _ in reports], news, carry
+        return [StepStats(**fields) for fields, _ in reports], news, carry

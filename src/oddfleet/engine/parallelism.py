@@ -5,31 +5,27 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from oddfleet.comm.buckets import SMALLEST_BYTES
+from oddfleet.comm.collectives import SMALLEST_BYTES
 from oddfleet.comm.group import Group
+from oddfleet.config.errors import Cause, Error, Phase
+from oddfleet.config.fleet import round_alike
+from oddfleet.config.local_syncs import LOCAL_SYNCS
+from oddfleet.config.options import Auto
+from oddfleet.config.plan import Plan
+from oddfleet.config.profile import Profile, agreed_profile
+from oddfleet.config.shares import Split
+from oddfleet.config.syncs import Exact, SyncOptions
+from oddfleet.config.topology import Topology
+from oddfleet.data.batch import Batch, MicrobatchLimit, free_caches
+from oddfleet.data.stats import StepStats
 from oddfleet.engine.membership import Membership, NoLayout
 from oddfleet.engine.state import TrainingState
-from oddfleet.layouts.choose import layout_class
-from oddfleet.layouts.context import Context
-from oddfleet.layouts.driver import Backprop, Driver
-from oddfleet.layouts.protocol import LayoutView
+from oddfleet.engine.telemetry import Inspection
+from oddfleet.layouts.base import LayoutView, layout_class
+from oddfleet.layouts.driver import Backprop, Context, Driver
 from oddfleet.planner.balancer import LoadBalancer
-from oddfleet.probe.links import probe_all_reduce
-from oddfleet.report.inspection import Inspection
-from oddfleet.rows.batch import Batch
-from oddfleet.rows.memory import RowLimit, free_caches
-from oddfleet.spec.causes import Cause, Phase
-from oddfleet.spec.devices import round_alike
-from oddfleet.spec.errors import Error
-from oddfleet.spec.local_syncs import LOCAL_SYNCS
-from oddfleet.spec.options import Auto
-from oddfleet.spec.plan import Plan
-from oddfleet.spec.profile import Profile, agreed_profile
-from oddfleet.spec.shares import Split
-from oddfleet.spec.syncs import Exact, SyncOptions
-from oddfleet.spec.tally import Tally
-from oddfleet.spec.topology import Topology
-from oddfleet.sync.choose import make_sync
+from oddfleet.profiler.profiler import probe_all_reduce
+from oddfleet.sync.replica_groups import make_sync
 
 # So many steps between two copies of the trained weights add a hundredth or two to the traffic.
 _REALIGN_STEPS = 100
@@ -38,11 +34,12 @@ _FORWARD_PART = 1 / 3  # Of a step's computing. Gradients can travel during the 
 
 
 class Parallelism:
-    """All ranks make it at once, and call each method. Making it moves the model's pieces where they belong."""
+    """All ranks make it at once, and call each method. Making it moves the model's shards where they belong."""
 
     def __init__(self, state: TrainingState, topology: Topology) -> None:
         _check(state, topology)
-        group, options = state.group, topology.layout
+        group = state.group
+        options = topology.layout
         self.topology = topology
         self.membership = Membership(group, topology)
         self._state = state
@@ -51,7 +48,7 @@ class Parallelism:
         self.workers = group.alone() if is_spare else group.among(topology.workers)
         first = self.workers.rank - self.workers.rank % topology.replica_size
         self.replica = self.workers if is_spare else self.workers.among(range(first, first + topology.replica_size))
-        state.holdings.regroup([replica.ranks for replica in topology.replicas], self.replica)
+        state.sharded_state.regroup([replica.ranks for replica in topology.replicas], self.replica)
 
         self._kind = NoLayout if isinstance(options, Auto) else layout_class(options.name)
         sync = self._sync_options()
@@ -66,14 +63,14 @@ class Parallelism:
         state.update.regroup(self.replica, first_in_fleet, self.workers if self._drifts else None)
 
         objective = dataclasses.replace(state.objective, contexts=[])
-        limit = RowLimit(state.settings.microbatch_size)
+        limit = MicrobatchLimit(state.settings.microbatch_size)
         self.context = Context(
             group=self.workers,
             replica=self.replica,
             objective=objective,
             limit=limit,
-            holdings=state.holdings,
-            probe=state.instruments.among(self.workers, objective, limit),
+            sharded_state=state.sharded_state,
+            probe=state.profiler.among(self.workers, objective, limit),
             shares=topology.shares,
             budgets=tuple(state.budgets[rank] for rank in topology.workers),
             may_move=not self.is_lossy or self.replica is self.workers,
@@ -81,30 +78,30 @@ class Parallelism:
         self.layout = (NoLayout if is_spare else self._kind)(options, self.context)
         self.sync = make_sync(sync, self.workers, self.replica, self.layout)
         inspected = sync if is_spare else state.settings.sync
-        self.inspection = Inspection(self.workers, self.replica, inspected, state.holdings, state.update)
+        self.inspection = Inspection(self.workers, self.replica, inspected, state.sharded_state, state.update)
         self.balancer = self._make_balancer()
 
         self.peers = group if topology.has_spares else self.sync.peers
         """The ranks that take a step together."""
         self.retry_group = self.workers if len(topology.workers) == 1 else self.peers
-        """A retry opens all lanes afresh, so spares take part, unless one rank works alone."""
+        """A retry opens all process groups afresh, so spares take part, unless one rank works alone."""
         self.profile: Profile | None = None
         self.paces: list[float | None] = []
-        """The seconds of a row on each rank, as rehearsed. So are the bytes of its activations."""
-        self.row_bytes = 0.0
+        """The seconds of a sample on each rank, in the dry run. So are the bytes of its activations."""
+        self.sample_bytes = 0.0
         self.transfer_seconds = 0.0
         """Of summing the gradients."""
         self._decisions: tuple[str | None, dict[str, Any]] = None, {}
 
     @property
-    def rows_by_replica(self) -> bool:
-        return self._kind.rows_by_replica
+    def samples_by_replica(self) -> bool:
+        return self._kind.samples_by_replica
 
     def driver(
         self, phase: Phase, batch: Batch, *, among: Group | None = None, backprop: Backprop | None = None
     ) -> Driver:
         """For a batch that the whole fleet shares, or with `among` only this rank's peers."""
-        split = self.split(batch.rows, training=phase == "training", among=among)
+        split = self.split(batch.samples, training=phase == "training", among=among)
         loaded = batch.loaded[0].split if batch.loaded else ()
         if len(loaded) == len(split) > 1:  # It was split when it was loaded, some steps ago.
             if among and loaded != split:
@@ -116,23 +113,24 @@ class Parallelism:
         taker = self.balancer.taker
         return Driver(phase, self.context, batch, split, taker, peers, profile=self.profile, backprop=backprop)
 
-    def split(self, rows: int, *, training: bool, among: Group | None = None) -> Split:
+    def split(self, samples: int, *, training: bool, among: Group | None = None) -> Split:
         if among is None:
-            return self.balancer.balance.split(rows, training)
-        return self.balancer.split_within(rows, among.rank, among.size)
+            return self.balancer.balance.split(samples, training)
+        return self.balancer.split_within(samples, among.rank, among.size)
 
-    def rehearse(self, batch: Batch) -> None:
+    def dry_run(self, batch: Batch) -> None:
         """Let the layout measure a batch, agree on what that showed, and set the first shares."""
-        state, group = self._state, self._state.group
-        group.exchange("the start of the rehearsal")
+        state = self._state
+        group = self._state.group
+        group.exchange("the start of the dry run")
         mine = self.layout.prepare(self.driver("training", batch))
-        own_bytes = sum(piece.tensor.nbytes for piece in state.holdings.trained() if len(piece.ranks) > 1)
-        reports = group.exchange("the end of the rehearsal", [dataclasses.asdict(mine), batch.rows, own_bytes])
-        rehearsals = [report[0] for report in reports]
-        self.paces = [rehearsal["seconds_per_row"] for rehearsal in rehearsals]
-        self.row_bytes = max(rehearsal["bytes_per_row"] or 0 for rehearsal in rehearsals)
+        own_bytes = sum(shard.tensor.nbytes for shard in state.sharded_state.trained() if len(shard.ranks) > 1)
+        reports = group.exchange("the end of the dry run", [dataclasses.asdict(mine), batch.samples, own_bytes])
+        dry_runs = [report[0] for report in reports]
+        self.paces = [dry_run["seconds_per_sample"] for dry_run in dry_runs]
+        self.sample_bytes = max(dry_run["bytes_per_sample"] or 0 for dry_run in dry_runs)
         self.balancer.start(self.paces, reports[0][1])
-        profile = agreed_profile([Profile(**rehearsal["profile"]) for rehearsal in rehearsals if rehearsal["profile"]])
+        profile = agreed_profile([Profile(**dry_run["profile"]) for dry_run in dry_runs if dry_run["profile"]])
         if profile.split_losses and group.rank == 0:
             warnings.warn(
                 "On a few rows of the first batch the loss is {:.6g}, but {:.6g} when they are split, so training "
@@ -151,26 +149,26 @@ class Parallelism:
         # bits in every run, so there nothing measured may shape the buckets.
         is_repeatable = self.topology.shares is not None and self.workers.size > 2
         self.sync.prepare(profile, None if is_repeatable else link)
-        state.scale.expect(profile.terms_per_row)
+        state.scale.expect(profile.terms_per_sample)
         self.profile = profile
 
     def recover(self, causes: set[Cause]) -> None:
         self.layout.recover(causes)
         free_caches(self.workers.device)
 
-    def observe(self, tallies: Sequence[Tally]) -> None:
-        """After an update, with all ranks' tallies of some step."""
-        self.balancer.observe(tallies)
+    def observe(self, rank_stats: Sequence[StepStats]) -> None:
+        """After an update, with all ranks' statistics of some step."""
+        self.balancer.observe(rank_stats)
         if self._failures != self.workers.failures:  # A failure may have ended a step on some ranks only.
             self._failures = self.workers.failures
             self._steps_since_failure = 0
         self._steps_since_failure += 1
         every = _REALIGN_LOSSY_STEPS if self.is_lossy else _REALIGN_STEPS
         if self._drifts and self._steps_since_failure % every == 0:
-            self._state.holdings.realign(self.workers)
+            self._state.sharded_state.realign(self.workers)
 
     def change_shares(self, topology: Topology) -> bool:
-        """Take up a topology that differs in its fixed shares alone, if no piece has to move for that."""
+        """Take up a topology that differs in its fixed shares alone, if no shard has to move for that."""
         are_fixed = topology.shares and self.topology.shares
         if not are_fixed or topology.replica_size > 1 or topology.without_shares() != self.topology.without_shares():
             return False
@@ -190,7 +188,8 @@ class Parallelism:
         return view._replace(seconds=view.seconds or by_paces)
 
     def plan(self) -> Plan:
-        topology, view = self.topology, self.view()
+        topology = self.topology
+        view = self.view()
         if self._decisions[0] != view.details or self.membership.is_spare:
             self._decisions = view.details, self.layout.state_dict()  # They can be long, and change with the details.
         return Plan(
@@ -204,12 +203,13 @@ class Parallelism:
         )
 
     def _make_balancer(self) -> LoadBalancer:
-        taker_size = self.topology.replica_size if self.rows_by_replica else 1
+        taker_size = self.topology.replica_size if self.samples_by_replica else 1
         return LoadBalancer(self.topology, self._state.group.rank, taker_size)
 
     def _sync_options(self) -> SyncOptions:
         """Where the planner has found a way without replicas, a lossy sync has nothing to save."""
-        settings, topology = self._state.settings, self.topology
+        settings = self._state.settings
+        topology = self.topology
         has_replicas = len(topology.workers) > (1 if self._kind.data_parallel else topology.replica_size)
         is_needless = isinstance(settings.layout, Auto) and not has_replicas and topology.world_size > 1
         return Exact() if is_needless else settings.sync
@@ -224,7 +224,7 @@ def _check(state: TrainingState, topology: Topology) -> None:
             f"Under {state.settings.sync.name} no step waits for all ranks, so ranks={listed} can't keep the others "
             "informed. Leave that option out, and give them a share of 0, or don't start them."
         )
-    if 0 not in topology.workers and state.holdings.finest_cut() == "none":
+    if 0 not in topology.workers and state.sharded_state.finest_cut() == "none":
         raise Error(
             f"ranks={listed} leaves out the main rank, which saves the optimizer's settings, and this optimizer may "
             "keep state in them. Add rank 0, or start the ranks in another order."

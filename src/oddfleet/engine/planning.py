@@ -8,23 +8,22 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from oddfleet.config.errors import Cause, GraphRefused
+from oddfleet.config.options import Auto, Data, LayoutOptions, Sharded
+from oddfleet.config.plan import Alternative, Plan, layout_text
+from oddfleet.config.settings import parse_layout
+from oddfleet.config.topology import Topology, layout_in
+from oddfleet.data.batch import Batch
+from oddfleet.data.stats import StepStats
 from oddfleet.engine.parallelism import Parallelism
 from oddfleet.engine.state import TrainingState
-from oddfleet.layouts.choose import layout_class
-from oddfleet.layouts.context import MOST_COPIES
-from oddfleet.planner.identity import Identity
-from oddfleet.planner.watch import Watch
-from oddfleet.rows.batch import Batch
-from oddfleet.spec.causes import Cause, GraphRefused
-from oddfleet.spec.options import Auto, Data, LayoutOptions
-from oddfleet.spec.parse import parse_layout
-from oddfleet.spec.plan import Alternative, Plan, layout_text
-from oddfleet.spec.sharded import Sharded
-from oddfleet.spec.tally import Tally
-from oddfleet.spec.topology import Topology, layout_in
+from oddfleet.layouts.base import layout_class
+from oddfleet.layouts.driver import MOST_COPIES
+from oddfleet.planner.balancer import SlowdownWatch
+from oddfleet.profiler.survey import Identity
 
 if TYPE_CHECKING:
-    from oddfleet.engine.search import LayoutSearch
+    from oddfleet.engine.measured_search import LayoutSearch
 
 _SMALL_BYTES = 16_000_000  # Of weights and activations. Such a step takes milliseconds under any layout,
 _QUICK_SECONDS = 0.1  # unless its gradients take longer than this.
@@ -46,7 +45,7 @@ class Planner:
         """What the forecast and the notes speak of."""
         self._forecast = given if given and given.predicted_bytes else None
         self._notes: tuple[str, ...] = ()
-        self._watch: Watch | None = None
+        self._watch: SlowdownWatch | None = None
 
     def topology_of(self, layout: LayoutOptions) -> Topology:
         return Topology.of(layout, self._state.group.size, self._state.settings.shares)
@@ -56,12 +55,12 @@ class Planner:
         return self.topology_of(_instead(present.layout, Sharded)) if isinstance(present.layout, Auto) else present
 
     def choose(self, present: Parallelism, batch: Batch) -> Topology:
-        """On the first batch, which `present` has rehearsed if its layout is `data`."""
-        if self._is_slight(present, batch.rows):
+        """On the first batch, of which `present` has made a dry run if its layout is `data`."""
+        if self._is_slight(present, batch.samples):
             self._planned = present.topology
             self._notes = (_SLIGHT,)
         else:
-            from oddfleet.engine.search import LayoutSearch  # With every layout's cost model, it is slow to import.
+            from oddfleet.engine.measured_search import LayoutSearch
 
             self._search = LayoutSearch(self._state)
             self._planned = self.topology_of(self._search.choose(present, batch))
@@ -74,15 +73,17 @@ class Planner:
         self.is_open = False
         return self.topology_of(layout_in(topology_name))
 
-    def begin(self, parallelism: Parallelism, rows: int) -> None:
-        """After a topology's rehearsal."""
+    def begin(self, parallelism: Parallelism, samples: int) -> None:
+        """After a topology's dry run."""
         if parallelism.topology != self._planned:
             return
-        if self._search and self._search.row_seconds and not parallelism.rows_by_replica:
-            parallelism.balancer.start(self._search.row_seconds, rows)
+        if self._search and self._search.sample_seconds and not parallelism.samples_by_replica:
+            parallelism.balancer.start(self._search.sample_seconds, samples)
         if self._forecast and self._forecast.predicted_seconds:
             group = self._state.group
-            self._watch = Watch(self._forecast.predicted_seconds, [group.name(rank) for rank in range(group.size)])
+            self._watch = SlowdownWatch(
+                self._forecast.predicted_seconds, [group.name(rank) for rank in range(group.size)]
+            )
 
     def has_fallback(self, present: Parallelism) -> bool:
         return self._fallback(present) is not None
@@ -100,9 +101,9 @@ class Planner:
         self._planned = self.topology_of(parse_layout(layout_text(fallback)))
         return self._planned
 
-    def observe(self, present: Parallelism, seconds: float, tallies: Sequence[Tally]) -> None:
-        """A step's time on this rank, and all ranks' tallies of some step."""
-        if self._watch and present.topology == self._planned and (message := self._watch.observe(seconds, tallies)):
+    def observe(self, present: Parallelism, seconds: float, rank_stats: Sequence[StepStats]) -> None:
+        """A step's time on this rank, and all ranks' statistics of some step."""
+        if self._watch and present.topology == self._planned and (message := self._watch.observe(seconds, rank_stats)):
             self._withdraw(message)
 
     def annotated(self, present: Parallelism) -> Plan:
@@ -116,25 +117,29 @@ class Planner:
         return dataclasses.replace(plan, **{name: getattr(self._forecast, name) for name in foreseen})
 
     def _first_layout(self) -> tuple[LayoutOptions, bool]:
-        state, group = self._state, self._state.group
-        wished, shares = state.settings.layout, state.settings.shares
+        state = self._state
+        group = self._state.group
+        wished = state.settings.layout
+        shares = state.settings.shares
         if not isinstance(wished, Auto):
             return wished, False
         budgets = [state.budgets[rank] for rank in wished.working_ranks(group.size)]
-        needed_bytes = MOST_COPIES * sum(parameter.nbytes for parameter in state.holdings.parameters.values())
+        needed_bytes = MOST_COPIES * sum(parameter.nbytes for parameter in state.sharded_state.parameters.values())
         if needed_bytes > min(budgets):  # Trying the optimizer takes a moment, so a bound will do where that fits.
-            needed_bytes = sum(state.holdings.stored_bytes().values())
+            needed_bytes = sum(state.sharded_state.stored_bytes().values())
         needed_bytes = max(group.exchange("the stored bytes", needed_bytes))
         on_cpus = all(member.device == "cpu" for member in group.members)
         if needed_bytes <= min(budgets) or (on_cpus and len(budgets) == 1):
             # Fixed shares promise the same bits in every run, so there nothing measured may choose.
             return _instead(wished, Data), shares is None and len(budgets) > 1
         if shares or (on_cpus and needed_bytes > sum(budgets)):  # Which says at once if it doesn't fit.
-            return _instead(wished, Sharded if state.holdings.finest_cut() != "none" else Data), False
+            return _instead(wished, Sharded if state.sharded_state.finest_cut() != "none" else Data), False
         return wished, True
 
-    def _is_slight(self, present: Parallelism, rows: int) -> bool:
-        size_bytes = sum(p.nbytes for p in self._state.holdings.parameters.values()) + rows * present.row_bytes
+    def _is_slight(self, present: Parallelism, samples: int) -> bool:
+        size_bytes = (
+            sum(p.nbytes for p in self._state.sharded_state.parameters.values()) + samples * present.sample_bytes
+        )
         is_slight = size_bytes < _SMALL_BYTES and present.transfer_seconds < _QUICK_SECONDS
         is_measured = isinstance(present.topology.layout, Data)
         return all(self._state.group.exchange("the size of a step", is_slight and is_measured))

@@ -2,38 +2,160 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from oddfleet import accelerator
-from oddfleet.checkpoint.state import Progress, Traffic
-from oddfleet.checkpoint.weights import Weights
+from oddfleet.checkpoint.state import Progress, Traffic, Weights
 from oddfleet.comm.collectives import require_same
+from oddfleet.comm.connect import find_sites
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import checksum
-from oddfleet.comm.sites import find_sites
+from oddfleet.config.errors import Error
+from oddfleet.config.settings import Settings
+from oddfleet.config.shares import Split
+from oddfleet.config.topology import Topology
+from oddfleet.data.batch import Batch, MicrobatchLimit
 from oddfleet.data.batches import Positions
-from oddfleet.engine.pending import PendingStep
-from oddfleet.pieces.average import Average
-from oddfleet.pieces.fill.filler import Filler
-from oddfleet.pieces.holdings import Holdings
-from oddfleet.pieces.scale import GradientScale, autocast_dtype
-from oddfleet.pieces.start import Claim, start_alike
-from oddfleet.pieces.update import Update
-from oddfleet.probe.instruments import Instruments
-from oddfleet.probe.memory import measure_budgets
-from oddfleet.rows.default_loss import DefaultLoss
-from oddfleet.rows.generators import derive_seed, private_generators
-from oddfleet.rows.loss import CurrentLoss, LossFunction, Objective, check_loss
-from oddfleet.rows.memory import RowLimit
-from oddfleet.spec.disk import new_run
-from oddfleet.spec.errors import Error
-from oddfleet.spec.settings import Settings
-from oddfleet.spec.topology import Topology
+from oddfleet.data.loss import CurrentLoss, DefaultLoss, LossFunction, Objective, check_loss
+from oddfleet.data.modes import Modes, derive_seed, private_generators
+from oddfleet.data.stats import StepStats, accumulated, total_count
+from oddfleet.engine.telemetry import Meter
+from oddfleet.profiler.profiler import Profiler
+from oddfleet.state.buffers import Snapshot
+from oddfleet.state.materialize.filler import Filler
+from oddfleet.state.memory import measure_budgets
+from oddfleet.state.shard import Shard
+from oddfleet.state.sharded_state import ShardedState
+from oddfleet.state.start import Claim, start_alike
+from oddfleet.state.update import Average, GradientScale, Updater, autocast_dtype
+from oddfleet.system.disk import new_run
+
+
+@dataclass
+class BackwardCall:
+    batch: Batch
+    loss: LossFunction
+    modes: Modes | None = None
+    """How the model stood, if the user's code has run since."""
+    has_run: bool = False
+
+    def kept(self, model: nn.Module) -> "BackwardCall":
+        return BackwardCall(self.batch.copied(), self.loss, Modes(model))
+
+    @contextlib.contextmanager
+    def as_made(self, current: CurrentLoss) -> Iterator[None]:
+        """With its loss, and in a replay with the modes and the frozen parameters of the first time."""
+        modes = self.modes.restored() if self.modes and self.has_run else contextlib.nullcontext()
+        self.has_run = True
+        with current.using(self.loss), modes:
+            yield
+
+
+class CallResult(NamedTuple):
+    split: Split
+    own: StepStats
+    rank_stats: list[StepStats]
+    """Of the peers."""
+    carry: Any
+
+
+@dataclass
+class PendingStep:
+    """What the engine keeps from a step's first `backward` to its update: enough to run all its batches again."""
+
+    meter: Meter
+    calls: list[BackwardCall] = field(default_factory=list)
+    results: list[CallResult] = field(default_factory=list)
+    """Of the calls that have run since the last roll-back."""
+    trained: set[str] = field(default_factory=set)
+    """The parameters that any of them trained."""
+    factor: float = 1
+    """Of every microbatch's sum of losses."""
+    buffers: Snapshot | None = None
+    """As they were before the first call."""
+    own: StepStats = field(default_factory=StepStats)
+    rank_stats: list[StepStats] | None = None
+    """The peers' sums over all calls, once the sync is finished."""
+    _put_aside: list[tuple[LossFunction, dict[Shard, Tensor]]] = field(default_factory=list)
+    """The gradients of each loss but the latest."""
+
+    @property
+    def samples(self) -> int:
+        return sum(call.batch.samples for call in self.calls)
+
+    @property
+    def split(self) -> Split:
+        return tuple(map(sum, zip(*(result.split for result in self.results), strict=True)))
+
+    @property
+    def has_one_loss(self) -> bool:
+        return all(call.loss == self.calls[0].loss for call in self.calls)
+
+    def switch_loss(self, loss: LossFunction, shards: Sequence[Shard]) -> None:
+        """Before a call: leave only that loss's gradients on the shards, since each loss has a count of its own."""
+        if not self.results:
+            return
+        latest = self.calls[len(self.results) - 1].loss
+        if loss == latest:
+            return
+        resumed = next((gradients for each, gradients in self._put_aside if each == loss), {})
+        self._put_aside = [entry for entry in self._put_aside if entry[0] != loss]
+        self._put_aside.append((latest, _take_gradients(shards)))
+        for shard, gradient in resumed.items():
+            shard.tensor.grad = gradient
+
+    def combine_losses(self, shards: Sequence[Shard]) -> StepStats:
+        """Add the losses' gradients up, and return this rank's statistics of all calls.
+
+        The update divides by the count C of all terms. So a loss with c terms is weighted by C / c, to give its mean.
+        """
+        counts = [total_count(result.rank_stats) for result in self.results]
+
+        def weight(loss: LossFunction) -> float:
+            own = sum(count for call, count in zip(self.calls, counts, strict=True) if call.loss == loss)
+            return sum(counts) / own if own else 0
+
+        if self._put_aside:
+            self._put_aside.append((self.calls[-1].loss, _take_gradients(shards)))
+        while self._put_aside:
+            loss, gradients = self._put_aside.pop()
+            factor = weight(loss)
+            while gradients:
+                shard, gradient = gradients.popitem()
+                _add_gradient(shard.tensor, gradient * factor)
+        return accumulated([result.own for result in self.results], [weight(call.loss) for call in self.calls])
+
+    def restore_buffers(self) -> None:
+        if self.buffers:
+            self.buffers.restore()
+        self.buffers = None
+
+    def roll_back(self) -> None:
+        self.restore_buffers()
+        self.results = []
+        self.rank_stats = None
+        self._put_aside = []
+
+
+def _take_gradients(shards: Sequence[Shard]) -> dict[Shard, Tensor]:
+    gradients = {shard: shard.tensor.grad for shard in shards if shard.tensor.grad is not None}
+    for shard in gradients:
+        shard.tensor.grad = None
+    return gradients
+
+
+def _add_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    if parameter.grad is None:
+        parameter.grad = gradient
+    elif parameter.grad.is_sparse:  # torch adds a sparse tensor to a dense one, but not the other way round.
+        parameter.grad = gradient + parameter.grad
+    else:
+        parameter.grad.add_(gradient)
 
 
 @dataclass(frozen=True)
@@ -42,15 +164,15 @@ class TrainingState:
     settings: Settings
     loss: CurrentLoss
     objective: Objective
-    holdings: Holdings
+    sharded_state: ShardedState
     weights: Weights
-    update: Update
+    update: Updater
     average: Average | None
     scale: GradientScale
     progress: Progress
     positions: Positions
     traffic: Traffic
-    instruments: Instruments
+    profiler: Profiler
     budgets: tuple[int, ...]
     """The bytes that each rank may use on its device."""
 
@@ -99,32 +221,32 @@ def make_state(
     current_loss = CurrentLoss(loss or DefaultLoss())
     objective = Objective(model, current_loss, group.device, autocast_dtype(precision), least_capability=oldest)
     _check_dtypes(group, objective)
-    update = Update(group, optimizer, scheduler, settings.clip_norm, settings.clip_value)
+    update = Updater(group, optimizer, scheduler, settings.clip_norm, settings.clip_value)
     average = Average(settings.ema) if settings.ema else None
 
     filler = Filler(group, model, weights, init, update.optimizers)
     undo.callback(Claim(model).release)
-    holdings = Holdings(group, model, update.optimizers, average, filler)
-    undo.callback(holdings.release)
+    sharded_state = ShardedState(group, model, update.optimizers, average, filler)
+    undo.callback(sharded_state.release)
     start_alike(group, model, update.optimizers, filler.names)
 
     budgets = measure_budgets(group, memory, model.parameters())
-    instruments = Instruments(group, objective, holdings, RowLimit(None), budgets[group.rank], memory is not None)
-    seed = derive_seed(checksum(torch.get_rng_state()), list(holdings.parameters))
+    profiler = Profiler(group, objective, sharded_state, MicrobatchLimit(None), budgets[group.rank], memory is not None)
+    seed = derive_seed(checksum(torch.get_rng_state()), list(sharded_state.parameters))
     return TrainingState(
         group=group,
         settings=settings,
         loss=current_loss,
         objective=objective,
-        holdings=holdings,
-        weights=Weights(group, model, holdings),
+        sharded_state=sharded_state,
+        weights=Weights(group, model, sharded_state),
         update=update,
         average=average,
         scale=GradientScale(dynamic=precision == "fp16"),
         progress=Progress(*group.exchange("the run", [new_run(), seed])[0]),
         positions=Positions(group),
         traffic=Traffic(),
-        instruments=instruments,
+        profiler=profiler,
         budgets=budgets,
     )
 

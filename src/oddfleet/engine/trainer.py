@@ -14,27 +14,26 @@ from oddfleet.checkpoint.checkpoints import Checkpoints
 from oddfleet.checkpoint.export import export_model
 from oddfleet.checkpoint.state import CheckpointState
 from oddfleet.comm.connect import connect
+from oddfleet.config.errors import Error, PeerError
+from oddfleet.config.options import Options
+from oddfleet.config.plan import Plan
+from oddfleet.config.plan_file import fetch_plan
+from oddfleet.config.results import BackwardResult, Evaluation, StepResult
+from oddfleet.config.settings import check_timeout, read_settings
+from oddfleet.config.syncs import Exact
 from oddfleet.data.batches import Batches
-from oddfleet.data.collate import collate_rows
-from oddfleet.data.loading import Source
+from oddfleet.data.loading import BatchSource, collate_samples
+from oddfleet.data.loss import LossFunction
 from oddfleet.engine.engine import Engine
 from oddfleet.engine.inference import Inference, WeightsName
 from oddfleet.engine.planning import Planner
 from oddfleet.engine.state import make_state
-from oddfleet.pieces.start import check_model
-from oddfleet.planner.identity import Identity
-from oddfleet.probe.memory import free_host_bytes
-from oddfleet.reducers.protocol import Reducer
-from oddfleet.report.recorder import Recorder
-from oddfleet.report.trace import Tracer
-from oddfleet.rows.loss import LossFunction
-from oddfleet.spec.errors import Error, PeerError
-from oddfleet.spec.options import Options
-from oddfleet.spec.plan import Plan
-from oddfleet.spec.plan_file import fetch_plan
-from oddfleet.spec.results import BackwardResult, Evaluation, StepResult
-from oddfleet.spec.settings import check_timeout, read_settings
-from oddfleet.spec.syncs import Exact
+from oddfleet.engine.telemetry import Recorder
+from oddfleet.engine.tracing import StepTracer
+from oddfleet.profiler.survey import Identity
+from oddfleet.state.memory import free_host_bytes
+from oddfleet.state.start import check_model
+from oddfleet.sync.reducers.base import Reducer
 
 Folder = str | os.PathLike[str]
 Optimizers = Optimizer | Sequence[Optimizer]
@@ -55,7 +54,7 @@ class Trainer:
         clip_norm: The most that the gradient's 2-norm may be.
         clip_value: The most that any element of the gradient may be, after `clip_norm`.
         precision: `"bf16"` or `"fp16"` for autocast, the latter with loss scaling. Default: the model's own.
-        microbatch_size: The most rows in one pass. Default: what fits each device.
+        microbatch_size: The most samples in one pass. Default: what fits each device.
         ema: Keeps an average of the weights: a decay such as 0.999, or `"mean:restart=100"`.
         memory: The bytes that a rank may use, such as `"8GB"`, or a list with an entry a rank. Default: what is free.
         weights: Safetensors for a model on the meta device: a file, a folder or a hub name.
@@ -92,7 +91,8 @@ class Trainer:
             with group.call("Trainer"):
                 layout = fetch_plan(layout, group.rank, group.exchange)
                 check_model(model, group.size)
-                identity, given = Identity(group, model), layout if isinstance(layout, Plan) else None
+                identity = Identity(group, model)
+                given = layout if isinstance(layout, Plan) else None
                 if given:
                     identity.check(given)
                 settings = read_settings(group.size, layout, sync, shares, clip_norm, clip_value, microbatch_size, ema)
@@ -110,15 +110,16 @@ class Trainer:
                     init=init,
                 )
                 planner = Planner(state, identity, given if shares is None else None)
-                self._recorder = Recorder(group, run_dir, state.instruments.fleet, str(settings.sync))
+                self._recorder = Recorder(group, run_dir, state.profiler.fleet, str(settings.sync))
                 undo.callback(self._recorder.close)
-                self._tracer = Tracer(group)
+                self._tracer = StepTracer(group)
                 self._engine = Engine(state, planner, self._recorder, self._tracer)
                 self._inference = Inference(self._engine)
                 self._checkpoints = Checkpoints(group)
                 undo.callback(self._checkpoints.close)
                 group.exchange("the end")  # So that no rank goes on if another has refused.
-            self._undo, self._may_talk = undo.pop_all(), True
+            self._undo = undo.pop_all()
+            self._may_talk = True
 
     @property
     def plan(self) -> Plan:
@@ -178,16 +179,16 @@ class Trainer:
         collate: Callable[[list[Any]], Any] | None = None,
         workers: int = 0,
     ) -> Batches:
-        """Global batches of which each rank loads only its rows. They resume from a checkpoint.
+        """Global batches of which each rank loads only its samples. They resume from a checkpoint.
 
         Their order and any augmentation depend on `seed` alone. With `epochs=None` they don't end.
         """
         with self._group.call("batches"):
-            source = Source(dataset, batch_size, shuffle, drop_last, seed, collate or collate_rows)
+            source = BatchSource(dataset, batch_size, shuffle, drop_last, seed, collate or collate_samples)
             return Batches(self._group, source, epochs, workers, self._state.positions, self._inference.portion)
 
     def evaluate(self, batches: Iterable[Any], *, weights: WeightsName = None) -> Evaluation:
-        """The loss and metrics over every row exactly once, in eval mode."""
+        """The loss and metrics over every sample exactly once, in eval mode."""
         with self._group.call("evaluate"):
             self._recorder.begin(self._state.progress.run, self.steps)
             result = self._inference.evaluate(batches, weights)
@@ -195,7 +196,7 @@ class Trainer:
         return result
 
     def predict(self, batch: Any, call: Callable[[Any, Any], Any] | None = None, *, weights: WeightsName = None) -> Any:
-        """`call(model, batch)` for all rows in order, in eval mode, on every rank. Default: the model's output."""
+        """`call(model, batch)` for all samples in order, in eval mode, on every rank. Default: the model's output."""
         with self._group.call("predict"):
             return self._inference.predict(batch, call, weights)
 
@@ -214,7 +215,7 @@ class Trainer:
         with self._group.call("load_state_dict"):
             self._engine.discard_step()
             self._engine.require_whole()
-            self._state.holdings.park()
+            self._state.sharded_state.park()
             self._state.weights.load_state_dict(state)
             self._engine.parallelism.sync.load_state_dict({})
 
@@ -300,11 +301,12 @@ class Trainer:
         with self._undo:
             self._engine.discard_step()
             self._tracer.close()
-            may_talk, self._may_talk = self._may_talk, False
-            if self._state.holdings.is_split and may_talk:
+            may_talk = self._may_talk
+            self._may_talk = False
+            if self._state.sharded_state.is_split and may_talk:
                 with contextlib.suppress(PeerError), self._group.call("close"):
                     self._engine.parallelism.catch_up_spares()
-                    self._state.holdings.hand_back(free_host_bytes(self._group))
+                    self._state.sharded_state.hand_back(free_host_bytes(self._group))
 
     def __enter__(self) -> Self:
         return self
@@ -323,7 +325,8 @@ class Trainer:
         return f"{name} of optimizer {' and '.join(places)}" if places else name
 
     def _checkpoint_state(self) -> CheckpointState:
-        state, engine = self._state, self._engine
+        state = self._state
+        engine = self._engine
         parallelism = engine.parallelism
 
         def follow(topology_name: str) -> CheckpointState:

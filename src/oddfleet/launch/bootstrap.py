@@ -18,8 +18,7 @@ from typing import Any
 
 import psutil
 
-from oddfleet.launch.failure import from_exception, hand_over
-from oddfleet.launch.interrupt import exit_on_ctrl_c
+from oddfleet.launch.failure import exit_on_ctrl_c, from_exception, hand_over
 
 
 def python_command(program: Sequence[str]) -> list[str]:
@@ -52,7 +51,7 @@ def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
 
 
 def _end_detached_children() -> None:
-    """The warden can't tell that a child outside the ranks' process group is ours once its parent is gone."""
+    """The reaper can't tell that a child outside the ranks' process group is ours once its parent is gone."""
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error, OSError):
             if os.getpgid(child.pid) != os.getpgrp():

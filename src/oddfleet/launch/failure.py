@@ -4,13 +4,17 @@ import json
 import os
 import re
 import signal
+import sys
+import threading
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import FrameType
+from typing import TypeVar
 
-from oddfleet.spec.errors import Error, MismatchError, PeerError
+from oddfleet.config.errors import Error, MismatchError, PeerError
 
 MAILBOX_VARIABLE = "ODDFLEET_MAILBOX"
 _LOST_PEER = re.compile(
@@ -101,3 +105,37 @@ def collect(folder: Path, pid: int) -> Failure | None:
         return Failure(**json.loads((folder / f"{pid}.json").read_text()))
     except FileNotFoundError:
         return None
+
+
+T = TypeVar("T")
+
+_STATUS = 128 + signal.SIGINT
+
+
+def exit_on_ctrl_c(work: Callable[[], T]) -> T:
+    """Calls `work`, which still gets its KeyboardInterrupt and may set a handler of its own."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
+    try:
+        try:
+            return work()
+        finally:
+            # A signal that arrived during a call into C++ is raised only here if that call ended in an error.
+            if is_main and signal.getsignal(signal.SIGINT) is _interrupt:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            if isinstance(cause, KeyboardInterrupt):
+                sys.exit(_STATUS)
+            cause = cause.__cause__
+        raise
+
+
+def _interrupt(_number: int, frame: FrameType | None) -> None:
+    # Importing torch takes seconds, and parts of it swallow a KeyboardInterrupt.
+    for caller, _ in traceback.walk_stack(frame):
+        if caller.f_code.co_name == "<module>" and caller.f_globals.get("__name__") == "torch":
+            os._exit(_STATUS)
+    raise KeyboardInterrupt

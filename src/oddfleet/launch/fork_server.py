@@ -17,7 +17,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
-from oddfleet.spec.errors import Error
+from oddfleet.config.errors import Error
 
 _DEFAULTS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Or an import that asks for a GPU would start CUDA before the fork.

@@ -15,23 +15,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oddfleet.comm.address import LOOPBACK, explain_no_connection, way_to
-from oddfleet.launch import bootstrap
-from oddfleet.launch.endpoint import Endpoint, is_loopback, listen, resolve
+from oddfleet.config.errors import Error, PeerError
+from oddfleet.config.version import __version__
+from oddfleet.launch import bootstrap, endpoint
 from oddfleet.launch.failure import Failure
 from oddfleet.launch.fork_server import ForkServer
-from oddfleet.launch.gate import CALL_SECONDS, Gate, Tunnel, forward
-from oddfleet.launch.interfaces import check_address, interface_variables, own_interfaces, shared_address
-from oddfleet.launch.machine import Machine
-from oddfleet.launch.rounds import Limits, Referee, Report, Round, Verdict, name_run
-from oddfleet.launch.secret import Secret
-from oddfleet.launch.store import store_variables
-from oddfleet.launch.supervise import Interruption, Outcome, announce, catching_signals
-from oddfleet.spec.errors import Error, PeerError
-from oddfleet.spec.limits import core_count
-from oddfleet.spec.version import __version__
+from oddfleet.launch.gate import CALL_SECONDS, Gate, Secret, Tunnel, forward
+from oddfleet.launch.local import Interruption, LaunchOutcome, announce, catching_signals
+from oddfleet.launch.rounds import Limits, Machine, Referee, Report, Round, RoundVerdict, name_run
+from oddfleet.system.limits import core_count
 
 if TYPE_CHECKING:
-    from oddfleet.launch.rendezvous import Board, Rendezvous
+    from oddfleet.launch.rendezvous import Board, ElasticRendezvous
 
 _POLL_SECONDS = 0.2
 _FAREWELL_SECONDS = 5.0  # For the others to read the verdict, before its host leaves.
@@ -41,7 +36,7 @@ _FAREWELL_SECONDS = 5.0  # For the others to read the verdict, before its host l
 class Access:
     """Where the machines meet, who may come, and over which networks."""
 
-    where: Endpoint | Path
+    where: endpoint.JoinAddress | Path
     secret: Secret | None
     """None for the one in the user's config folder."""
     trusted_network: bool
@@ -49,18 +44,18 @@ class Access:
     """If this machine may be the host, its further addresses at which the others may call."""
 
 
-def check_access(where: Endpoint | Path, secret: Secret | None, trusted_network: bool) -> Access:
+def check_access(where: endpoint.JoinAddress | Path, secret: Secret | None, trusted_network: bool) -> Access:
     """Refuses a network that is not to be used, before anything is sent on it. With a file, each round does that."""
     if isinstance(where, Path):
         return Access(where, secret, trusted_network, [])
-    address = resolve(where)
+    address = endpoint.resolve(where)
     aliases = []
-    if is_loopback(address) and not is_loopback(where.host):
+    if endpoint.is_local_name(address) and not endpoint.is_local_name(where.host):
         # Debian resolves a machine's own name to loopback, which says nothing of where the others will call.
-        aliases = [interface.partition("/")[0] for interface in own_interfaces(trusted_network)]
+        aliases = [interface.partition("/")[0] for interface in endpoint.own_interfaces(trusted_network)]
     for each in [address, *aliases]:
         if way := way_to(each):
-            check_address(way.address, trusted_network)
+            endpoint.check_address(way.address, trusted_network)
     return Access(where, secret, trusted_network, aliases)
 
 
@@ -88,46 +83,46 @@ def run_joined(
     access: Access,
     limits: Limits,
     backend: str | None,
-) -> Outcome:
+) -> LaunchOutcome:
     """Runs `program` as `run_local` does, with other machines' ranks. Threads may be left in the store's calls."""
-    where, trusted = access.where, access.trusted_network
+    trusted = access.trusted_network
     terms = f"oddfleet {__version__} with --nodes {limits.least}:{limits.most} --max-restarts {limits.restarts}"
     terms += " --trusted-network" if trusted else ""
     with contextlib.closing(
         ForkServer(bootstrap.__name__)
     ) as forks:  # First, so that it imports torch while this process does.
-        from oddfleet.launch.rendezvous import Ended, Rendezvous
+        from oddfleet.launch.rendezvous import ElasticRendezvous, Ended
 
         devices = choose_devices()
-        rendezvous = Rendezvous(where, limits, terms, access.secret, access.aliases)
-        interfaces = [] if rendezvous.route else own_interfaces(trusted)
+        rendezvous = ElasticRendezvous(access.where, limits, terms, access.secret, access.aliases)
+        interfaces = [] if rendezvous.route else endpoint.own_interfaces(trusted)
         me = _Member(socket.gethostname(), devices, rendezvous.is_host, rendezvous.route, interfaces)
         machine = Machine(forks, program, core_count(), backend)
         forks.reap()  # Waits for its imports, during which this machine would seem lost.
         with contextlib.closing(rendezvous), catching_signals() as interruption:
             agent = _Agent(rendezvous, machine, limits, trusted, me, interruption)
-            announce(f"Waiting at {where} for {limits.least} or more machines.")
+            announce(f"Waiting at {access.where} for {limits.least} or more machines.")
             try:
                 return agent.run()
             except Ended:
                 announce("The run has ended on the other machines.")
-                return Outcome(0)
+                return LaunchOutcome(0)
             except (_Left, PeerError):
                 if interruption.number is None:
                     raise
-                return Outcome(128 + interruption.number)
+                return LaunchOutcome(128 + interruption.number)
 
 
 @dataclass
 class _Agent:
-    rendezvous: "Rendezvous"
+    rendezvous: "ElasticRendezvous"
     machine: Machine
     limits: Limits
     trusted_network: bool
     me: _Member
     interruption: Interruption
 
-    def run(self) -> Outcome:
+    def run(self) -> LaunchOutcome:
         while True:
             board = self.rendezvous.gather(self._check_signals)
             with contextlib.ExitStack() as round_end:
@@ -142,7 +137,7 @@ class _Agent:
             else:
                 board.post("farewell", None)
             if not verdict.reason or board.place in verdict.turned_away:
-                return Outcome(verdict.failure.status if verdict.failure else 0, verdict.failure)
+                return LaunchOutcome(verdict.failure.status if verdict.failure else 0, verdict.failure)
             self._check_signals()
             announce(verdict.reason)
             self.me = replace(self.me, restarts=verdict.restarts)
@@ -158,11 +153,12 @@ class _Agent:
                 board.read("farewell", _FAREWELL_SECONDS)
                 time.sleep(3 * _POLL_SECONDS)  # For those that wait for a place.
 
-    def _take_part(self, board: "Board", round_end: contextlib.ExitStack) -> Verdict | None:
+    def _take_part(self, board: "Board", round_end: contextlib.ExitStack) -> RoundVerdict | None:
         """None if a machine was lost before any rank started."""
         silence = self.limits.silence_seconds
         board.post("member", asdict(self.me))
-        if (entries := board.read("member", silence)) is None:
+        entries = board.read("member", silence)
+        if entries is None:
             return None
         # The main rank, which shows the progress and has the whole run folder, stays where it is.
         order = sorted(range(board.size), key=lambda place: (not entries[place]["is_host"], -entries[place]["rounds"]))
@@ -173,19 +169,22 @@ class _Agent:
         address = _main_address(members)
         if board.place == 0:
             board.post("port", self._host_store(address, round_end))
-        if (ports := board.read("port", silence, [0])) is None:
+        ports = board.read("port", silence, [0])
+        if ports is None:
             return None
-        round_ = _make_round(members, Endpoint(address, ports[0]))
+        round_ = _make_round(members, endpoint.JoinAddress(address, ports[0]))
         referee = Referee(round_, self.limits, max(member.restarts for member in members))
 
         # No rank starts until every machine has a way to the main one that it may use.
-        network, failure = {}, None
+        network = {}
+        failure = None
         try:
             network = self._connect(round_, round_end)
         except Error as error:
             failure = round_.failure_to_connect(board.place, str(error))
         board.post("connected", asdict(Report(running=False, failure=failure)))
-        if (answers := board.read("connected", silence + CALL_SECONDS)) is None:
+        answers = board.read("connected", silence + CALL_SECONDS)
+        if answers is None:
             return None
         self.me = replace(self.me, run=round_.run, rounds=round_.number + 1)
         if any(answer["failure"] for answer in answers):
@@ -198,7 +197,7 @@ class _Agent:
     def _host_store(self, address: str, round_end: contextlib.ExitStack) -> int:
         """The ranks' store stays on loopback. Returns the port of its gate."""
         store = (LOOPBACK, self.machine.host_store(LOOPBACK))
-        listener = listen(Endpoint(address, 0))
+        listener = endpoint.listen(endpoint.JoinAddress(address, 0))
         if listener is None:
             raise Error(f"The others reach {self.me.host} at {address}, which is not its own. Put all on one VPN.")
         port: int = listener.getsockname()[1]
@@ -208,8 +207,8 @@ class _Agent:
 
     def _connect(self, round_: Round, round_end: contextlib.ExitStack) -> dict[str, str]:
         """Returns the variables by which this machine's ranks find the store, and each other."""
-        variables = interface_variables(round_.address, self.trusted_network)
-        gate = Endpoint(round_.address, round_.port)
+        variables = endpoint.interface_variables(round_.address, self.trusted_network)
+        gate = endpoint.JoinAddress(round_.address, round_.port)
         try:
             tunnel = Tunnel(gate, self.rendezvous.secret)
         except OSError as error:
@@ -219,24 +218,30 @@ class _Agent:
                 f"{self.me.host} can't reach {round_.hosts[0]} at {gate}: {cause} The ranks' ports differ every time."
             ) from None
         round_end.callback(tunnel.close)
-        return store_variables(LOOPBACK, tunnel.port) | variables
+        return endpoint.store_variables(LOOPBACK, tunnel.port) | variables
 
-    def _watch(self, board: "Board", referee: Referee) -> Verdict:
-        posted, posted_at = Report(), -math.inf
-        beats, heard_at = [0.0] * board.size, [time.monotonic()] * board.size
+    def _watch(self, board: "Board", referee: Referee) -> RoundVerdict:
+        posted = Report()
+        posted_at = -math.inf
+        beats = [0.0] * board.size
+        heard_at = [time.monotonic()] * board.size
         while not self.interruption.repeated:
-            if (own := self.machine.report()) != posted or time.monotonic() > posted_at + _beat_seconds(self.limits):
-                posted, posted_at = own, time.monotonic()
+            own = self.machine.report()
+            if own != posted or time.monotonic() > posted_at + _beat_seconds(self.limits):
+                posted = own
+                posted_at = time.monotonic()
                 board.post("report", [posted_at, asdict(own)])
-            entries, now = board.read("report") or [], time.monotonic()
+            entries = board.read("report") or []
+            now = time.monotonic()
             for place, (beat, _) in enumerate(entries):
                 if beat != beats[place]:
-                    beats[place], heard_at[place] = beat, now
+                    beats[place] = beat
+                    heard_at[place] = now
             reports = [Report(**_with_failure(fields)) for _, fields in entries]
             silent = [place for place, heard in enumerate(heard_at) if now > heard + self.limits.silence_seconds]
             proposal = referee.judge(reports, silent, now)
             if decided := board.decide("verdict", proposal and asdict(proposal)):
-                return Verdict(**_with_failure(decided))
+                return RoundVerdict(**_with_failure(decided))
             if reason := self._reason_to_stop(reports):
                 self.machine.stop(reason)
             time.sleep(_POLL_SECONDS)
@@ -255,7 +260,7 @@ def _beat_seconds(limits: Limits) -> float:
     return limits.silence_seconds / 10
 
 
-def _make_round(members: Sequence[_Member], gate: Endpoint) -> Round:
+def _make_round(members: Sequence[_Member], gate: endpoint.JoinAddress) -> Round:
     eldest = max(members, key=lambda member: member.rounds)
     hosts = [member.host for member in members]
     devices = [member.devices for member in members]
@@ -265,11 +270,12 @@ def _make_round(members: Sequence[_Member], gate: Endpoint) -> Round:
 
 def _main_address(members: Sequence[_Member]) -> str:
     """Where the others reach the first."""
-    if not (routes := [member.route for member in members if member.route]):
-        return shared_address([member.interfaces for member in members])
+    routes = [member.route for member in members if member.route]
+    if not routes:
+        return endpoint.shared_address([member.interfaces for member in members])
     # A host that reaches itself over loopback learns its address from those who called it.
     addresses = [routes[0][0], *(to for _, to in routes)]
-    return next((address for address in addresses if not is_loopback(address)), addresses[0])
+    return next((address for address in addresses if not endpoint.is_local_name(address)), addresses[0])
 
 
 def _with_failure(fields: dict[str, Any]) -> dict[str, Any]:

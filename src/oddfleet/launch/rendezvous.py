@@ -3,6 +3,7 @@
 A store's calls block for ever if its host vanishes, so each is made on a thread that can be left behind.
 """
 
+import base64
 import contextlib
 import functools
 import json
@@ -23,12 +24,114 @@ from torch.distributed.elastic.rendezvous import api
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
-from oddfleet.launch.endpoint import Endpoint, listen, reach, resolve
-from oddfleet.launch.gate import Gate, WrongSecret, call
+from oddfleet.config.errors import Error, PeerError
+from oddfleet.launch.endpoint import JoinAddress, listen, reach, resolve
+from oddfleet.launch.gate import Gate, Secret, WrongSecret, call, how_to_copy, stored_secret
 from oddfleet.launch.rounds import GATHER_SECONDS, Limits
-from oddfleet.launch.secret import Secret, how_to_copy, stored_secret
-from oddfleet.launch.signed_store import Backend, SignedStore, execute, remote, serve
-from oddfleet.spec.errors import Error, PeerError
+
+# The key-value store beneath the rendezvous, in which every value carries a signature made with the secret.
+#
+# torchrun's rendezvous unpickles what it reads, and torch's stores take values from anybody. So a value is checked here
+# before torch sees it, and the host's store has no port of its own: other machines reach it through a gate, with one
+# line of JSON for each request and each answer.
+
+_PREFIX = "signed/"  # A file may hold the unsigned values of an earlier release.
+_MOST_LINE_BYTES = 1 << 24
+_POLL_SECONDS = 0.05
+
+StoreBackend = Callable[[list[str]], list[str]]
+"""Carries out a request, as `execute` does, here or on the host."""
+
+
+def execute(store: dist.Store, request: list[str]) -> list[str]:
+    """None of the requests waits. `get` gives all values, or none if one is missing."""
+    match request:
+        case ["set", key, value]:
+            store.set(_PREFIX + key, value)
+            return []
+        case ["compare_set", key, expected, desired]:
+            return [store.compare_set(_PREFIX + key, expected, desired).decode(errors="replace")]
+        case ["get", *names]:
+            keys = [_PREFIX + name for name in names]
+            return [value.decode(errors="replace") for value in store.multi_get(keys)] if store.check(keys) else []
+    raise ValueError("There is no such request.")
+
+
+def serve(store: dist.Store, connection: socket.socket) -> None:
+    """Answers one machine until it hangs up, or sends something that is no request."""
+    with connection.makefile("rb") as lines:
+        while True:
+            try:
+                answer = execute(store, json.loads(lines.readline(_MOST_LINE_BYTES)))
+            except (ValueError, TypeError):
+                return
+            connection.sendall(json.dumps(answer).encode() + b"\n")
+
+
+def remote(connection: socket.socket) -> StoreBackend:
+    """The store that the other end serves."""
+    lines = connection.makefile("rb")
+    lock = threading.Lock()  # The rendezvous sends its heartbeats from a thread of its own.
+
+    def ask(request: list[str]) -> list[str]:
+        try:
+            with lock:
+                connection.sendall(json.dumps(request).encode() + b"\n")
+                return list(map(str, json.loads(lines.readline(_MOST_LINE_BYTES))))
+        except (OSError, ValueError) as error:
+            raise dist.DistNetworkError("The host has hung up.") from error
+
+    return ask
+
+
+class SignedStore(dist.Store):
+    """As much of a store as the rendezvous uses."""
+
+    def __init__(self, backend: StoreBackend, secret: Secret, where: str, timeout_seconds: float) -> None:
+        super().__init__()
+        self._backend = backend
+        self._secret = secret
+        self._where = where
+        self._timeout_seconds = timeout_seconds
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._backend(["set", key, self._signed(key, value)])
+
+    def compare_set(self, key: str, expected: Any, desired: Any) -> bytes:
+        # An empty `expected` stands for a key that is absent.
+        request = ["compare_set", key, self._signed(key, expected) if expected else "", self._signed(key, desired)]
+        return self._checked(key, self._backend(request)[0])
+
+    def check(self, keys: list[str]) -> bool:
+        return bool(self._backend(["get", *keys]))
+
+    def get(self, key: str) -> bytes:
+        return self.multi_get([key])[0]
+
+    def multi_get(self, keys: list[str]) -> list[bytes]:
+        deadline = time.monotonic() + self._timeout_seconds
+        while not (texts := self._backend(["get", *keys])):
+            if time.monotonic() > deadline:
+                raise dist.DistStoreError(f"Nobody has set {', '.join(keys)}.")
+            time.sleep(_POLL_SECONDS)
+        return [self._checked(key, text) for key, text in zip(keys, texts, strict=True)]
+
+    def _signed(self, key: str, value: str | bytes) -> str:
+        """The same value always gives the same text, as `compare_set` needs."""
+        content = value.encode() if isinstance(value, str) else value
+        signature = self._secret.sign(b"value", key.encode(), content)
+        return f"{signature.hex()}:{base64.b64encode(content).decode()}"
+
+    def _checked(self, key: str, text: str) -> bytes:
+        try:
+            signature, encoded = text.split(":")
+            content = base64.b64decode(encoded)
+            if self._secret.has_signed(bytes.fromhex(signature), b"value", key.encode(), content):
+                return content
+        except ValueError:
+            pass
+        raise WrongSecret(f"The secret in {self._secret.origin} is wrong: {self._where} was written with another.")
+
 
 T = TypeVar("T")
 
@@ -40,15 +143,17 @@ class Ended(Exception):
     """The run ended while this machine waited for a round."""
 
 
-class Rendezvous:
+class ElasticRendezvous:
     def __init__(
-        self, where: Endpoint | Path, limits: Limits, terms: str, secret: Secret | None, aliases: Sequence[str] = ()
+        self, where: JoinAddress | Path, limits: Limits, terms: str, secret: Secret | None, aliases: Sequence[str] = ()
     ) -> None:
         """Refuses this machine, before the others notice it, unless it has their secret and their `terms`.
 
         Without a `secret`, the stored one is used. The host listens on its `aliases` too, until a machine comes.
         """
-        self._where, self._limits, self._terms = where, limits, terms
+        self._where = where
+        self._limits = limits
+        self._terms = terms
         self._secret = secret
         self._is_first = False
         self._closed = threading.Event()
@@ -57,8 +162,8 @@ class Rendezvous:
         """This machine's address and the host's, on the way between them."""
         if isinstance(where, Path):
             self._open_file(where)
-        elif listener := listen(Endpoint(resolve(where), where.port)):
-            others = [listen(Endpoint(alias, where.port)) for alias in aliases]
+        elif listener := listen(JoinAddress(resolve(where), where.port)):
+            others = [listen(JoinAddress(alias, where.port)) for alias in aliases]
             self._host([listener, *filter(None, others)])
         else:
             self._call_host(where)
@@ -82,7 +187,7 @@ class Rendezvous:
     @property
     def secret(self) -> Secret:
         if self._secret is None:
-            host = self._where.host if isinstance(self._where, Endpoint) else None
+            host = self._where.host if isinstance(self._where, JoinAddress) else None
             self._secret = stored_secret(is_first=self._is_first, first_host=host)
         return self._secret
 
@@ -143,10 +248,10 @@ class Rendezvous:
         self._enter(functools.partial(execute, store))  # Before the gate opens, so that the host's terms count.
         self._gate = Gate(listeners, self.secret, functools.partial(serve, store))
 
-    def _call_host(self, host: Endpoint) -> None:
+    def _call_host(self, host: JoinAddress) -> None:
         _, address = self.route = reach(host, f"Start the same command on {host.host} first.")
         try:
-            connection = self.ask(lambda: call(Endpoint(address, host.port), lambda: self.secret))
+            connection = self.ask(lambda: call(JoinAddress(address, host.port), lambda: self.secret))
         except WrongSecret as error:
             raise Error(f"{error} {how_to_copy(host.host)}") from None
         self._enter(remote(connection))
@@ -161,7 +266,7 @@ class Rendezvous:
             raise Error(f"{error} For another run, name a new file. {how_to_copy(None)}") from None
         _begin(self._renew_terms)
 
-    def _enter(self, backend: Backend) -> None:
+    def _enter(self, backend: StoreBackend) -> None:
         self._store = SignedStore(backend, self.secret, str(self._where), self._limits.silence_seconds)
         # Runs are counted, since a file outlasts them.
         self._generation = self.ask(lambda: self._store.compare_set("generation", "", "0")).decode()
@@ -187,15 +292,19 @@ class Rendezvous:
 class Board:
     """Where the machines of one round post JSON values. `place` is this one's. All may agree on another order."""
 
-    def __init__(self, rendezvous: Rendezvous, store: dist.Store, place: int, size: int) -> None:
-        self._ask, self._store, self.place, self.size = rendezvous.ask, store, place, size
+    def __init__(self, rendezvous: ElasticRendezvous, store: dist.Store, place: int, size: int) -> None:
+        self._ask = rendezvous.ask
+        self._store = store
+        self.place = place
+        self.size = size
 
     def post(self, topic: str, value: Any) -> None:
         self._ask(lambda: self._store.set(f"{topic}/{self.place}", json.dumps(value)))
 
     def read(self, topic: str, seconds: float = 0, places: list[int] | None = None) -> list[Any] | None:
         """The values of all machines, or None if one is still missing after `seconds`."""
-        keys, deadline = [f"{topic}/{place}" for place in places or range(self.size)], time.monotonic() + seconds
+        keys = [f"{topic}/{place}" for place in places or range(self.size)]
+        deadline = time.monotonic() + seconds
         while not self._ask(lambda: self._store.check(keys)):
             if time.monotonic() >= deadline:
                 return None

@@ -3,17 +3,30 @@
 Nothing here touches a process, so `--join` and Ray decide alike.
 """
 
+import contextlib
 import math
 import os
 import re
 import secrets
 import signal
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from oddfleet.launch.failure import Failure, first_cause, from_exception
-from oddfleet.spec.errors import Error, MismatchError, PeerError
+from oddfleet.config.errors import Error, MismatchError, PeerError
+from oddfleet.launch.endpoint import RanksStore
+from oddfleet.launch.failure import (
+    MAILBOX_VARIABLE,
+    Failure,
+    collect,
+    first_cause,
+    from_exception,
+    from_exit,
+    mailbox_address,
+)
+from oddfleet.launch.fork_server import ForkServer
+from oddfleet.launch.local import rank_variables, share_cores
+from oddfleet.launch.reaper import start_reaper
 
 ROUND_VARIABLE = "ODDFLEET_ROUND"
 DEFAULT_RESTARTS = 10
@@ -93,7 +106,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RoundVerdict:
     """Another round follows if there is a `reason`. Otherwise the run has ended, with or without a `failure`."""
 
     reason: str = ""
@@ -112,7 +125,7 @@ class Referee:
     _stopping_since: float = math.inf
     _failing_since: float = math.inf
 
-    def judge(self, reports: Sequence[Report], silent: Collection[int], now: float) -> Verdict | None:
+    def judge(self, reports: Sequence[Report], silent: Collection[int], now: float) -> RoundVerdict | None:
         """None while the round goes on. Of the `silent` machines, the reports are the last that were heard."""
         cause = first_cause(report.failure for report in reports if report.failure)
         stopping = next((report.stopping for report in reports if report.stopping), "")
@@ -130,11 +143,11 @@ class Referee:
         if cause and _is_mistake(cause):
             return self._turn_away(self._misfits(reports, cause), cause)
         if stopping:
-            return Verdict(stopping, self.restarts)
+            return RoundVerdict(stopping, self.restarts)
         if cause and cause.secondary and any(report.finished for report in reports):
             hint = "Another rank had finished by then. Make every call on every rank."
-            return Verdict(failure=_with_hint(cause, hint))
-        return self._retry(cause) if cause else Verdict()
+            return RoundVerdict(failure=_with_hint(cause, hint))
+        return self._retry(cause) if cause else RoundVerdict()
 
     def _misfits(self, reports: Sequence[Report], cause: Failure) -> list[int]:
         """The machines without which the run may go on. If the mistake was not theirs, it comes again without them."""
@@ -150,19 +163,19 @@ class Referee:
         mistaken = [machine for machine, failure in failures.items() if _is_mistake(failure)]
         return mistaken if set(mistaken) <= set(self.round.newcomers) else []
 
-    def _turn_away(self, machines: list[int], cause: Failure) -> Verdict:
+    def _turn_away(self, machines: list[int], cause: Failure) -> RoundVerdict:
         # A run that has begun waits for more machines. At the start the user is watching, and wants to hear of it.
         cannot_begin = self.round.number == 0 and len(self.round.hosts) - len(machines) < self.limits.least
         if not machines or 0 in machines or cannot_begin:
-            return Verdict(failure=cause)
+            return RoundVerdict(failure=cause)
         hosts = " and ".join(self.round.hosts[machine] for machine in machines)
-        return Verdict(f"Turned away {hosts}: {cause.message}", self.restarts, cause, machines)
+        return RoundVerdict(f"Turned away {hosts}: {cause.message}", self.restarts, cause, machines)
 
-    def _retry(self, cause: Failure) -> Verdict:
+    def _retry(self, cause: Failure) -> RoundVerdict:
         if self.restarts < self.limits.restarts:
-            return Verdict(f"Rank {cause.rank}: " * (cause.rank is not None) + cause.message, self.restarts + 1)
+            return RoundVerdict(f"Rank {cause.rank}: " * (cause.rank is not None) + cause.message, self.restarts + 1)
         hint = f"The run has used its --max-restarts of {self.limits.restarts}. Start it again to resume."
-        return Verdict(failure=_with_hint(cause, hint))
+        return RoundVerdict(failure=_with_hint(cause, hint))
 
 
 def _has_succeeded(report: Report) -> bool:
@@ -182,3 +195,88 @@ def _with_hint(cause: Failure, hint: str) -> Failure:
     return replace(
         cause, message=f"{cause.message}\n{hint}", traceback=cause.traceback and f"{cause.traceback}{hint}\n"
     )
+
+
+_MEMORY = "/dev/shm"
+
+
+class Machine:
+    """One machine's part of an elastic run: in each round it starts its ranks, reports on them, and ends them."""
+
+    def __init__(self, forks: ForkServer, program: Sequence[str], cores: int, backend: str | None) -> None:
+        self._forks = forks
+        self._program = program
+        self._cores = cores
+        self._backend = backend
+        self._round = contextlib.ExitStack()
+        self._ranks: dict[int, int] = {}
+        """By process id. So are the next two."""
+        self._returncodes: dict[int, int] = {}
+        self._failures: dict[int, Failure] = {}
+        self._stopping = ""
+
+    def host_store(self, address: str) -> int:
+        """For the next round, in which this is the first machine. Returns the port."""
+        store = self._round.enter_context(RanksStore(address))
+        store.serve()
+        return store.port
+
+    def start(self, round_: Round, index: int, network: Mapping[str, str]) -> None:
+        """`network` has the variables by which the ranks find their store and their interface."""
+        # With the mailbox on a full disk, a rank that has merely lost a peer would seem to have failed.
+        reaper = self._round.enter_context(start_reaper(_MEMORY if os.access(_MEMORY, os.W_OK) else None))
+        self._mailbox = reaper.folder
+        devices = round_.devices[index]
+        first = round_.ranks_of(index).start
+        shared = {
+            MAILBOX_VARIABLE: mailbox_address(reaper.folder, self._forks.pid),
+            ROUND_VARIABLE: round_.number,
+            "TORCHELASTIC_RESTART_COUNT": round_.number,
+            "TORCHELASTIC_RUN_ID": round_.run,
+            "WORLD_SIZE": sum(map(len, round_.devices)),
+            "LOCAL_WORLD_SIZE": len(devices),
+            "GROUP_RANK": index,
+            "GROUP_WORLD_SIZE": len(round_.devices),
+            **network,
+        }
+        for local, (device, threads) in enumerate(zip(devices, share_cores(devices, self._cores), strict=True)):
+            own = {"RANK": first + local, "LOCAL_RANK": local, **rank_variables(device, self._backend)}
+            env = {**shared, **own, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or threads}
+            request = {"program": list(self._program), "env": {name: str(value) for name, value in env.items()}}
+            pid = self._forks.fork(request, process_group=reaper.group)
+            self._ranks[pid] = first + local
+
+    def report(self) -> Report:
+        self._returncodes |= self._forks.reap()  # First, since a rank hands over before it exits.
+        for pid, rank in self._ranks.items():
+            if pid in self._failures:
+                continue
+            if told := collect(self._mailbox, pid):
+                self._failures[pid] = replace(told, rank=rank)
+            elif returncode := self._returncodes.get(pid):
+                self._failures[pid] = from_exit(rank, returncode)
+        finished = any(self._returncodes.get(pid) == 0 for pid in self._ranks)
+        return Report(bool(self._running()), finished, first_cause(self._failures.values()), self._stopping)
+
+    def stop(self, reason: str) -> None:
+        """Ask the ranks, once, to save and exit."""
+        if not self._stopping and self._running():
+            self._stopping = reason
+            self._signal(signal.SIGTERM)
+
+    def end(self) -> None:
+        """Leave nothing of the round."""
+        self._signal(signal.SIGKILL)
+        self._round.close()
+        self._ranks = {}
+        self._returncodes = {}
+        self._failures = {}
+        self._stopping = ""
+
+    def _running(self) -> list[int]:
+        return [pid for pid in self._ranks if pid not in self._returncodes]
+
+    def _signal(self, number: signal.Signals) -> None:
+        for pid in self._running():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)

@@ -1,1 +1,1 @@
-"""Layouts decide which rank holds which pieces, and turn a batch into their gradients."""
+"""Layouts decide which rank holds which shards, and turn a batch into their gradients."""

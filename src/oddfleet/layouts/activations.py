@@ -6,6 +6,7 @@ but for weights, which stay on the device anyway.
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -15,10 +16,38 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from oddfleet.accelerator import CPU, copies_in_background
-from oddfleet.layouts.units import repeated_blocks
-from oddfleet.pieces.buffers import Slot, Snapshot, buffer_slots
-from oddfleet.rows.modes import with_forwards
-from oddfleet.spec.options import Activations
+from oddfleet.config.options import Activations
+from oddfleet.data.modes import with_forwards
+from oddfleet.state.buffers import BufferSlot, Snapshot, buffer_slots
+
+# Units: the parts of a model that are gathered or recomputed as one.
+
+_LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+def repeated_blocks(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The outermost modules with parameters that stand in a list beside another of their class, by name."""
+    children = {f"{prefix}{name}": child for name, child in model.named_children() if _has_parameters(child)}
+    kinds = Counter(type(child) for child in children.values())
+    blocks = {}
+    for name, child in children.items():
+        inner = repeated_blocks(child, f"{name}.")
+        is_a_mere_list = type(child) in _LISTS and (bool(inner) or not isinstance(child, nn.Sequential))
+        if _is_list(model) and kinds[type(child)] > 1 and not is_a_mere_list:
+            blocks[name] = child
+        else:
+            blocks |= inner
+    return blocks
+
+
+def _is_list(module: nn.Module) -> bool:
+    """One with a forward of its own, such as a list of experts, may run its members or not."""
+    return any(isinstance(module, kind) and type(module).forward is kind.forward for kind in _LISTS)
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
 
 T = TypeVar("T")
 
@@ -35,7 +64,7 @@ def resident(weights: Iterable[Tensor]) -> Iterator[None]:
         _resident.reset(token)
 
 
-def run_unit(activations: Activations, buffers: Collection[Slot], unit: Callable[..., T], *inputs: Any) -> T:
+def run_unit(activations: Activations, buffers: Collection[BufferSlot], unit: Callable[..., T], *inputs: Any) -> T:
     """`unit(*inputs)`. A second run draws the same numbers, and neither sees nor repeats changes to `buffers`."""
     if activations == "keep" or not torch.is_grad_enabled():
         return unit(*inputs)
@@ -58,7 +87,9 @@ def for_blocks(activations: Activations, model: nn.Module) -> Callable[[], conte
     )
 
 
-def _forward(activations: Activations, slots: list[Slot], forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+def _forward(
+    activations: Activations, slots: list[BufferSlot], forward: Callable[..., T], *args: Any, **kwargs: Any
+) -> T:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
 
@@ -67,7 +98,8 @@ def _forward(activations: Activations, slots: list[Slot], forward: Callable[...,
 
     # A second run would add to a cache of keys and values again, and training reads none.
     given = [None if type(x).__module__ == "transformers.cache_utils" else x for x in (*args, *kwargs.values())]
-    names, args = list(kwargs), (None,) * len(args)
+    names = list(kwargs)
+    args = (None,) * len(args)
     return run_unit(activations, slots, unit, *given)
 
 
@@ -86,8 +118,9 @@ def _from_host(packed: tuple[Tensor, torch.device]) -> Tensor:
 class _Rewound(contextlib.AbstractContextManager[None]):
     """Not a generator, since a loss that takes gradients itself runs a unit again more than once."""
 
-    def __init__(self, before: Snapshot, buffers: Collection[Slot]) -> None:
-        self._before, self._buffers = before, buffers
+    def __init__(self, before: Snapshot, buffers: Collection[BufferSlot]) -> None:
+        self._before = before
+        self._buffers = buffers
 
     def __enter__(self) -> None:
         self._after = Snapshot(self._buffers)

@@ -15,30 +15,94 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from oddfleet.comm.group import Group
-from oddfleet.layouts.context import Context
-from oddfleet.pieces.buffers import BufferChanges
-from oddfleet.pieces.piece import Piece
-from oddfleet.rows.backward import backward
-from oddfleet.rows.batch import Batch
-from oddfleet.rows.join import Part, detached
-from oddfleet.rows.loss import Outcome, add_outcome
-from oddfleet.rows.memory import retry_if_full
-from oddfleet.spec.causes import Phase
-from oddfleet.spec.errors import Error
-from oddfleet.spec.profile import Profile
-from oddfleet.spec.shares import Split, cut, rows_of
-from oddfleet.spec.tally import Tally
+from oddfleet.config.errors import Error, Phase
+from oddfleet.config.fleet import Collective, Fleet, Link
+from oddfleet.config.profile import DryRun, Profile
+from oddfleet.config.settings import MemoryBudget
+from oddfleet.config.shares import Split, cut, samples_of
+from oddfleet.config.units import format_bytes
+from oddfleet.data.batch import Batch, MicrobatchLimit, retry_if_full
+from oddfleet.data.join import Part, detached
+from oddfleet.data.loss import Objective, Outcome, add_outcome, backward
+from oddfleet.data.stats import StepStats
+from oddfleet.state.buffers import BufferChanges
+from oddfleet.state.shard import Shard
+from oddfleet.state.sharded_state import ShardedState
+
+# What the engine gives a layout: its ranks, the model's state, and a way to measure the fleet.
+
+MOST_COPIES = 8  # Of a parameter, with its gradient, any optimizer's state and an average.
+
+
+class Probe(Protocol):
+    """Measures. All ranks ask at once, and get the same figures of the fleet."""
+
+    def fleet(self) -> Fleet: ...
+
+    def link(self, source: int, target: int) -> Link: ...
+
+    def speeds(self, seconds: float = 0.25) -> tuple[float, ...]:
+        """Each rank's FLOP/s."""
+
+    def collectives(self, among: Group, most_bytes: float) -> tuple[Collective, ...]:
+        """Those that move shards of unequal size, among some ranks, timed on tensors up to about that size."""
+
+    def rooms(self, *, offloaded: bool = False) -> list[MemoryBudget]:
+        """Each rank's memory. With `offloaded`, also that of a GPU's host."""
+
+    def dry_run(self, batch: Batch, group: Group | None = None, room_bytes: float | None = None) -> DryRun:
+        """Run the loss on a few samples, each rank for itself, and set the limit of samples in a pass.
+
+        A layout may give the group through which ranks talk meanwhile, and what it has left for activations.
+        """
+
+
+@dataclass(frozen=True)
+class Context:
+    group: Group
+    """The ranks at work. Idle ones are no layout's business."""
+    replica: Group
+    """The run of consecutive ranks that holds one copy of the model between them."""
+    objective: Objective
+    limit: MicrobatchLimit
+    sharded_state: ShardedState
+    probe: Probe
+    shares: tuple[float, ...] | None
+    """Each rank's fraction of the work, if the user fixed it."""
+    budgets: tuple[int, ...]
+    """The bytes that each rank may use on its device."""
+    may_move: bool
+    """Whether shards may move again after the first step. A lossy sync between replicas keeps state on them."""
+
+    def by_place(self, values: Sequence[float]) -> list[Sequence[float]]:
+        """For each place in a replica, the values of the ranks that have it."""
+        return [values[place :: self.replica.size] for place in range(self.replica.size)]
+
+    def require_room_for_the_model(self) -> None:
+        """Refuse a budget that can't hold all of it. All ranks call this."""
+        sharded_state = self.sharded_state
+        most_bytes = MOST_COPIES * sum(parameter.nbytes for parameter in sharded_state.parameters.values())
+        for rank, room in enumerate(self.probe.rooms()):
+            # What is measured as free is no hard limit, so a model that could be built gets the benefit of the doubt.
+            limit_bytes = room.budget_bytes * (1 if room.is_given or sharded_state.unfilled else 1.5)
+            if most_bytes > limit_bytes and (needed_bytes := sum(sharded_state.stored_bytes().values())) > limit_bytes:
+                raise Error(
+                    f"The model does not fit. With gradients and optimizer state it needs {format_bytes(needed_bytes)} "
+                    f"on every rank, and the memory budget of rank {self.group.name(rank)} is "
+                    f"{format_bytes(room.budget_bytes)}. Raise that, or split the model over the ranks' "
+                    f"{format_bytes(sum(self.budgets))} with layout='sharded'."
+                )
 
 
 class Microbatch(NamedTuple):
-    rows: range
-    stand_in: bool
+    samples: range
+    is_dummy: bool
     """Whether it runs only because other ranks wait for its collectives. Then it has no weight."""
     last: bool
 
     @property
-    def own_rows(self) -> int:
-        return 0 if self.stand_in else len(self.rows)
+    def own_samples(self) -> int:
+        return 0 if self.is_dummy else len(self.samples)
 
 
 class GradientListener(Protocol):
@@ -47,8 +111,8 @@ class GradientListener(Protocol):
     def counted(self, count: float) -> None:
         """This rank's last forward pass is over, and the step has terms of this weight. A layout need not say so."""
 
-    def add(self, piece: Piece, last_pass: bool) -> None:
-        """A trained piece has a gradient, which may be taken from it."""
+    def add(self, shard: Shard, last_pass: bool) -> None:
+        """A trained shard has a gradient, which may be taken from it."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +121,10 @@ class Backprop:
 
     factor: float
     """Of each microbatch's sum of losses."""
-    trained: Sequence[Piece]
+    trained: Sequence[Shard]
     buffers: BufferChanges
     listener: GradientListener | None
-    """None if the gradients are to stay on the pieces, since more will be added."""
+    """None if the gradients are to stay on the shards, since more will be added."""
     earlier_count: float
     """Of this rank's terms in the step's earlier batches."""
 
@@ -81,11 +145,11 @@ class Driver:
         self.phase = phase
         self.objective = context.objective
         self.split = split
-        self.rows = range(0) if taker is None else rows_of(split, taker)
+        self.samples = range(0) if taker is None else samples_of(split, taker)
         """This rank's, or its replica's."""
-        self.batch = batch.holding(self.rows)
+        self.batch = batch.holding(self.samples)
         self.peers = peers
-        """The ranks whose rows make up the batch, for BatchNorm and `all_rows`."""
+        """The ranks whose samples make up the batch, for BatchNorm and `all_rows`."""
         self.profile = profile or Profile()
         self.backprop = backprop
         self.outcomes: list[tuple[int, Outcome]] = []
@@ -99,75 +163,77 @@ class Driver:
 
     def count(self, *, cautious: bool = True) -> int:
         """The fewest microbatches that fit this rank's memory and the user's `microbatch_size`."""
-        return math.ceil(len(self.rows) / self._limit.rows(self.batch, self.phase, cautious=cautious))
+        return math.ceil(len(self.samples) / self._limit.samples(self.batch, self.phase, cautious=cautious))
 
     def cut(self, count: int) -> list[Microbatch]:
-        """With more microbatches than rows, the last ones are stand-ins."""
-        parts = cut(self.rows, count) if count else []
+        """With more microbatches than samples, the last ones are dummies."""
+        parts = cut(self.samples, count) if count else []
         return [
-            Microbatch(rows or self.batch.held[:1], stand_in=not rows, last=index == count - 1)
-            for index, rows in enumerate(parts)
+            Microbatch(samples or self.batch.held[:1], is_dummy=not samples, last=index == count - 1)
+            for index, samples in enumerate(parts)
         ]
 
     def guard(self, microbatch: Microbatch) -> contextlib.AbstractContextManager[None]:
         """If the microbatch doesn't fit, all ranks try again, and this one with smaller ones."""
-        shrink = functools.partial(self._limit.ran_out, self.batch, len(microbatch.rows), phase=self.phase)
+        shrink = functools.partial(self._limit.ran_out, self.batch, len(microbatch.samples), phase=self.phase)
         return retry_if_full(shrink, self.phase)
 
     def run(self, microbatch: Microbatch, forward: Callable[[], Outcome] | None = None) -> None:
         """Forward, by default through the model itself, and in training backward."""
         if self.phase == "prediction":
-            rows = self.batch.take(microbatch.rows, self.objective.device)
-            self.outputs.append((microbatch.own_rows, self.objective.answer(rows)))
+            samples = self.batch.take(microbatch.samples, self.objective.device)
+            self.outputs.append((microbatch.own_samples, self.objective.answer(samples)))
             return
-        with self.forward_time, self._group.span("forward", rows=microbatch.own_rows):
-            outcome = forward() if forward else self.objective(self.batch, microbatch.rows)
-        self.record(microbatch.own_rows, outcome)
+        with self.forward_time, self._group.span("forward", rows=microbatch.own_samples):
+            outcome = forward() if forward else self.objective(self.batch, microbatch.samples)
+        self.record(microbatch.own_samples, outcome)
         if self.backprop is None:
             return
         self._in_last_backward = microbatch.last
         if microbatch.last and self.backprop.listener:
-            count = sum(each.weight for rows, each in self.outcomes if rows)
+            count = sum(each.weight for samples, each in self.outcomes if samples)
             self.backprop.listener.counted(self.backprop.earlier_count + count)
-        with self._group.span("backward", rows=microbatch.own_rows):
-            backward(outcome.mean, 0 if microbatch.stand_in else outcome.weight * self.backprop.factor)
+        with self._group.span("backward", rows=microbatch.own_samples):
+            backward(outcome.mean, 0 if microbatch.is_dummy else outcome.weight * self.backprop.factor)
 
-    def record(self, own_rows: int, outcome: Outcome) -> None:
+    def record(self, own_samples: int, outcome: Outcome) -> None:
         """Keep a microbatch's result without its graph. It is read only at the end, as that waits for a GPU."""
-        self.outcomes.append((own_rows, outcome._replace(mean=outcome.mean.detach(), carry=None)))
+        self.outcomes.append((own_samples, outcome._replace(mean=outcome.mean.detach(), carry=None)))
         if self.phase == "training" and outcome.carry is not None:
-            self.outputs.append((own_rows, detached(outcome.carry)))
+            self.outputs.append((own_samples, detached(outcome.carry)))
 
     @contextlib.contextmanager
     def reporting_gradients(self) -> Iterator[None]:
-        """Tell the listener of each gradient that autograd leaves on a piece that has replicas."""
+        """Tell the listener of each gradient that autograd leaves on a shard that has replicas."""
         with contextlib.ExitStack() as hooks:
-            for piece in self.backprop.trained if self.backprop and self.backprop.listener else ():
-                if len(piece.ranks) > 1:
-                    hook = piece.tensor.register_post_accumulate_grad_hook(functools.partial(self._arrived, piece))
+            for shard in self.backprop.trained if self.backprop and self.backprop.listener else ():
+                if len(shard.ranks) > 1:
+                    hook = shard.tensor.register_post_accumulate_grad_hook(functools.partial(self._arrived, shard))
                     hooks.callback(hook.remove)
             yield
 
-    def report_complete(self, piece: Piece) -> None:
-        """For a layout that brings a piece its gradient by other means than autograd."""
-        if self.backprop and self.backprop.listener and len(piece.ranks) > 1:
-            self.backprop.listener.add(piece, True)
+    def report_complete(self, shard: Shard) -> None:
+        """For a layout that brings a shard its gradient by other means than autograd."""
+        if self.backprop and self.backprop.listener and len(shard.ranks) > 1:
+            self.backprop.listener.add(shard, True)
 
-    def tally(self) -> Tally:
-        tally = Tally(rows=sum(rows for rows, _ in self.outcomes), carries=any(rows for rows, _ in self.outputs))
-        for rows, outcome in self.outcomes:
-            if rows:
-                add_outcome(tally, outcome)
-        tally.changed_buffers = list(self.backprop.buffers.sums) if self.backprop else []
-        tally.growth = self._limit.growth(self.batch)
-        tally.busy_seconds = self._busy_time.read()
-        tally.forward_seconds = self.forward_time.read()
-        return tally
+    def stats(self) -> StepStats:
+        stats = StepStats(
+            samples=sum(samples for samples, _ in self.outcomes), carries=any(samples for samples, _ in self.outputs)
+        )
+        for samples, outcome in self.outcomes:
+            if samples:
+                add_outcome(stats, outcome)
+        stats.changed_buffers = list(self.backprop.buffers.sums) if self.backprop else []
+        stats.growth = self._limit.growth(self.batch)
+        stats.busy_seconds = self._busy_time.read()
+        stats.forward_seconds = self.forward_time.read()
+        return stats
 
-    def _arrived(self, piece: Piece, _: Tensor) -> None:
+    def _arrived(self, shard: Shard, _: Tensor) -> None:
         assert self.backprop
         assert self.backprop.listener
-        self.backprop.listener.add(piece, self._in_last_backward)
+        self.backprop.listener.add(shard, self._in_last_backward)
 
 
 def require_one_pass(count: int) -> None:

@@ -16,10 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from oddfleet.comm.collectives import send
 from oddfleet.comm.raw import dtype_name, dtype_named
-from oddfleet.layouts.context import Context
-from oddfleet.layouts.driver import Driver
-from oddfleet.pieces.values import decode, encode
-from oddfleet.spec.tally import Tally
+from oddfleet.data.stats import StepStats
+from oddfleet.layouts.driver import Context, Driver
+from oddfleet.state.serialization import decode, encode
 from oddfleet.torch_compat import tree_leaves, tree_map_only
 
 _TOPIC = "the use of a weight"
@@ -38,34 +37,37 @@ _OF_THE_SHAPE = {*(getattr(Tensor, name).__get__ for name in _PROPERTIES), *(get
 _ROOM = 0.5  # Of what the budget leaves, for fetched weights. The rest is for the call's own tensors.
 
 
-def predict_remotely(context: Context, driver: Driver) -> Tally:
-    """`Layout.run` in prediction, for a replica whose ranks all have its rows."""
+def predict_remotely(context: Context, driver: Driver) -> StepStats:
+    """`Layout.run` in prediction, for a replica whose ranks all have its samples."""
     replica = context.replica
     caller = max(range(replica.size), key=lambda rank: (replica.members[rank].device != "cpu", -rank))
     if replica.rank != caller:
         with context.objective.autocast():
             while request := replica.exchange(_TOPIC, None)[caller]:
                 _answer(context, caller, request, {})
-        return driver.tally()
-    held_bytes = sum(piece.tensor.nbytes for piece in context.holdings.pieces) + context.holdings.bytes_to_come()
+        return driver.stats()
+    held_bytes = (
+        sum(shard.tensor.nbytes for shard in context.sharded_state.shards) + context.sharded_state.bytes_to_come()
+    )
     room_bytes = _ROOM * (context.budgets[context.group.rank] - held_bytes)
     with torch.compiler.set_stance("force_eager"), _RemoteWeights(context, room_bytes):
         for microbatch in driver.cut(driver.count()):
             with driver.guard(microbatch):
                 driver.run(microbatch)
     replica.exchange(_TOPIC, None)  # The others stop serving.
-    return driver.tally()
+    return driver.stats()
 
 
 class _RemoteWeights(TorchFunctionMode):
     def __init__(self, context: Context, room_bytes: float) -> None:
         super().__init__()
-        self._context, self._room_bytes = context, room_bytes
-        self._names = {id(parameter): name for name, parameter in context.holdings.parameters.items()}
+        self._context = context
+        self._room_bytes = room_bytes
+        self._names = {id(parameter): name for name, parameter in context.sharded_state.parameters.items()}
         self._here: dict[str, Tensor] = {
-            piece.name: piece.tensor
-            for piece in context.holdings.pieces
-            if piece.label == piece.name and piece.tensor.device == context.group.device
+            shard.name: shard.tensor
+            for shard in context.sharded_state.shards
+            if shard.label == shard.name and shard.tensor.device == context.group.device
         }
         self._spent_bytes = Counter[str]()
 
@@ -94,21 +96,23 @@ class _RemoteWeights(TorchFunctionMode):
 
     def _owner(self, names: list[str]) -> int | None:
         """The other rank that holds all these whole, if it is cheaper to compute there."""
-        holdings = self._context.holdings
-        size_bytes = sum(holdings.parameters[name].nbytes for name in names)
+        sharded_state = self._context.sharded_state
+        size_bytes = sum(sharded_state.parameters[name].nbytes for name in names)
         if names[0] in self._here or self._spent_bytes[names[0]] >= size_bytes <= self._room_bytes:
             return None
-        owners = {tuple(holdings.placement[name].values()) for name in names}
+        owners = {tuple(sharded_state.placement[name].values()) for name in names}
         if len(owners) > 1 or len(places := owners.pop()) > 1 or self._context.replica.rank in places[0]:
             return None
         return places[0][0]
 
     def _real(self, tensor: Tensor) -> Tensor:
-        if (name := self._names.get(id(tensor))) is None or name in self._here:
+        name = self._names.get(id(tensor))
+        if name is None or name in self._here:
             return tensor if name is None else self._here[name]
         whole = self._ask({"fetch": name}, {})
         if whole.nbytes <= self._room_bytes:
-            self._here[name], self._room_bytes = whole, self._room_bytes - whole.nbytes
+            self._here[name] = whole
+            self._room_bytes = self._room_bytes - whole.nbytes
         return whole
 
     def _ask(self, request: dict[str, Any], tensors: dict[str, Tensor]) -> Tensor:
@@ -120,10 +124,13 @@ class _RemoteWeights(TorchFunctionMode):
 
 def _answer(context: Context, caller: int, request: Mapping[str, Any], tensors: dict[str, Tensor]) -> Tensor | None:
     """Every rank takes its part, and the caller gets the tensor."""
-    replica, holdings, device = context.replica, context.holdings, context.group.device
+    replica = context.replica
+    sharded_state = context.sharded_state
+    device = context.group.device
     if "fetch" in request:
-        return holdings.whole(request["fetch"], [caller])
-    owner, result = request["on"], None
+        return sharded_state.whole(request["fetch"], [caller])
+    owner = request["on"]
+    result = None
     for path, (dtype, shape) in request["kinds"].items():
         if replica.rank == owner:
             tensors[path] = torch.empty(shape, dtype=dtype_named(dtype), device=device)
@@ -131,7 +138,7 @@ def _answer(context: Context, caller: int, request: Mapping[str, Any], tensors: 
     if replica.rank == owner:
 
         def real(item: Any) -> Any:
-            return holdings.of(item["weight"])[0].tensor.to(device) if isinstance(item, dict) else item
+            return sharded_state.of(item["weight"])[0].tensor.to(device) if isinstance(item, dict) else item
 
         args, kwargs = decode(request["arguments"], tensors)
         autocast = dtype_named(request["autocast"]) if request["autocast"] else None

@@ -8,6 +8,8 @@ whole loss from the totals.
 
 import contextlib
 import functools
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -15,10 +17,10 @@ from torch import Tensor, nn
 
 from oddfleet.accelerator import float64_device, widest_float
 from oddfleet.comm.collectives import DifferentiableSum
-from oddfleet.nn.fused import fused_count, is_fused
-from oddfleet.nn.moe import MoE
-from oddfleet.rows.sharing import sharing
-from oddfleet.spec.errors import Error
+from oddfleet.config.errors import Error
+from oddfleet.data.coupling import sharing
+from oddfleet.data.modes import uncompiled
+from oddfleet.nn.moe import MoE, fused_count, is_fused
 
 
 class Routing:
@@ -76,7 +78,9 @@ class Routing:
     def metrics(self) -> dict[str, Any]:
         """`load/LAYER/EXPERT`: its fraction of the layer's choices, before any are dropped. Of `MoE` layers also
         `dropped`, the fraction that found no room, and the unweighted `balance` and `router_z`: means over layers."""
-        names, values, means = [], [], []
+        names = []
+        values = []
+        means = []
         for name, layer in self._layers.items():
             totals = self._totals[name].detach()
             if isinstance(layer, MoE):
@@ -115,9 +119,10 @@ class Routing:
 
 def over_ranks(topic: str, sums: Tensor) -> Tensor:
     """Sums over this rank's rows, added up over all ranks' rows, with gradients."""
-    if (shared := sharing(topic)) is None or shared.group.size == 1:
+    shared = sharing(topic)
+    if shared is None or shared.group.size == 1:
         return sums
-    own = sums * (not shared.stand_in)
+    own = sums * (not shared.is_dummy)
     if torch.is_grad_enabled() and not own.requires_grad:  # Another rank's may, and its backward would wait.
         own.requires_grad_()
     wide = own.to(float64_device(own.device)).double()  # One dtype on all ranks, whatever their devices have.
@@ -131,7 +136,8 @@ def _figures(layer: MoE, totals: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor
     counts, probabilities, z, taken = totals.split([experts, experts, 1, 1])
     counts = counts.detach()
     pairs = counts.sum().clamp(min=1)
-    loads, tokens = counts / pairs, pairs / layer.k
+    loads = counts / pairs
+    tokens = pairs / layer.k
     dropped = (counts.sum() - taken[0]) / pairs
     return loads, experts * (loads * probabilities).sum() / tokens, z[0] / tokens, dropped
 
@@ -143,3 +149,75 @@ def _count(records: list[Tensor], layer: nn.Module, args: tuple[Any, ...], kwarg
 
 def _wide(layer: MoE) -> torch.dtype:
     return torch.promote_types(next(layer.router.parameters()).dtype, torch.float32)
+
+
+_NAME = "load_balancing_loss_func"
+
+
+class GlobalBalanceLoss:
+    """The balance loss of transformers' models, from the statistics of the global batch and with no change to the
+    model.
+
+    These models call a function of their own file, `load_balancing_loss_func`, which pools the tokens of all layers: E
+    · Σ (choices of an expert / tokens) · (its mean probability). While the trainer runs the loss, that name stands for
+    the same formula with its sums taken over all ranks. Gives a context for each call of the loss.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        names = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
+        files = [vars(sys.modules[name]) for name in names if name in sys.modules]
+        self._files = [file for file in files if _NAME in file and _is_pooled(file[_NAME])]
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for file in self._files:
+                undo.callback(file.__setitem__, _NAME, file[_NAME])
+                if torch.compiler.is_compiling():
+                    file[_NAME] = functools.partial(_captured_loss, file[_NAME])
+                else:
+                    file[_NAME] = uncompiled(_global_loss)  # Or Dynamo would trace into the sockets.
+            yield
+
+
+def _captured_loss(own: Callable[..., Any], gate_logits: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model's own, of which the capture takes note."""
+    if isinstance(gate_logits, tuple):
+        sharing("a router's balance loss")
+    return own(gate_logits, *args, **kwargs)
+
+
+def _global_loss(
+    gate_logits: Any, num_experts: Any = None, top_k: int = 2, attention_mask: Tensor | None = None
+) -> Tensor | int:
+    if not isinstance(gate_logits, tuple):
+        return 0
+    return _loss(over_ranks("a router's balance loss", _sums(gate_logits, top_k, attention_mask)), num_experts)
+
+
+def _sums(layers: tuple[Tensor, ...], k: int, mask: Tensor | None) -> Tensor:
+    """Each expert's choices, then its probabilities, then the tokens."""
+    sums = []
+    for logits in layers:
+        probabilities = logits.softmax(-1)
+        chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(k, -1).indices, 1)
+        terms = torch.cat([chosen, probabilities, torch.ones_like(chosen[:, :1])], 1).to(widest_float(logits.device))
+        sums.append((terms if mask is None else terms * mask.reshape(-1, 1).to(terms)).sum(0))
+    return torch.stack(sums).sum(0)
+
+
+def _loss(sums: Tensor, experts: int) -> Tensor:
+    choices, probabilities, tokens = sums.split([experts, experts, 1])
+    loss: Tensor = experts * (choices.detach() * probabilities).sum() / tokens[0].detach() ** 2
+    return loss.float()
+
+
+def _is_pooled(function: Callable[..., Any]) -> bool:
+    """A few models have another formula under this name. A trial tells."""
+    with torch.device("cpu"):
+        layers = tuple(torch.arange(48.0).square().sin().view(2, 6, 4))
+        mask = torch.tensor([[1, 1, 1], [1, 0, 0]])
+        try:
+            return torch.allclose(function(layers, 4, 2, mask).float(), _loss(_sums(layers, 2, mask), 4))
+        except Exception:
+            return False

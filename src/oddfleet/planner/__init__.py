@@ -1,1 +1,1 @@
-"""Choosing a plan from measurements, and keeping it right as they change."""
+"""Choosing a plan and the shares from measurements. It returns data, and runs nothing."""

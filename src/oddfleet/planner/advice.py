@@ -3,22 +3,75 @@
 Each answer is the planner's own, for the fleet as it is or as it would be.
 """
 
+import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from oddfleet.planner.choice import Wishes
-from oddfleet.planner.explain import NothingFits
-from oddfleet.spec import stored
-from oddfleet.spec.fleet import Device, Fleet
-from oddfleet.spec.local_syncs import DiLoCo
-from oddfleet.spec.plan import Plan, plan_to_json
-from oddfleet.spec.syncs import Exact, PowerSGD
-from oddfleet.spec.text import format_bandwidth, format_bytes, format_seconds, format_table
-from oddfleet.spec.upgrades import with_links_of, with_twin
+from oddfleet.config import stored
+from oddfleet.config.fleet import WIRES, Collective, Device, Fleet, Link
+from oddfleet.config.fleet_file import estimate_collectives, with_collectives
+from oddfleet.config.local_syncs import DiLoCo
+from oddfleet.config.plan import Plan, plan_to_json
+from oddfleet.config.syncs import Exact, PowerSGD
+from oddfleet.config.units import format_bandwidth, format_bytes, format_seconds, format_table
+from oddfleet.planner.search import NothingFits, PlanOptions
 
-Choose = Callable[[Fleet, Wishes], Plan]
+
+def with_twin(fleet: Fleet, rank: int) -> Fleet:
+    """With another device like this one, as the next rank. A GPU joins its host, and a lone CPU brings a new one."""
+    twin = fleet.devices[rank]
+    others = [other for other in fleet.devices if other.rank != rank]
+    neighbours = [other for other in others if other.host == twin.host]
+    is_gpu = twin.device != "cpu"
+    if like := neighbours or ([] if is_gpu else others):
+        between = max((fleet.link(rank, other.rank) for other in like), key=lambda link: link.bytes_per_second)
+    else:
+        wire = WIRES["pcie4" if is_gpu else "ethernet"]
+        between = Link(0, 0, wire.latency_seconds, wire.bytes_per_second)
+    new = dataclasses.replace(
+        twin,
+        host=twin.host if is_gpu or neighbours else f"another {twin.host}",
+        device=f"cuda:{1 + sum(other.device != 'cpu' for other in neighbours)}" if is_gpu else "cpu",
+    )
+    origins = [*range(rank + 1), *range(rank, len(fleet.devices))]
+    devices = [dataclasses.replace(new if i == rank + 1 else fleet.devices[o], rank=i) for i, o in enumerate(origins)]
+    links = [
+        dataclasses.replace(between if a == b else fleet.link(a, b), source=source, target=target)
+        for source, a in enumerate(origins)
+        for target, b in enumerate(origins)
+        if source != target
+    ]
+    return _changed(fleet, devices, links)
+
+
+def with_links_of(fleet: Fleet, bytes_per_second: float) -> Fleet:
+    """With no link slower than this. Latencies stay."""
+    links = [
+        dataclasses.replace(link, bytes_per_second=max(link.bytes_per_second, bytes_per_second)) for link in fleet.links
+    ]
+    return _changed(fleet, fleet.devices, links)
+
+
+def _changed(fleet: Fleet, devices: Sequence[Device], links: Sequence[Link]) -> Fleet:
+    """Measured collectives keep their ratio to the estimated ones, so that only the change shows in a comparison."""
+    new = dataclasses.replace(fleet, devices=tuple(devices), links=tuple(links), collectives=())
+    before, after = ({each.name: each for each in estimate_collectives(which)} for which in (fleet, new))
+
+    def follow(old: Collective) -> Collective:
+        then = before[old.name]
+        now = after[old.name]
+        latency_seconds = max(0, old.latency_seconds + now.latency_seconds - then.latency_seconds)
+        return Collective(
+            old.name, latency_seconds, old.bytes_per_second * now.bytes_per_second / then.bytes_per_second
+        )
+
+    followed = tuple(follow(old) for old in fleet.collectives if old.name in before)
+    return with_collectives(dataclasses.replace(new, collectives=followed))
+
+
+Choose = Callable[[Fleet, PlanOptions], Plan]
 """The planner, for one model. It may raise `NothingFits`."""
 
 _FASTER = 10
@@ -69,7 +122,8 @@ class Advice:
         return stored.to_json(asdict(self.question) | answers, "advice", 1)
 
     def __str__(self) -> str:
-        question, devices = self.question, self.fleet.devices
+        question = self.question
+        devices = self.fleet.devices
         hosts = len({device.host for device in devices})
         rows = f"{question.rows} rows of {question.length} tokens" if question.length else f"{question.rows} images"
         origin = "the probe's figures" if self.fleet.measured else "the fleet's description"
@@ -107,16 +161,18 @@ class Advice:
         ]
 
 
-def advise(question: Question, fleet: Fleet, wishes: Wishes, choose: Choose) -> Advice:
+def advise(question: Question, fleet: Fleet, requested: PlanOptions, choose: Choose) -> Advice:
     try:
-        plan, reason = choose(fleet, wishes), ""
+        plan = choose(fleet, requested)
+        reason = ""
     except NothingFits as error:
-        plan, reason = None, f"{error}{_shortfall(question, fleet)}"
+        plan = None
+        reason = f"{error}{_shortfall(question, fleet)}"
     now = plan.predicted_seconds if plan else None
     if plan:  # A search for each change would take far longer than all the rest.
-        wishes = replace(wishes, searched=[plan.layout])
+        requested = replace(requested, searched=[plan.layout])
 
-    def what_if(change: str, changed: Fleet, wished: Wishes) -> WhatIf:
+    def what_if(change: str, changed: Fleet, wished: PlanOptions) -> WhatIf:
         try:
             then = choose(changed, wished)
         except NothingFits:
@@ -125,37 +181,39 @@ def advise(question: Question, fleet: Fleet, wishes: Wishes, choose: Choose) -> 
         speedup = now / seconds if now and seconds else None
         return WhatIf(change=change, fits=True, predicted_seconds=seconds, speedup=speedup, layout=_brief(then))
 
-    what_ifs = tuple(what_if(*change) for change in _changes(question, fleet, wishes, plan))
+    what_ifs = tuple(what_if(*change) for change in _changes(question, fleet, requested, plan))
     return Advice(question, fleet, plan, reason, what_ifs)
 
 
 def _changes(
-    question: Question, fleet: Fleet, wishes: Wishes, plan: Plan | None
-) -> Iterator[tuple[str, Fleet, Wishes]]:
+    question: Question, fleet: Fleet, requested: PlanOptions, plan: Plan | None
+) -> Iterator[tuple[str, Fleet, PlanOptions]]:
     def speed(device: Device) -> float:
         return (question.in_16_bits and device.half_flops_per_second) or device.flops_per_second
 
-    if not wishes.layout.ranks:
+    if not requested.layout.ranks:
         best = max(_at_work(fleet, plan), key=speed) if plan else _largest(fleet)
         larger = with_twin(fleet, best.rank)
-        yield f"one more {best.name} in {larger.devices[best.rank + 1].host}", larger, wishes
+        yield f"one more {best.name} in {larger.devices[best.rank + 1].host}", larger, requested
     if not (plan and fleet.links):
         return
     slowest = min(link.bytes_per_second for link in fleet.links)
     change = f"the slowest links at {format_bandwidth(_FASTER * slowest)}, not {format_bandwidth(slowest)}"
-    yield change, with_links_of(fleet, _FASTER * slowest), wishes
-    if isinstance(wishes.sync, Exact):
-        yield from ((f"--sync {sync} (lossy)", fleet, replace(wishes, sync=sync)) for sync in (PowerSGD(), DiLoCo()))
+    yield change, with_links_of(fleet, _FASTER * slowest), requested
+    if isinstance(requested.sync, Exact):
+        yield from ((f"--sync {sync} (lossy)", fleet, replace(requested, sync=sync)) for sync in (PowerSGD(), DiLoCo()))
 
 
 def _shortfall(question: Question, fleet: Fleet) -> str:
-    largest, total_bytes = _largest(fleet), sum(device.memory_bytes for device in fleet.devices)
+    largest = _largest(fleet)
+    total_bytes = sum(device.memory_bytes for device in fleet.devices)
     more = math.ceil((question.state_bytes - total_bytes) / largest.memory_bytes)
     return f"\nThe model alone, without activations, takes at least {more:,} more {largest.name}." * (more > 0)
 
 
 def _brief(plan: Plan) -> str:
-    working, ranks = sum(map(bool, plan.shares)), len(plan.shares)
+    working = sum(map(bool, plan.shares))
+    ranks = len(plan.shares)
     return plan.layout + f" on {working} of {ranks} devices" * (working < ranks)
 
 

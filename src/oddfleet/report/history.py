@@ -17,7 +17,7 @@ _LARGEST = 1e100  # A run that gets here has diverged, and sums of such numbers 
 _BY_RANK = ("seconds", "sync_seconds", "wait_seconds", "between_seconds", "bytes_sent", "messages_sent")
 
 
-class Position(NamedTuple):
+class RunPosition(NamedTuple):
     """How far a run has come. The time runs only while it trains, and the bytes are the main rank's."""
 
     step: float = 0
@@ -26,7 +26,7 @@ class Position(NamedTuple):
 
 
 @dataclass
-class Bucket:
+class StepBucket:
     """Some steps in a row."""
 
     steps: int = 0
@@ -43,9 +43,9 @@ class Bucket:
         return self.sums[name][0] / self.sums[name][1] if name in self.sums else None
 
     @property
-    def position(self) -> Position:
+    def position(self) -> RunPosition:
         """Of its middle."""
-        return Position(*(self.mean(f"at/{name}") or 0 for name in Position._fields))
+        return RunPosition(*(self.mean(f"at/{name}") or 0 for name in RunPosition._fields))
 
 
 @dataclass
@@ -65,7 +65,8 @@ class Stretch:
     """The main rank's latest seconds between steps."""
 
     def add_ranks(self, entry: Mapping[str, Any]) -> None:
-        new, steps = {name: numbers(entry.get(name)) for name in _BY_RANK}, number(entry.get("steps")) or 0
+        new = {name: numbers(entry.get(name)) for name in _BY_RANK}
+        steps = number(entry.get("steps")) or 0
         ranks = len((self.by_rank or new)["seconds"])
         if steps > 0 and ranks and all(len(values) == ranks for values in new.values()):
             for name, values in new.items():
@@ -74,18 +75,19 @@ class Stretch:
             self.common_wait_seconds += number(entry.get("common_wait_seconds")) or 0
 
 
-class History:
+class RunHistory:
     def __init__(self) -> None:
-        self.buckets: list[Bucket] = []
-        self.position = Position()
-        self.evaluations: dict[str, dict[Position, float]] = {}
+        self.buckets: list[StepBucket] = []
+        self.position = RunPosition()
+        self.evaluations: dict[str, dict[RunPosition, float]] = {}
         """Of `eval_loss`, `eval_ema_loss` and `eval_local_loss`."""
-        self.distances: dict[Position, float] = {}
-        self.restarts: list[Position] = []
+        self.distances: dict[RunPosition, float] = {}
+        self.restarts: list[RunPosition] = []
         self.start: Mapping[str, Any] = {}
         """The layout, the sync and the number of ranks, as of the latest start."""
         self.peak_bytes: list[float] = []
-        self._early, self._settled = Stretch(), Stretch()
+        self._early = Stretch()
+        self._settled = Stretch()
         self._width, self._since_start = 1, 0
         self._shares: object = None
 
@@ -96,16 +98,18 @@ class History:
 
     def add(self, line: Mapping[str, Any]) -> None:
         """A step's line, or what an evaluation adds to one."""
-        if (step := number(line.get("step"))) is None:
+        step = number(line.get("step"))
+        if step is None:
             return
         if "loss" in line:
             self._add_step(step, line)
-        at = Position(step, *self.position[1:])
+        at = RunPosition(step, *self.position[1:])
         for name in ("eval_loss", "eval_ema_loss", "eval_local_loss"):
             if name in line and (loss := number(line[name])) is not None:
                 self.evaluations.setdefault(name, {})[at] = loss
         for name in ("diagnostics", "eval_diagnostics"):
-            if (distance := number(_table(line, name).get("consensus_distance"))) is not None:
+            distance = number(_table(line, name).get("consensus_distance"))
+            if distance is not None:
                 self.distances[at] = distance
 
     def _add_step(self, step: float, line: Mapping[str, Any]) -> None:
@@ -114,8 +118,10 @@ class History:
         given = {**_table(line, "diagnostics"), **line}
         own = {name: max(number(given.get(name)) or 0, 0) for name in _BY_RANK}
         _, seconds, bytes_sent = self.position
-        seconds, bytes_sent = seconds + own["seconds"] + own["between_seconds"], bytes_sent + own["bytes_sent"]
-        self.position, self._since_start = Position(step, seconds, bytes_sent), self._since_start + 1
+        seconds = seconds + own["seconds"] + own["between_seconds"]
+        bytes_sent = bytes_sent + own["bytes_sent"]
+        self.position = RunPosition(step, seconds, bytes_sent)
+        self._since_start = self._since_start + 1
 
         stretch = self._settled if self._since_start > _SETTLING_STEPS else self._early
         stretch.steps += 1
@@ -131,10 +137,12 @@ class History:
 
         figures = {"at/step": step, "at/seconds": seconds, "at/bytes_sent": bytes_sent}
         for name in ("loss", "seconds", "predicted_seconds"):
-            if (figure := number(line.get(name))) is not None:
+            figure = number(line.get(name))
+            if figure is not None:
                 figures[name] = figure
         for name, metric in _table(line, "metrics").items():
-            if (figure := number(metric)) is not None:
+            figure = number(metric)
+            if figure is not None:
                 figures[f"metrics/{name}"] = figure
         self._shares = line.get("shares", self._shares)
         self._fill(figures, line.get("skipped") is True or "loss" not in figures, self._shares or line.get("rows"))
@@ -143,28 +151,37 @@ class History:
         if self.buckets:
             self.restarts.append(self.position)
         if start != self.start:
-            self._early, self._settled, self.peak_bytes = Stretch(), Stretch(), []
-        self.start, self._since_start, self._shares = start, 0, None
+            self._early = Stretch()
+            self._settled = Stretch()
+            self.peak_bytes = []
+        self.start = start
+        self._since_start = 0
+        self._shares = None
 
     def _fill(self, figures: Mapping[str, float], skipped: bool, shares: object) -> None:
         if not self.buckets or self.buckets[-1].steps == self._width:
             if len(self.buckets) == _MOST_BUCKETS:
                 self.buckets = [merged(self.buckets[first : first + 2]) for first in range(0, _MOST_BUCKETS, 2)]
                 self._width *= 2
-            self.buckets.append(Bucket())
+            self.buckets.append(StepBucket())
         bucket = self.buckets[-1]
-        bucket.steps, bucket.skipped, bucket.shares = bucket.steps + 1, bucket.skipped + skipped, shares
+        bucket.steps = bucket.steps + 1
+        bucket.skipped = bucket.skipped + skipped
+        bucket.shares = shares
         if "loss" in figures:
-            bucket.lowest, bucket.highest = min(bucket.lowest, figures["loss"]), max(bucket.highest, figures["loss"])
+            bucket.lowest = min(bucket.lowest, figures["loss"])
+            bucket.highest = max(bucket.highest, figures["loss"])
         for name, value in figures.items():
             _add(bucket.sums, name, value, 1)
 
 
-def merged(buckets: Sequence[Bucket]) -> Bucket:
-    whole = Bucket()
+def merged(buckets: Sequence[StepBucket]) -> StepBucket:
+    whole = StepBucket()
     for bucket in buckets:
-        whole.steps, whole.skipped = whole.steps + bucket.steps, whole.skipped + bucket.skipped
-        whole.lowest, whole.highest = min(whole.lowest, bucket.lowest), max(whole.highest, bucket.highest)
+        whole.steps = whole.steps + bucket.steps
+        whole.skipped = whole.skipped + bucket.skipped
+        whole.lowest = min(whole.lowest, bucket.lowest)
+        whole.highest = max(whole.highest, bucket.highest)
         whole.shares = bucket.shares
         for name, (total, count) in bucket.sums.items():
             _add(whole.sums, name, total, count)
@@ -187,7 +204,8 @@ def numbers(values: object) -> list[float]:
 
 
 def _table(line: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    return value if isinstance(value := line.get(name), dict) else {}
+    value = line.get(name)
+    return value if isinstance(value, dict) else {}
 
 
 def _add(sums: dict[str, list[float]], name: str, total: float, count: float) -> None:

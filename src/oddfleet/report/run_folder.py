@@ -3,17 +3,39 @@
 import json
 import math
 from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oddfleet.report.history import History
-from oddfleet.report.run import METRICS, Run, name_of, read_run, read_settings
-from oddfleet.report.timings import Timings
-from oddfleet.spec import stored
-from oddfleet.spec.disk import Log, claim_run_folder
-from oddfleet.spec.errors import Error
-from oddfleet.spec.fleet import Fleet
-from oddfleet.spec.plan import Plan, plan_to_json
+from oddfleet.config import stored
+from oddfleet.config.errors import Error
+from oddfleet.config.fleet import Fleet
+from oddfleet.config.plan import Plan, plan_to_json
+from oddfleet.report.history import RunHistory
+from oddfleet.report.run import METRICS, RecordedRun, name_of, read_run, read_settings
+from oddfleet.system.disk import Log, claim_run_folder
+
+
+@dataclass
+class Timings:
+    """The time that steps spend in each phase: its mean, deviation and count over a run."""
+
+    phases: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        """From a line of `metrics.jsonl`, by Welford's update."""
+        for name, seconds in {"step_seconds": line.get("seconds"), **line.get("diagnostics", {})}.items():
+            if name.endswith("_seconds") and seconds is not None:
+                old = self.phases.get(name, {"mean": 0.0, "deviation": 0.0, "count": 0})
+                count = old["count"] + 1
+                mean = old["mean"] + (seconds - old["mean"]) / count
+                squares = old["deviation"] ** 2 * old["count"] + (seconds - old["mean"]) * (seconds - mean)
+                self.phases[name] = {"mean": mean, "deviation": math.sqrt(max(squares, 0) / count), "count": count}
+
+    def to_json(self) -> str:
+        return stored.to_json(self, "timings", 1)
+
 
 _MOST_UNWRITTEN = 1000
 
@@ -23,7 +45,8 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()  # The user may change the directory before the run ends.
-        self._metrics, self._log = self.path / METRICS, Log(path)
+        self._metrics = self.path / METRICS
+        self._log = Log(path)
         self._last: dict[str, Any] | None = None
         self._last_offset = self._end = 0
         self._unwritten: deque[bytes] = deque(maxlen=_MOST_UNWRITTEN)
@@ -32,7 +55,8 @@ class RunFolder:
         self._has_later_lines = False
         self._plan: Plan | None = None
         self._fleet: Fleet | None = None
-        self._timings, self._history = Timings(), History()
+        self._timings = Timings()
+        self._history = RunHistory()
         try:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -41,16 +65,22 @@ class RunFolder:
     def open(self, run_id: str, steps: int) -> None:
         """Take a new folder, or go on in this run's own. Lines that follow `steps` stay until a new step is taken."""
         claim_run_folder(self.path, run_id)
-        self._last, self._last_offset, self._end = None, 0, 0
+        self._last = None
+        self._last_offset = 0
+        self._end = 0
         self._unwritten.clear()
         self._is_last_written = True
-        self._timings, self._history = Timings(), History()
+        self._timings = Timings()
+        self._history = RunHistory()
         self._metrics.touch()
         with self._metrics.open("rb") as file:
             for line in file:
-                if (record := _parsed(line)) is None or record["step"] > steps:
+                record = _parsed(line)
+                if record is None or record["step"] > steps:
                     break
-                self._last, self._last_offset, self._end = record, self._end, self._end + len(line)
+                self._last = record
+                self._last_offset = self._end
+                self._end = self._end + len(line)
                 self._timings.add(record)
                 self._history.add(record)
         self._has_later_lines = self._metrics.stat().st_size > self._end
@@ -87,12 +117,12 @@ class RunFolder:
         if not self._has_later_lines:
             self._write_last()
 
-    def finish(self) -> Run:
+    def finish(self) -> RecordedRun:
         """The run from memory, unless the files say more: after a load went back, or if another trainer has gone on."""
         if self._plan is None or self._has_later_lines or self._metrics.stat().st_size != self._end:
             return read_run(self.path)
         self.write_timings()
-        return Run(name_of(self.path), self._history, self._plan, self._fleet, read_settings(self.path))
+        return RecordedRun(name_of(self.path), self._history, self._plan, self._fleet, read_settings(self.path))
 
     def _write(self, name: str, text: str) -> None:
         with self._log.writing():
@@ -114,7 +144,9 @@ class RunFolder:
                 earlier_bytes = file.write(b"".join(self._unwritten))
                 file.write(_line(self._last))
                 end = file.truncate()
-            self._last_offset, self._end, self._is_last_written = self._last_offset + earlier_bytes, end, True
+            self._last_offset = self._last_offset + earlier_bytes
+            self._end = end
+            self._is_last_written = True
             self._unwritten.clear()
 
 

@@ -8,14 +8,14 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from oddfleet.report.schedule_text import colour_of, legend, letter_of, shortest_pass
-from oddfleet.spec.schedule.simulate import Timeline
+from oddfleet.layouts.pipeline.schedule import Simulation
+from oddfleet.report.schedule import colour_of, legend, letter_of, shortest_pass
 
 _LETTER_INCHES = 0.08
 _SVG = "http://www.w3.org/2000/svg"
 
 
-def draw_svg(timeline: Timeline, title: str) -> str:
+def draw_svg(timeline: Simulation, title: str) -> str:
     devices = len(timeline.passes)
     inches = min(max(8, 4 * _LETTER_INCHES * timeline.seconds / shortest_pass(timeline)), 26)
     figure = Figure(figsize=(inches, 0.33 * devices))

@@ -1,1 +1,1 @@
-"""Syncs make the replicas of a piece agree."""
+"""Syncs make the replicas of a shard agree."""

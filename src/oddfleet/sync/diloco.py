@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddfleet.comm.coroutines import Job, open_lane, sum_tensors
+from oddfleet.comm.coroutines import Job, open_process_group, sum_tensors
 from oddfleet.comm.group import Group
-from oddfleet.pieces.piece import Piece, in_parts
-from oddfleet.reducers.choose import make_reducer
-from oddfleet.reducers.feedback import Feedback
-from oddfleet.reducers.matrices import widened
-from oddfleet.spec.local_syncs import DiLoCo
+from oddfleet.config.local_syncs import DiLoCo
+from oddfleet.state.shard import Shard, in_parts
 from oddfleet.sync.local import LocalSync
+from oddfleet.sync.reducers.base import widened
+from oddfleet.sync.reducers.error_feedback import Feedback
+from oddfleet.sync.reducers.registry import make_reducer
 
 
 @dataclass
@@ -36,9 +36,10 @@ class _Flight:
 
 class DiLoCoSync(LocalSync):
     def __init__(self, options: DiLoCo, group: Group) -> None:
-        self._options, (self._fragments, self._delay) = options, options.timetable()
+        self._options = options
+        (self._fragments, self._delay) = options.timetable()
         super().__init__(group, options.every, self._delay)
-        open_lane(group)
+        open_process_group(group)
         self._feedback = options.reducer and Feedback(options.reducer, make_reducer(options.reducer), group)
         self._anchors: dict[str, Tensor] = {}
         self._momentum: dict[str, Tensor] = {}
@@ -49,13 +50,13 @@ class DiLoCoSync(LocalSync):
         self._failures = 0
         self._figures: dict[str, float] = {}
 
-    def begin(self, pieces: Sequence[Piece], factor: float, seed: int) -> None:
-        super().begin(pieces, factor, seed)
-        for piece in pieces:
-            if piece.name not in self._anchors:
-                self._anchors[piece.name] = widened(piece.tensor).clone()
+    def begin(self, shards: Sequence[Shard], factor: float, seed: int) -> None:
+        super().begin(shards, factor, seed)
+        for shard in shards:
+            if shard.name not in self._anchors:
+                self._anchors[shard.name] = widened(shard.tensor).clone()
 
-    def add(self, piece: Piece, last_pass: bool) -> None:
+    def add(self, shard: Shard, last_pass: bool) -> None:
         if job := self._under_way():
             job.advance()
 
@@ -71,8 +72,10 @@ class DiLoCoSync(LocalSync):
 
     def settle(self) -> None:
         """A fragment that arrives early still lands at its own step."""
-        if (job := self._under_way()) and self._flight:
-            self._flight.change, self._job = job.finish(), None
+        job = self._under_way()
+        if job and self._flight:
+            self._flight.change = job.finish()
+            self._job = None
             if self._feedback:
                 self._flight.figures = self._feedback.diagnostics(detailed=True)
                 self._feedback.commit()
@@ -90,7 +93,8 @@ class DiLoCoSync(LocalSync):
 
     def load_method_state(self, state: Mapping[str, Any]) -> None:
         self.settle()  # Or the ranks would have started different numbers of collectives.
-        self._anchors, self._momentum = state.get("anchors", {}), state.get("momentum", {})
+        self._anchors = state.get("anchors", {})
+        self._momentum = state.get("momentum", {})
         self._counts = state.get("counts", [0.0] * self._fragments)
         self._flight = _Flight(**state["flight"]) if state.get("flight") else None
         if self._feedback:
@@ -106,10 +110,11 @@ class DiLoCoSync(LocalSync):
 
     def _send(self, number: int) -> None:
         ends = [(part + 1) / self._fragments for part in range(self._fragments)]
-        if fragment := in_parts(self.pieces, ends, keep_empty=True)[number]:
-            left_at = {piece.name: widened(piece.tensor).clone() for piece in fragment}
+        if fragment := in_parts(self.shards, ends, keep_empty=True)[number]:
+            left_at = {shard.name: widened(shard.tensor).clone() for shard in fragment}
             self._job = Job(self.group, self._mean_change(left_at, self._counts[number]))
-            self._flight, self._failures = _Flight(self.round + self._delay, left_at), self.group.failures
+            self._flight = _Flight(self.round + self._delay, left_at)
+            self._failures = self.group.failures
         self._counts[number] = 0
 
     async def _mean_change(self, weights: dict[str, Tensor], count: float) -> dict[str, Tensor]:
@@ -121,7 +126,8 @@ class DiLoCoSync(LocalSync):
         counted, *sums = await sum_tensors(
             self.group, [torch.tensor(count, dtype=torch.float64, device="cpu"), *changes.values()]
         )
-        if not (total := float(counted)):
+        total = float(counted)
+        if not total:
             return {}
         means = {name: summed.div_(total) for name, summed in zip(changes, sums, strict=True)}
         if self._feedback and taken:
@@ -132,11 +138,14 @@ class DiLoCoSync(LocalSync):
     def _land_if_due(self) -> None:
         if job := self._under_way():
             job.advance()
-        if (flight := self._flight) is None or flight.due > self.round:
+        flight = self._flight
+        if flight is None or flight.due > self.round:
             return
         self.settle()
-        self._flight, self._figures = None, self._figures | flight.figures
-        tensors, beta = {piece.name: piece.tensor.detach() for piece in self.state}, self._options.outer_momentum
+        self._flight = None
+        self._figures = self._figures | flight.figures
+        tensors = {shard.name: shard.tensor.detach() for shard in self.state}
+        beta = self._options.outer_momentum
         for name, mean in flight.change.items():
             anchor = self._anchors[name]
             step = change = mean.reshape(anchor.shape)

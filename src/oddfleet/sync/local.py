@@ -1,11 +1,12 @@
 """What gossip and DiLoCo share: each replica steps alone, and no step waits for the whole fleet.
 
-Ranks still compare their batches and speeds. Each posts its latest tallies at a check, and reads the others' some
+Ranks still compare their batches and speeds. Each posts its latest statistics at a check, and reads the others' some
 steps later, when the method's own transfers have made sure that all have posted.
 """
 
 import contextlib
 import dataclasses
+import functools
 import math
 import warnings
 from abc import abstractmethod
@@ -14,18 +15,97 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from oddfleet.comm.collectives import require_same
+from oddfleet.accelerator import CPU, widest_float
+from oddfleet.comm.collectives import make_buckets, require_same, summed
+from oddfleet.comm.communicator import Posted
 from oddfleet.comm.group import BLOCKING, Group
-from oddfleet.comm.mesh import Posted
-from oddfleet.comm.raw import from_bytes, host_bytes
-from oddfleet.pieces.piece import Piece
-from oddfleet.reducers.feedback import on_device
-from oddfleet.rows.fingerprint import require_same_batch
-from oddfleet.spec.tally import Tally, mean_loss, mean_metrics, total_count
-from oddfleet.sync.consensus import averaged, sketch, sketched_distances
-from oddfleet.sync.protocol import Sync
+from oddfleet.comm.raw import checksum, from_bytes, host_bytes
+from oddfleet.data.batch import require_same_batch
+from oddfleet.data.stats import StepStats, mean_loss, mean_metrics, total_count
+from oddfleet.state.shard import Shard
+from oddfleet.sync.base import Sync
+from oddfleet.sync.reducers.base import in_chunks, widened
+from oddfleet.sync.reducers.error_feedback import on_device
+
+# The mean of the replicas' models, and a replica's distance from it, in the parameters and in the whole state.
+
+_BUCKET_BYTES = 16_000_000
+_INFINITE = 1e18
+_SKETCH_SIZE = 127  # A prime, so that it has no period in common with a matrix. A distance comes out within about 6%.
+
+
+@contextlib.contextmanager
+def averaged(
+    group: Group, state: Sequence[Shard], parameter_weight: float, buffer_weight: float
+) -> Iterator[dict[str, float]]:
+    """Put the weighted mean in place of each tensor, and give the distances. The weights sum to 1 over the ranks."""
+    # What is alike already, such as a mask or a table of constants, must stay so to the bit.
+    marks = zip(*group.exchange("what differs", [checksum(shard.tensor) for shard in state]), strict=True)
+    tensors = {index: state[index].tensor for index, mark in enumerate(marks) if len(set(mark)) > 1}
+    own = {index: tensor.data for index, tensor in tensors.items()}
+    on_host = {index: tensor.cpu() for index, tensor in own.items()}  # Where they are summed, and float64 exists.
+    wide = {
+        index: widened(t) if t.is_floating_point() or t.is_complex() else t.double() for index, t in on_host.items()
+    }
+    squares = {True: 0.0, False: 0.0}
+    try:
+        for bucket in make_buckets(wide, _BUCKET_BYTES):
+            for index, view in bucket.views.items():
+                # With no weight it adds nothing, even if it is infinite, as a running minimum is at first.
+                if weight := parameter_weight if isinstance(tensors[index], nn.Parameter) else buffer_weight:
+                    torch.mul(wide[index], weight, out=view)
+            bucket.flat.copy_(summed(group, "the average model", bucket.flat))
+            for index, mean in bucket.views.items():
+                if tensors[index].is_floating_point() or tensors[index].is_complex():
+                    distance = _measurable(mean - wide[index], tensors[index]).norm()
+                    squares[isinstance(tensors[index], nn.Parameter)] += float(distance) ** 2
+                else:
+                    mean.round_()
+                tensors[index].data = mean.to(own[index].dtype, copy=True).to(own[index].device)
+        yield _distances(squares[True], squares[False])
+    finally:
+        for index, tensor in tensors.items():
+            tensor.data = own[index]
+
+
+def sketch(state: Sequence[Shard]) -> Tensor:
+    """A few random sums of the parameters, and of the buffers, whose distances are about those of the models."""
+    device = state[0].tensor.device if state else CPU
+    sums = torch.zeros(2, _SKETCH_SIZE, dtype=widest_float(device), device=device)
+    for number, shard in enumerate(state):
+        if shard.tensor.is_floating_point() and shard.tensor.numel():
+            chunks = in_chunks(_measurable(widened(shard.tensor), shard.tensor), _SKETCH_SIZE)
+            signs = _signs(len(chunks), number, chunks.device).to(chunks.dtype)
+            with torch.autocast(chunks.device.type, enabled=False):
+                sums[int(not isinstance(shard.tensor, nn.Parameter))] += (signs @ chunks).roll(number).to(sums.device)
+    return sums.float().cpu()
+
+
+def sketched_distances(sketches: Sequence[Tensor], rank: int) -> dict[str, float]:
+    stacked = torch.stack(list(sketches)).double()
+    return _distances(*(stacked[rank] - stacked.mean(0)).square().sum(1).tolist())
+
+
+def _measurable(values: Tensor, of: Tensor) -> Tensor:
+    """A buffer may rightly hold infinities, or numbers that stand for them."""
+    return values if isinstance(of, nn.Parameter) else values.where(values.abs() < _INFINITE, 0)
+
+
+@functools.cache
+def _signs(count: int, seed: int, device: torch.device) -> Tensor:
+    return (2 * torch.randint(2, (count,), generator=torch.Generator().manual_seed(seed), device=CPU) - 1).to(
+        device, torch.int8
+    )
+
+
+def _distances(of_parameters: float, of_buffers: float) -> dict[str, float]:
+    return {
+        "consensus_distance": math.sqrt(of_parameters),
+        "state_consensus_distance": math.sqrt(of_parameters + of_buffers),
+    }
+
 
 _CHECKED_STEPS = 6
 _TRAINED = "the parameters that they train"
@@ -35,19 +115,21 @@ class LocalSync(Sync):
     local = True
 
     def __init__(self, group: Group, check_every: int, check_delay: int) -> None:
-        self.group, self.peers = group, group.alone()
-        self.pieces: Sequence[Piece] = ()
+        self.group = group
+        self.peers = group.alone()
+        self.shards: Sequence[Shard] = ()
         self.seed = 0
         self.round = 0
         """Steps so far, skipped ones too."""
-        self._check_every, self._check_delay = check_every, check_delay
+        self._check_every = check_every
+        self._check_delay = check_delay
         self._count = 0.0
         self._moving: set[str] = set()
-        self._recent: deque[Tally] = deque(maxlen=_CHECKED_STEPS)
+        self._recent: deque[StepStats] = deque(maxlen=_CHECKED_STEPS)
         self._checks: dict[int, Posted] = {}
-        self._fleet: list[Tally] = []
+        self._fleet: list[StepStats] = []
         self._distances: dict[str, float] = {}
-        self.state: Sequence[Piece] = ()
+        self.state: Sequence[Shard] = ()
         """All parameters and buffers."""
         self._exchanging = self._apart = False
         group.sum_by_sites(BLOCKING, on_host=True)  # For the average model.
@@ -69,39 +151,43 @@ class LocalSync(Sync):
         """This replica's weight in the agreed model, given its share of all terms so far."""
         return share
 
-    def begin(self, pieces: Sequence[Piece], factor: float, seed: int) -> None:
+    def begin(self, shards: Sequence[Shard], factor: float, seed: int) -> None:
         self.group.glance()
-        if list(pieces) != list(self.pieces):
-            facts = dict.fromkeys((piece.name for piece in pieces), "trained")
+        if list(shards) != list(self.shards):
+            facts = dict.fromkeys((shard.name for shard in shards), "trained")
             require_same(self.group, _TRAINED, facts, "Freeze and thaw the same ones on all.")
             self._moving |= facts.keys()
         else:
             self.group.skip(_TRAINED)
-        self.pieces, self.seed = pieces, seed
+        self.shards = shards
+        self.seed = seed
         if self._apart:
-            with self.agreed(pieces):
-                means = [piece.tensor.detach() for piece in pieces]
-            for piece, mean in zip(pieces, means, strict=True):
-                piece.tensor.detach().copy_(mean)
+            with self.agreed(shards):
+                means = [shard.tensor.detach() for shard in shards]
+            for shard, mean in zip(shards, means, strict=True):
+                shard.tensor.detach().copy_(mean)
             self._apart = False
 
-    def finish(self, tally: Tally) -> list[Tally]:
+    def finish(self, stats: StepStats) -> list[StepStats]:
         if not self._fleet:  # The ranks have only just met, so this one check can come before the update.
-            fleet = [Tally(**fields) for fields in self.group.exchange("the end of the passes", vars(tally))]
+            fleet = [StepStats(**fields) for fields in self.group.exchange("the end of the passes", vars(stats))]
             require_same_batch(self.group, [each.fingerprint for each in fleet], "at the first step")
             self._fleet = fleet
-        self._recent.append(tally)
-        if tally.rows:
-            return [tally]
-        # With no rows there is no loss of its own, so it reports the fleet's at the last check.
+        self._recent.append(stats)
+        if stats.samples:
+            return [stats]
+        # With no samples there is no loss of its own, so it reports the fleet's at the last check.
         metrics = {name: [mean, 1] for name, mean in mean_metrics(self._fleet).items()}
-        return [dataclasses.replace(tally, count=1, loss_sum=mean_loss(self._fleet), metrics=metrics)]
+        return [dataclasses.replace(stats, count=1, loss_sum=mean_loss(self._fleet), metrics=metrics)]
 
     def conclude(
-        self, tallies: list[Tally], updated: bool, state: Sequence[Piece], unstepped: Collection[str]
-    ) -> list[list[Tally]]:
-        count = total_count(tallies) if updated and tallies[0].rows else 0
-        self.round, self._count, self.state, self._distances = self.round + 1, self._count + count, state, {}
+        self, rank_stats: list[StepStats], updated: bool, state: Sequence[Shard], unstepped: Collection[str]
+    ) -> list[list[StepStats]]:
+        count = total_count(rank_stats) if updated and rank_stats[0].samples else 0
+        self.round = self.round + 1
+        self._count = self._count + count
+        self.state = state
+        self._distances = {}
         self._exchanging = True
         with torch.autocast(self.group.device.type, enabled=False):
             self.exchange_weights(count)
@@ -112,10 +198,10 @@ class LocalSync(Sync):
             self._recent.clear()
         if self.round not in self._checks or not (messages := self.group.collect(self._checks.pop(self.round))):
             return []
-        by_rank = [[Tally(**fields) for fields in message.head["value"]] for message in messages]
+        by_rank = [[StepStats(**fields) for fields in message.head["value"]] for message in messages]
         steps = [list(step) for step in zip(*map(reversed, by_rank), strict=False)][::-1]
         for step in steps:
-            require_same_batch(self.group, [tally.fingerprint for tally in step], f"shortly before step {self.round}")
+            require_same_batch(self.group, [stats.fingerprint for stats in step], f"shortly before step {self.round}")
         self._fleet = next((step for step in reversed(steps) if math.isfinite(mean_loss(step))), self._fleet)
         self._distances = sketched_distances(
             [from_bytes(m.body, torch.float32, (2, -1)) for m in messages], self.group.rank
@@ -129,7 +215,7 @@ class LocalSync(Sync):
             return distances
 
     @contextlib.contextmanager
-    def agreed(self, state: Sequence[Piece]) -> Iterator[dict[str, float]]:
+    def agreed(self, state: Sequence[Shard]) -> Iterator[dict[str, float]]:
         total = sum(self.group.exchange("the average model", self._count))
         share = self._count / total if total else 1 / self.group.size
         with averaged(self.group, self._changing(state), self.parameter_weight(share), share) as distances:
@@ -144,9 +230,14 @@ class LocalSync(Sync):
         return state | {"round": self.round, **self.method_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.round, self._count = state.get("round", 0), state.get("count", 0.0)
-        self.pieces, self._moving, self._checks, self._fleet = (), set(state.get("moving", ())), {}, []
-        self._exchanging, self._apart = False, state.get("apart", False)
+        self.round = state.get("round", 0)
+        self._count = state.get("count", 0.0)
+        self.shards = ()
+        self._moving = set(state.get("moving", ()))
+        self._checks = {}
+        self._fleet = []
+        self._exchanging = False
+        self._apart = state.get("apart", False)
         if self._apart and self.group.rank == 0:
             warnings.warn(
                 "The checkpoint was saved after a failure, with the ranks at different steps. The sync starts afresh, "
@@ -155,7 +246,7 @@ class LocalSync(Sync):
             )
         self.load_method_state(on_device(state, self.group.device))
 
-    def _changing(self, state: Sequence[Piece]) -> list[Piece]:
+    def _changing(self, state: Sequence[Shard]) -> list[Shard]:
         """Frozen weights are alike on all ranks, and must stay so to the bit."""
         return [
             p

@@ -71,7 +71,9 @@ def test_shares_and_memory_set_how_many_experts_a_rank_holds():
     for options, held in (({"shares": (3, 1)}, (6, 2)), ({"memory": (3.5 * expert_bytes, 1e8)}, (2, 6))):
         with trainer(model=model, **options) as fleet:
             assert f"of 8 in 1 layer: {held[0]}, {held[1]}" in str(fleet.plan)
-            assert sum(piece.tensor.dim() == 2 for piece in inside.state(fleet).holdings.pieces) == held[rank()] + 1
+            assert (
+                sum(shard.tensor.dim() == 2 for shard in inside.state(fleet).sharded_state.shards) == held[rank()] + 1
+            )
     assert_refused([attempt(trainer, model=model, memory=3.5 * expert_bytes)], "doesn't fit", "Add ranks")
 
 

@@ -8,14 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from oddfleet.layouts.pipeline.chunk import Chunk, Recomputing
-from oddfleet.layouts.pipeline.flow import Flow
-from oddfleet.layouts.pipeline.levels import Levels, rank_parameters
-from oddfleet.rows.batch import read_batch
-from oddfleet.spec.stages import Chain, Stages, busy_seconds, choose_stages
+from oddfleet.data.batch import read_batch
+from oddfleet.layouts.pipeline.program import Chunk, Recomputing
+from oddfleet.layouts.pipeline.split_points import Flow, SplitPoints, rank_parameters
+from oddfleet.layouts.pipeline.stages import Chain, Stages, busy_seconds, choose_stages
 from tests import hf_models as hf
 from tests import toy
-from tests.capture.test_trace import CPU, captured, with_gradients
+from tests.graph.test_trace import CPU, captured, with_gradients
 
 OPERATIONS = {
     "layer": lambda layer, a, b: layer(a),
@@ -33,7 +32,7 @@ STEPS = st.tuples(st.sampled_from(sorted(OPERATIONS)), st.integers(0, 4), st.int
 def levels_of(model, loss, batch):
     flow = Flow(captured(model, loss, batch))
     of_parameter = rank_parameters(flow, dict(model.named_parameters()))
-    return Levels(flow, of_parameter), of_parameter
+    return SplitPoints(flow, of_parameter), of_parameter
 
 
 @settings(max_examples=40)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import oddfleet
-from oddfleet.layouts.pipeline import deferred
+from oddfleet.layouts.pipeline import program
 from tests import hf_models as hf
 from tests import inside, toy
 from tests.clock import wind
@@ -95,9 +95,9 @@ def test_lora_on_a_meta_model_trains_generates_and_exports(tmp_path):
     results = [trainer.step(hf.text(0)) for _ in range(2)]
     expected = toy.plain(reference, [hf.text(0)] * 2, lambda m, batch: m(**batch).loss)
     toy.assert_close([result.loss for result in results], expected, 1e-5)
-    copies = dict(inside.parallelism(trainer).layout._loans._copies)
+    copies = dict(inside.parallelism(trainer).layout._tied._copies)
     trainer.evaluate([hf.text(0)])
-    assert [copy is inside.parallelism(trainer).layout._loans._copies[name] for name, copy in copies.items()] == [
+    assert [copy is inside.parallelism(trainer).layout._tied._copies[name] for name, copy in copies.items()] == [
         True
     ] * rank()  # Frozen.
 
@@ -261,12 +261,12 @@ def test_state_that_cannot_be_saved_may_stay_where_it_is():
 
 
 class Slow(torch.autograd.Function):
-    seconds_per_row = 0
+    seconds_per_sample = 0
 
     @staticmethod
     def forward(ctx, x):
         if not torch.compiler.is_compiling():
-            wind(Slow.seconds_per_row * len(x))
+            wind(Slow.seconds_per_sample * len(x))
         return x.clone()
 
     @staticmethod
@@ -283,17 +283,17 @@ def test_the_cuts_follow_a_rank_that_slows_down():
         return model
 
     expected = toy.plain(build(), map(toy.batch, range(16)), optimizer=adam)
-    Slow.seconds_per_row = 10
+    Slow.seconds_per_sample = 10
     with toy.trainer(build(), optimizer=adam, layout="pipeline:microbatches=4,order=0/1") as trainer:
         got, before = losses(trainer, [0]), trainer.plan.shares
         assert before == pytest.approx((0.5, 0.5), abs=0.15)
-        Slow.seconds_per_row = [10, 200][rank()]
+        Slow.seconds_per_sample = [10, 200][rank()]
         toy.assert_close(got + losses(trainer, range(1, 16)), expected)
         assert trainer.plan.shares[1] < 0.3
 
 
 def run_out_once():
-    add, calls = deferred._Linear.add_gradients.__func__, []
+    add, calls = program._Linear.add_gradients.__func__, []
 
     def cramped(cls, *arguments):
         calls.append(None)
@@ -301,7 +301,7 @@ def run_out_once():
             raise torch.OutOfMemoryError("out of memory")
         add(cls, *arguments)
 
-    deferred._Linear.add_gradients = classmethod(cramped)
+    program._Linear.add_gradients = classmethod(cramped)
     with toy.trainer(models.deep(), layout="pipeline:microbatches=4", shares=(1, 1)) as trainer:
         return losses(trainer, range(2))
 
@@ -324,7 +324,7 @@ def branching(model, batch):
 
 
 def fail_in_the_last_w():
-    add, calls = deferred._Linear.add_gradients.__func__, []
+    add, calls = program._Linear.add_gradients.__func__, []
 
     def failing(cls, *arguments):
         calls.append(None)
@@ -337,11 +337,11 @@ def fail_in_the_last_w():
         toy.snapshot(model),
         toy.trainer(model, layout="pipeline:schedule=zb-h1,microbatches=4", shares=(1, 1, 1)),
     )
-    deferred._Linear.add_gradients = classmethod(failing)
+    program._Linear.add_gradients = classmethod(failing)
     try:
         trainer.step(toy.batch())
     finally:
-        deferred._Linear.add_gradients = classmethod(add)
+        program._Linear.add_gradients = classmethod(add)
         toy.assert_close(trainer.state_dict() or before, before, 0)
 
 

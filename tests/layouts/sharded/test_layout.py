@@ -15,8 +15,9 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import oddfleet
-from oddfleet.layouts.sharded import itinerary
-from oddfleet.probe import memory
+from oddfleet.data.loss import graph_nodes
+from oddfleet.layouts.sharded import rounds
+from oddfleet.state import memory
 from tests import hf_models as hf
 from tests import mixtures, toy
 from tests.layouts.sharded import models
@@ -92,7 +93,7 @@ def test_autocasts_copies_are_not_kept_and_give_the_same_result():
 
         def loss(model, batch):
             mean = model(batch[0].float()).float().square().mean()
-            nodes = oddfleet.rows.backward.graph_nodes(mean)
+            nodes = graph_nodes(mean)
             packed = [node._raw_saved_mat2.data for node in nodes if hasattr(node, "_raw_saved_mat2")]
             saved[:] = [entry for entry in packed if entry is not None and not callable(entry)]
             return mean
@@ -200,7 +201,7 @@ def test_mixed_dtypes_muon_and_a_compiled_model_train_as_under_the_data_layout()
 
 @distributed(2)
 def test_units_that_fall_out_of_use_stop_travelling():
-    itinerary._REVIEW_PASSES = 1
+    rounds._REVIEW_PASSES = 1
     with toy.trainer(models.stack(64, 4), models.reordered_loss, layout="sharded", shares=(1, 1)) as trainer:
         sent = [trainer.step((*toy.batch(), order)).bytes_sent for order in [(0, 1, 2, 3)] + [(2,)] * 3]
     assert sent[-1] < 0.35 * sent[0]

@@ -1,18 +1,17 @@
-"""The layout's decisions, which need no ranks: units, storage and the itinerary."""
+"""The layout's decisions, which need no ranks: units, storage and the prefetch order."""
 
 import math
 import random
 
 import pytest
 
-from oddfleet.layouts.sharded.itinerary import MEET, Itinerary, Stop, crossing
-from oddfleet.layouts.sharded.storage import Needs, best_keep, deal_rows, storage_shares
-from oddfleet.layouts.sharded.units import find_units
-from oddfleet.spec.budget import Room
-from oddfleet.spec.parse import parse_layout
-from oddfleet.spec.sharded import Sharded
-from oddfleet.spec.shares import normalise
-from oddfleet.zoo.models.gpt import GPT
+from oddfleet.config.options import Sharded
+from oddfleet.config.settings import MemoryBudget, parse_layout
+from oddfleet.config.shares import normalise
+from oddfleet.layouts.sharded.cost import Needs, best_keep, deal_rows, storage_shares
+from oddfleet.layouts.sharded.rounds import MEET, Access, PrefetchOrder, crossing
+from oddfleet.layouts.sharded.unsharded import find_units
+from oddfleet.recipes.models.language import GPT
 from tests import hf_models
 
 
@@ -54,7 +53,7 @@ def test_rows_are_dealt_in_proportion_however_coarse_the_tensors(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_storage_fits_the_budgets_whenever_any_can(seed):
     rng = random.Random(seed)
-    rooms = [Room(rng.randint(1000, 6000), rng.randint(0, 400)) for _ in range(rng.randint(2, 4))]
+    rooms = [MemoryBudget(rng.randint(1000, 6000), rng.randint(0, 400)) for _ in range(rng.randint(2, 4))]
     needs = Needs(8000, 2000, [rng.randint(20, 100) for _ in range(20)], 10, 0, len(rooms))
     shares = storage_shares(needs, rooms, "none")
     fits = all(needs.shortfall(room, share, "none") <= 0.01 for room, share in zip(rooms, shares, strict=True))
@@ -62,9 +61,9 @@ def test_storage_fits_the_budgets_whenever_any_can(seed):
     assert fits == (sum(needs.largest_share(room, "none", 0) for room in rooms) >= 1)
 
 
-def test_offloaded_pieces_follow_the_hosts_memory():
+def test_offloaded_shards_follow_the_hosts_memory():
     needs = Needs(8000, 2000, [100] * 20, 0, 0, 2)
-    rooms = [Room(3000, host_bytes=30_000), Room(9000, host_bytes=10_000)]
+    rooms = [MemoryBudget(3000, host_bytes=30_000), MemoryBudget(9000, host_bytes=10_000)]
     assert storage_shares(needs, rooms, "none") == pytest.approx((0.75, 0.25))
 
 
@@ -77,18 +76,22 @@ def test_the_default_keep_sends_least():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_an_itinerary_holds_every_pass_that_it_has_learnt(seed):
-    rng, itinerary = random.Random(seed), Itinerary()
+def test_an_prefetch_order_holds_every_pass_that_it_has_learnt(seed):
+    rng, prefetch_order = random.Random(seed), PrefetchOrder()
 
     def trace():
         units = [unit for unit in range(6) if rng.random() < 0.6]
-        return [*(Stop("gather", unit) for unit in units), MEET, *(Stop("reduce", unit) for unit in reversed(units))]
+        return [
+            *(Access("gather", unit) for unit in units),
+            MEET,
+            *(Access("reduce", unit) for unit in reversed(units)),
+        ]
 
     traces = [trace() for _ in range(6)]
-    itinerary.learn(traces[:3])
-    itinerary.learn(traces[3:])
+    prefetch_order.learn(traces[:3])
+    prefetch_order.learn(traces[3:])
     assert crossing(traces) is None
-    assert itinerary.stops.count(MEET) == 1
+    assert prefetch_order.stops.count(MEET) == 1
     for each in traces:
-        ahead = iter(itinerary.stops)
+        ahead = iter(prefetch_order.stops)
         assert all(stop in ahead for stop in each)

@@ -6,24 +6,23 @@ import math
 import torch
 from torch import nn
 
-from oddfleet.capture.replay import tensors_in
-from oddfleet.capture.trace import capture
-from oddfleet.comm.uneven import Uneven
-from oddfleet.layouts.spmd.figures import ideal_collectives
+from oddfleet.comm.transfer import Uneven
+from oddfleet.data.batch import read_batch
+from oddfleet.data.loss import Objective
+from oddfleet.graph.capture import capture
+from oddfleet.graph.ir import tensors_in
+from oddfleet.layouts.spmd.calls import read_graph
+from oddfleet.layouts.spmd.cost import ideal_collectives
 from oddfleet.layouts.spmd.lower import cut_of, lower
-from oddfleet.layouts.spmd.reading import read_graph
+from oddfleet.layouts.spmd.problem import FULL, WHOLE, FleetFigures, Prices
 from oddfleet.layouts.spmd.rules.table import Surroundings
-from oddfleet.layouts.spmd.search.placement import FULL, WHOLE
-from oddfleet.layouts.spmd.search.prices import Figures, Prices
-from oddfleet.rows.batch import read_batch
-from oddfleet.rows.loss import Objective
 
 CPU = torch.device("cpu")
 
 
 def prices_for(ratios, padding="exact"):
     ranks = len(ratios["rows"])
-    return Prices(Figures((1e9,) * ranks, (math.inf,) * ranks, ideal_collectives(ranks, 1000, 0), padding), ratios)
+    return Prices(FleetFigures((1e9,) * ranks, (math.inf,) * ranks, ideal_collectives(ranks, 1000, 0), padding), ratios)
 
 
 @functools.cache
@@ -57,7 +56,7 @@ class Subject(nn.Module):
         statistics = list(self.norm.buffers())[:2]
         return scalar(self.function(*[x] * (self.rows is not None), *self.weights, *statistics))
 
-    def check(self, group, ways, homes, prices, label):
+    def check(self, group, shardings, homes, prices, label):
         for buffer, start in zip(self.buffers(), self.start, strict=True):
             buffer.copy_(start)
         uneven, me, shards, cuts = Uneven(group), group.rank, {}, {}
@@ -68,7 +67,7 @@ class Subject(nn.Module):
         bound = self.graph.bind(self.batch, self.batch.held, CPU)
         sources = [shards[x.parameter] if x.parameter else bound[x.value.index] for x in self.calls.sources]
         with torch.enable_grad():
-            (term,) = lower(self.calls, ways, homes, prices, Surroundings(uneven, group))(*sources)
+            (term,) = lower(self.calls, shardings, homes, prices, Surroundings(uneven, group))(*sources)
         gradients = torch.autograd.grad(term, list(shards.values()), materialize_grads=True)
         terms = [
             cuts[name].pad(gradient, me) if name in cuts else gradient / (group.size if homes.get(name) == FULL else 1)

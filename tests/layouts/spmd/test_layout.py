@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch import fx, nn
 
 import oddfleet
+from oddfleet.config.settings import MemoryBudget
 from oddfleet.layouts.spmd import planning
-from oddfleet.spec.budget import Room
-from oddfleet.zoo.models.gpt import GPT
+from oddfleet.recipes.models.language import GPT
 from tests import inside, toy
 from tests.ranks import distributed, on_ranks, rank
 
@@ -161,7 +161,7 @@ def test_all_ranks_see_one_draw_and_the_gradient_follows_its_mask():
 
 @distributed(2)
 def test_rows_follow_the_measured_speeds_unless_those_are_given():
-    speeds = mock.patch("oddfleet.probe.instruments.measure_flops", return_value=1e6)
+    speeds = mock.patch("oddfleet.profiler.profiler.measure_flops", return_value=1e6)
     for layout, follows in [("spmd:mbit=100,latency_ms=5", True), ("spmd:gflops=0.001,mbit=100,latency_ms=5", False)]:
         with speeds, toy.trainer(layout=layout) as trainer:
             # Whatever it does takes rank 1 three times as long.
@@ -191,7 +191,7 @@ def test_recomputing_saves_less_and_changes_nothing():
 
 @distributed(2)
 def test_a_batch_that_the_plan_has_no_room_for_runs_in_passes():
-    rooms = mock.patch("oddfleet.probe.instruments.Instruments.rooms", return_value=[Room(12_000)] * 2)
+    rooms = mock.patch("oddfleet.profiler.profiler.Profiler.rooms", return_value=[MemoryBudget(12_000)] * 2)
     batches = [toy.batch(step, rows=256) for step in range(2)]
     with rooms, toy.trainer(layout=SPLIT, microbatch_size=200) as trainer:
         toy.assert_close([trainer.step(batch).loss for batch in batches], toy.plain(toy.model(), batches))

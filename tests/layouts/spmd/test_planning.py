@@ -8,21 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from oddfleet.capture.trace import capture
-from oddfleet.layouts.spmd.figures import ideal_collectives
+from oddfleet.config.errors import Error
+from oddfleet.config.options import SPMD
+from oddfleet.config.settings import parse_layout
+from oddfleet.data.batch import read_batch
+from oddfleet.data.loss import Objective
+from oddfleet.graph.capture import capture
+from oddfleet.layouts.spmd.calls import read_graph
+from oddfleet.layouts.spmd.cost import Weight, cost_model, ideal_collectives
 from oddfleet.layouts.spmd.planning import Decisions, Planning
-from oddfleet.layouts.spmd.reading import read_graph
-from oddfleet.layouts.spmd.search.choose import choose
-from oddfleet.layouts.spmd.search.placement import AXES
-from oddfleet.layouts.spmd.search.prices import Figures, Prices
-from oddfleet.layouts.spmd.search.problem import costs
-from oddfleet.layouts.spmd.weigh import Weight, weigh
-from oddfleet.rows.batch import read_batch
-from oddfleet.rows.loss import Objective
-from oddfleet.spec.errors import Error
-from oddfleet.spec.parse import parse_layout
-from oddfleet.spec.spmd import SPMD
-from oddfleet.zoo.models.gpt import GPT
+from oddfleet.layouts.spmd.problem import AXES, FleetFigures, Prices, costs
+from oddfleet.layouts.spmd.search import choose
+from oddfleet.recipes.models.language import GPT
 
 
 def classify(model, batch):
@@ -30,7 +27,7 @@ def classify(model, batch):
 
 
 def fleet(mbit, speeds=(4e10, 2e10), memory=math.inf):
-    return Figures(speeds, (memory,) * len(speeds), ideal_collectives(len(speeds), mbit, 1e-5))
+    return FleetFigures(speeds, (memory,) * len(speeds), ideal_collectives(len(speeds), mbit, 1e-5))
 
 
 def prepared(build, batch, options):
@@ -85,7 +82,7 @@ def test_many_tokens_get_data_parallelism_with_no_collective_in_the_pass():
     (strategy,) = decisions.strategies.values()
     assert set(homes.values()) == {"R"}
     assert strategy.ways[-1].endswith("→ P")
-    assert not any("weights" in way for way in strategy.ways)
+    assert not any("weights" in sharding for sharding in strategy.ways)
 
 
 def test_each_choice_can_be_forced_and_forbidden():
@@ -111,7 +108,7 @@ def test_on_a_small_graph_the_search_equals_brute_force(mbit):
         lambda: nn.Linear(512, 2048, bias=False), (torch.zeros(9, 512), IMAGES[1][:9]), "spmd"
     )
     graph = graph_of(9)
-    problem = weigh(graph, planning.ways(graph, 9), planning.weights, SPMD()).problem
+    problem = cost_model(graph, planning.shardings(graph, 9), planning.weights, SPMD()).problem
     prices = Prices(fleet(mbit, (3e10, 2e10, 1e10)), dict.fromkeys(AXES, (3, 2, 1)))
 
     def seconds(picks):

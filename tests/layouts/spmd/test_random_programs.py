@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from oddfleet.comm.connect import connect
+from oddfleet.config.options import SPMD
+from oddfleet.layouts.spmd.cost import Weight, cost_model
 from oddfleet.layouts.spmd.planning import Planning
-from oddfleet.layouts.spmd.search.placement import AXES, moves
-from oddfleet.layouts.spmd.weigh import Weight, weigh
-from oddfleet.spec.spmd import SPMD
+from oddfleet.layouts.spmd.problem import AXES, moves
 from tests.layouts.spmd.running import Subject, prices_for
 from tests.ranks import on_ranks
 
@@ -103,18 +103,24 @@ def check_all():
             weights = {
                 name: Weight(p.shape, p.nbytes, True, 2 * p.nbytes, True) for name, p in subject.named_parameters()
             }
-            weighed = weigh(subject.calls, Planning(SPMD(), weights, False).ways(subject.calls, ROWS), weights, SPMD())
+            priced = cost_model(
+                subject.calls, Planning(SPMD(), weights, False).shardings(subject.calls, ROWS), weights, SPMD()
+            )
             for _ in range(PROGRAMS):
-                picks = tuple(draw.randrange(len(choice.options)) for choice in weighed.problem.choices)
+                picks = tuple(draw.randrange(len(choice.options)) for choice in priced.problem.choices)
                 ratios = {axis: draw.choice([(3, 1, 0), (0, 0, 1), (1, 2, 2)]) for axis in AXES}
-                ways, homes = weighed.chosen(picks), weighed.placements(picks)
+                shardings, homes = priced.chosen(picks), priced.placements(picks)
                 prices = prices_for(ratios, draw.choice(["padded", "exact"]))
-                subject.check(group, ways, homes, prices, f"{seed}: {[(c.label, str(w)) for c, w in ways.items()]}")
+                subject.check(
+                    group, shardings, homes, prices, f"{seed}: {[(c.label, str(w)) for c, w in shardings.items()]}"
+                )
                 made = {
-                    y.tensor: at for call, way in ways.items() for y, at in zip(call.outputs, way.outputs, strict=True)
+                    y.tensor: at
+                    for call, sharding in shardings.items()
+                    for y, at in zip(call.outputs, sharding.outputs, strict=True)
                 }
-                for call, way in ways.items():
-                    for x, at in zip(call.inputs, way.inputs, strict=True):
+                for call, sharding in shardings.items():
+                    for x, at in zip(call.inputs, sharding.inputs, strict=True):
                         seen |= {move for move, _, _ in moves(made.get(x.tensor, at), at)}
     return seen
 

@@ -5,10 +5,10 @@ import functools
 import pytest
 
 from oddfleet.comm.connect import connect
-from oddfleet.layouts.spmd.rules.elementwise import rule_of
+from oddfleet.layouts.spmd.cost import partial_sharding, split_sharding, whole_sharding
+from oddfleet.layouts.spmd.problem import AXES, FULL, Units
+from oddfleet.layouts.spmd.rules.shapes import rule_of
 from oddfleet.layouts.spmd.rules.table import RULES, Linear
-from oddfleet.layouts.spmd.search.placement import AXES, FULL, Units
-from oddfleet.layouts.spmd.ways import partial_way, split_way, whole_way
 from tests.layouts.spmd.cases import CASES
 from tests.layouts.spmd.running import Subject, prices_for
 from tests.ranks import attempt, on_ranks, succeeded
@@ -16,32 +16,37 @@ from tests.ranks import attempt, on_ranks, succeeded
 SHARES = [(3, 1, 0), (0, 1, 3)]
 
 
-def ways_of(call):
+def shardings_of(call):
     """Each link in its finest units, and as two runs where it allows that."""
-    ways = []
-    for found in rule.ways(call) if (rule := rule_of(call)) else ():
+    shardings = []
+    for found in rule.shardings(call) if (rule := rule_of(call)) else ():
         if isinstance(found, Linear):
-            ways.append(partial_way(call, found))
+            shardings.append(partial_sharding(call, found))
             continue
-        ways.append(split_way(call, found, 1, Units("weights", found.size)))
+        shardings.append(split_sharding(call, found, 1, Units("weights", found.size)))
         if found.size >= 4 and found.size % 2 == 0 and not found.one_run:
-            ways.append(split_way(call, found, 2, Units("weights", found.size // 2)))
-    return ways
+            shardings.append(split_sharding(call, found, 2, Units("weights", found.size // 2)))
+    return shardings
 
 
 def check_case(group, name):
     """Its calls go through their ways side by side. Returns the operators that were split."""
     function, *shapes = CASES[name]
     subject = Subject(function, shapes)
-    own = {call: ways_of(call) for call in subject.calls.weighty if call.node.module == "function"}
-    own = {call: ways for call, ways in own.items() if ways}
+    own = {call: shardings_of(call) for call in subject.calls.weighty if call.node.module == "function"}
+    own = {call: shardings for call, shardings in own.items() if shardings}
     for turn in range(max(map(len, own.values()))):
-        ways = {
-            call: own[call][turn % len(own[call])] if call in own else whole_way(call) for call in subject.calls.calls
+        shardings = {
+            call: own[call][turn % len(own[call])] if call in own else whole_sharding(call)
+            for call in subject.calls.calls
         }
-        homes = {way.link.factored.tensor.parameter: FULL for way in ways.values() if way.link and way.link.factored}
+        homes = {
+            sharding.link.factored.tensor.parameter: FULL
+            for sharding in shardings.values()
+            if sharding.link and sharding.link.factored
+        }
         prices = prices_for(dict.fromkeys(AXES, SHARES[turn % 2]), ("exact", "padded")[turn // 2 % 2])
-        subject.check(group, ways, homes, prices, "\n".join(f"{call.name}: {ways[call]}" for call in own))
+        subject.check(group, shardings, homes, prices, "\n".join(f"{call.name}: {shardings[call]}" for call in own))
     return {call.name for call in own}, {call.name for call in subject.calls.weighty if call.node.module == "function"}
 
 

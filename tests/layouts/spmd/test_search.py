@@ -6,22 +6,35 @@ import random
 
 import pytest
 
-from oddfleet.layouts.spmd.figures import ideal_collectives
-from oddfleet.layouts.spmd.search import choose as choosing
-from oddfleet.layouts.spmd.search.alternate import balanced, search
-from oddfleet.layouts.spmd.search.choose import choose
-from oddfleet.layouts.spmd.search.placement import AXES, PARTIAL, WHOLE, Placement, Units
-from oddfleet.layouts.spmd.search.prices import Figures, Prices
-from oddfleet.layouts.spmd.search.problem import Choice, Cost, Extent, Load, Option, Problem, Transfer, costs
-from oddfleet.spec.fleet import Collective
-from oddfleet.spec.shares import normalise
+from oddfleet.config.fleet import Collective
+from oddfleet.config.shares import normalise
+from oddfleet.layouts.spmd import search as choosing
+from oddfleet.layouts.spmd.cost import ideal_collectives
+from oddfleet.layouts.spmd.problem import (
+    AXES,
+    PARTIAL,
+    WHOLE,
+    Choice,
+    Cost,
+    Extent,
+    FleetFigures,
+    Load,
+    Option,
+    Prices,
+    Problem,
+    TensorPlacement,
+    TransferCost,
+    Units,
+    costs,
+)
+from oddfleet.layouts.spmd.search import balanced, choose, search
 
 ROWS, FEATURES = Units("rows", 600), Units("weights", 1200)
-BY_ROWS, BY_FEATURES = Placement("S", 0, 1, ROWS), Placement("S", 1, 1, FEATURES)
+BY_ROWS, BY_FEATURES = TensorPlacement("S", 0, 1, ROWS), TensorPlacement("S", 1, 1, FEATURES)
 
 
 def fleet(speeds, mbit=1000, memory=None, **more):
-    return Figures(speeds, memory or (math.inf,) * len(speeds), ideal_collectives(len(speeds), mbit, 1e-4), **more)
+    return FleetFigures(speeds, memory or (math.inf,) * len(speeds), ideal_collectives(len(speeds), mbit, 1e-4), **more)
 
 
 def by_speed(figures):
@@ -108,7 +121,7 @@ def test_ratios_make_up_for_work_that_every_rank_does():
 
 def test_rows_and_weights_get_ratios_of_their_own_where_memory_is_short():
     figures = fleet((3e10, 1e10), memory=(4e8, 1e10))
-    wait = (Transfer("all_reduce", 4),)
+    wait = (TransferCost("all_reduce", 4),)
     program = only(
         Cost((Load(1e10, ROWS),), transfers=wait), Cost((Load(1e10, FEATURES),), memory=(Load(1e9, FEATURES),))
     )
@@ -119,7 +132,7 @@ def test_rows_and_weights_get_ratios_of_their_own_where_memory_is_short():
 
 
 def test_padding_pulls_the_ratios_toward_even_ones():
-    program = only(Cost((Load(1e9, ROWS),), transfers=(Transfer("all_gather", 1e7, ROWS),)))
+    program = only(Cost((Load(1e9, ROWS),), transfers=(TransferCost("all_gather", 1e7, ROWS),)))
     for padding, expected in [("padded", 0.5), ("exact", 0.75)]:
         figures = fleet((3e10, 1e10), padding=padding)
         assert balanced(*program, Prices(figures, by_speed(figures)), AXES).ratios["rows"][0] == pytest.approx(expected)
@@ -127,7 +140,7 @@ def test_padding_pulls_the_ratios_toward_even_ones():
 
 def test_a_collective_is_padded_only_where_that_is_cheaper():
     collectives = ideal_collectives(2, 1000, 0) | {"padded_all_gather": Collective("padded_all_gather", 0, 3e8)}
-    figures = Figures((1e10, 1e10), (math.inf,) * 2, collectives)
-    gather = Transfer("all_gather", 1e6, ROWS, backward=False)
+    figures = FleetFigures((1e10, 1e10), (math.inf,) * 2, collectives)
+    gather = TransferCost("all_gather", 1e6, ROWS, backward=False)
     assert Prices(figures, {"rows": (0.52, 0.48)}).padded(gather)
     assert not Prices(figures, {"rows": (0.8, 0.2)}).padded(gather)

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from oddfleet.config.errors import Error
 from oddfleet.launch.cluster.driver import require_ray, run_on_cluster
-from oddfleet.launch.cluster.node import RESULT
-from oddfleet.launch.cluster.parcel import pack
+from oddfleet.launch.cluster.node import RESULT, pack
 from oddfleet.launch.rounds import DEFAULT_RESTARTS, read_limits
-from oddfleet.spec.errors import Error
 
 T = TypeVar("T")
 

@@ -11,11 +11,10 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from oddfleet.launch.cluster.node import Answer, Node, Order
-from oddfleet.launch.cluster.parcel import Parcel
-from oddfleet.launch.cluster.placement import Capacity
-from oddfleet.launch.supervise import announce
-from oddfleet.spec.errors import Error
+from oddfleet.config.errors import Error
+from oddfleet.launch.cluster.driver import Capacity
+from oddfleet.launch.cluster.node import Answer, NodeActor, Order, Parcel
+from oddfleet.launch.local import announce
 
 _SURVEY_SECONDS = 1.0
 _CLOSE_SECONDS = 10.0
@@ -23,7 +22,7 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 @dataclass(eq=False)
-class Member:
+class ClusterMember:
     host: str
     address: str
     cores: int
@@ -51,7 +50,9 @@ class Member:
                 f"Of the {self.reserved_gpus} GPUs that Ray counts on {self.host}, its torch can use "
                 f"{len(answer.gpus)}. `oddfleet doctor` there says why."
             )
-        self.answer, self.heard_at, self.result = answer, time.monotonic(), answer.result or self.result
+        self.answer = answer
+        self.heard_at = time.monotonic()
+        self.result = answer.result or self.result
         for stream, decoder, news in zip((sys.stdout, sys.stderr), self.decoders, answer.output, strict=True):
             with contextlib.suppress(OSError):  # A closed pipe must not end the run.
                 print(decoder.decode(news), end="", file=stream, flush=True)
@@ -59,11 +60,13 @@ class Member:
 
 class Members:
     def __init__(self, parcel: Parcel, backend: str | None, silence_seconds: float) -> None:
-        self.by_node: dict[str, Member] = {}
+        self.by_node: dict[str, ClusterMember] = {}
         """Those that came first are first, and of those the driver's own node."""
         self.has_started = False
-        self._parcel, self._backend, self._silence_seconds = ray.put(parcel), backend, silence_seconds
-        self._actor_class = ray.remote(Node)
+        self._parcel = ray.put(parcel)
+        self._backend = backend
+        self._silence_seconds = silence_seconds
+        self._actor_class = ray.remote(NodeActor)
         self._unfit: set[str] = set()
         self._surveyed_at = -_SURVEY_SECONDS
 
@@ -82,14 +85,14 @@ class Members:
             if member.call is None:
                 member.call = member.actor.follow.remote(member.order)
 
-    def host_store(self, member: Member) -> int | None:
+    def host_store(self, member: ClusterMember) -> int | None:
         """The port, or None if the node was lost."""
         try:
             return int(ray.get(member.actor.host_store.remote(member.address), timeout=self._silence_seconds))
         except RayError:
             return None
 
-    def turn_away(self, member: Member) -> None:
+    def turn_away(self, member: ClusterMember) -> None:
         """Its node gets no actor again during this run."""
         self._unfit |= {node for node, each in self.by_node.items() if each is member}
         self.by_node = {node: each for node, each in self.by_node.items() if each is not member}
@@ -108,7 +111,8 @@ class Members:
     def _survey(self) -> None:
         own = ray.get_runtime_context().get_node_id()
         for node in sorted(ray.nodes(), key=lambda node: (node["NodeID"] != own, -node["Resources"].get("GPU", 0))):
-            name, address = node["NodeID"], node["NodeManagerAddress"]
+            name = node["NodeID"]
+            address = node["NodeManagerAddress"]
             cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
             if node["Alive"] and (cores or gpus) and name not in self.by_node and name not in self._unfit:
                 here = NodeAffinitySchedulingStrategy(name, soft=False)
@@ -116,7 +120,7 @@ class Members:
                     num_cpus=0 if gpus else cores, num_gpus=gpus, scheduling_strategy=here
                 )
                 actor = options.remote(self._parcel, max(cores, 1), gpus, self._backend)
-                self.by_node[name] = Member(node["NodeManagerHostname"], address, cores, gpus, actor)
+                self.by_node[name] = ClusterMember(node["NodeManagerHostname"], address, cores, gpus, actor)
         self._surveyed_at = time.monotonic()
 
     def _drop(self, node: str, error: RayError) -> None:

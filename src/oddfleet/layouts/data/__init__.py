@@ -1,1 +1,1 @@
-"""The `data` layout: every rank holds the whole model, and takes its share of the rows."""
+"""The `data` layout: every rank holds the whole model, and takes its share of the samples."""

@@ -1,4 +1,4 @@
-"""BatchNorm over the rows of all ranks, on any device and with no change to the model.
+"""BatchNorm over the samples of all ranks, on any device and with no change to the model.
 
 Forward exchanges each rank's count, mean and variance. Backward exchanges Σ dy and Σ dy · x̂, and then, with N
 values a channel in all: dx = γ / σ · (dy − Σ dy / N − x̂ · Σ dy · x̂ / N). Ioffe and Szegedy, 2015.
@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from oddfleet.comm.collectives import DifferentiableSum, all_gather, summed
 from oddfleet.comm.group import Group
-from oddfleet.rows.modes import local_forward, uncompiled, with_forwards
-from oddfleet.spec.errors import Error
+from oddfleet.config.errors import Error
+from oddfleet.data.modes import local_forward, uncompiled, with_forwards
 from oddfleet.torch_compat import BatchNorm
 
 _uncompiled = functools.cache(uncompiled)  # Or torch.compile would trace its way into the sockets.
@@ -28,11 +28,11 @@ def uses_batch(layer: BatchNorm) -> bool:
     return layer.training or layer.running_mean is None
 
 
-def global_statistics(group: Group, layers: Mapping[str, BatchNorm], stand_in: bool) -> AbstractContextManager[None]:
-    """Within this, the layers normalise over the group's ranks. A stand-in's rows don't enter the statistics."""
+def global_statistics(group: Group, layers: Mapping[str, BatchNorm], is_dummy: bool) -> AbstractContextManager[None]:
+    """Within this, the layers normalise over the group's ranks. A dummy's samples don't enter the statistics."""
     forwards: dict[nn.Module, Callable[..., Any]] = {layer: local_forward(layer) for layer in layers.values()}
     for name, layer in layers.items() if group.size > 1 else ():
-        mode = InPlaceOfBatchNorm(functools.partial(global_batch_norm, Site(group, f"the BatchNorm {name}", stand_in)))
+        mode = InPlaceOfBatchNorm(functools.partial(global_batch_norm, Site(group, f"the BatchNorm {name}", is_dummy)))
         forwards[layer] = functools.partial(_uncompiled(_under), mode, forwards[layer])
     return with_forwards(forwards)
 
@@ -41,7 +41,7 @@ def global_statistics(group: Group, layers: Mapping[str, BatchNorm], stand_in: b
 class Site:
     group: Group
     topic: str
-    stand_in: bool
+    is_dummy: bool
 
 
 def _under(mode: TorchFunctionMode, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -87,10 +87,11 @@ def global_batch_norm(
     eps: float,
     **_: object,
 ) -> Tensor:
-    if not len(x):  # torch's kernels crash on no rows.
-        row, site = torch.cat([x, x.new_zeros(1, *x.shape[1:])]), replace(site, stand_in=True)
+    if not len(x):  # torch's kernels crash on no samples.
+        sample = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+        site = replace(site, is_dummy=True)
         settings: dict[str, Any] = {"weight": weight, "bias": bias, "momentum": momentum, "eps": eps}
-        return global_batch_norm(site, row, running_mean, running_var, **settings)[:0]
+        return global_batch_norm(site, sample, running_mean, running_var, **settings)[:0]
     dtype = torch.promote_types(x.dtype, torch.float32)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         count, mean, variance = _statistics(site, x.to(dtype))
@@ -108,12 +109,13 @@ def global_batch_norm(
 def _statistics(site: Site, x: Tensor) -> tuple[float, Tensor, Tensor]:
     """The count, mean and biased variance of each channel over all ranks, combined as Chan et al. do."""
     own = torch.zeros(1 + 2 * x.shape[1], dtype=torch.float64, device="cpu")
-    if x.numel() and not site.stand_in:
+    if x.numel() and not site.is_dummy:
         own[0] = x.numel() // x.shape[1]
         own[1:] = torch.cat(torch.batch_norm_update_stats(x, None, None, 0.0)).cpu()
     parts = torch.stack(all_gather(site.group, site.topic, own))
     counts, means, variances = parts.split([1, x.shape[1], x.shape[1]], dim=1)
-    if (count := float(counts.sum())) < 2:
+    count = float(counts.sum())
+    if count < 2:
         refuse_single_value(site.topic)
     mean = (counts * means).sum(0) / count
     return count, mean, (counts * (variances + (means - mean) ** 2)).sum(0) / count
@@ -133,7 +135,9 @@ class _Normalise(torch.autograd.Function):
         site: Site,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, variance)
-        ctx.count, ctx.eps, ctx.site = count, eps, site
+        ctx.count = count
+        ctx.eps = eps
+        ctx.site = site
         return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
 
     @staticmethod
@@ -149,9 +153,9 @@ class _Normalise(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             own = torch.stack([dweight, dbias])
             sums = summed(
-                ctx.site.group, f"the gradient of {ctx.site.topic}", own.zero_() if ctx.site.stand_in else own
+                ctx.site.group, f"the gradient of {ctx.site.topic}", own.zero_() if ctx.site.is_dummy else own
             )
-            if not ctx.site.stand_in:
+            if not ctx.site.is_dummy:
                 slope, offset = -sums * weight * inverse_deviation / ctx.count
                 slope *= inverse_deviation
                 dx.addcmul_(x, _by_channel(slope, x)).add_(_by_channel(offset - slope * mean, x))
@@ -161,7 +165,7 @@ class _Normalise(torch.autograd.Function):
 def _twice_differentiable(ctx: Any, dy: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The same gradients from plain operations, for a loss that holds a gradient, such as a penalty on one."""
     dims = [0, *range(2, x.dim())]
-    part = 0 if ctx.site.stand_in else 1
+    part = 0 if ctx.site.is_dummy else 1
 
     def global_mean(values: Tensor) -> Tensor:
         total = DifferentiableSum.apply(values.sum(dims) * part, ctx.site.group, f"a mean in {ctx.site.topic}")  # type: ignore[no-untyped-call]
@@ -169,7 +173,8 @@ def _twice_differentiable(ctx: Any, dy: Tensor, x: Tensor, weight: Tensor) -> tu
 
     centred = x.to(weight.dtype) - global_mean(x.to(weight.dtype))
     inverse_deviation = (global_mean(centred**2) + ctx.eps).rsqrt()
-    normal, dy = centred * inverse_deviation, dy.to(weight.dtype)
+    normal = centred * inverse_deviation
+    dy = dy.to(weight.dtype)
     dx = (
         _by_channel(weight, x) * inverse_deviation * (dy - part * (global_mean(dy) + normal * global_mean(dy * normal)))
     )

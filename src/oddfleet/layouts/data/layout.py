@@ -11,25 +11,25 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 
 from oddfleet.comm.group import Group
+from oddfleet.config.errors import Cause, CouplesSamples, Phase, Replan, SharesStatistics
+from oddfleet.config.options import Data, LayoutOptions
+from oddfleet.config.profile import DryRun
+from oddfleet.config.shares import normalise
+from oddfleet.data.coupling import Sharing, gather_samples, gathering, shared_by
+from oddfleet.data.join import Part
+from oddfleet.data.stats import StepStats
 from oddfleet.layouts.activations import for_blocks
-from oddfleet.layouts.context import Context
+from oddfleet.layouts.base import Layout
+from oddfleet.layouts.cost_model import Dealt, Estimate, Estimator, Situation, Subject
 from oddfleet.layouts.data.batch_norm import global_statistics, uses_batch
-from oddfleet.layouts.driver import Driver, Microbatch, StatisticsWarning, require_one_pass
-from oddfleet.layouts.protocol import Layout
-from oddfleet.nn.pretrained import GlobalBalanceLoss
-from oddfleet.pieces.buffers import move_model
-from oddfleet.rows.coupling import gather_rows, gathering
-from oddfleet.rows.join import Part
-from oddfleet.rows.sharing import Sharing, shared_by
-from oddfleet.spec.causes import Cause, CouplesSamples, Phase, Replan, SharesStatistics
-from oddfleet.spec.options import LayoutOptions
-from oddfleet.spec.profile import Rehearsal
-from oddfleet.spec.tally import Tally
+from oddfleet.layouts.driver import Context, Driver, Microbatch, StatisticsWarning, require_one_pass
+from oddfleet.nn.routing import GlobalBalanceLoss
+from oddfleet.state.buffers import move_model
 from oddfleet.torch_compat import BatchNorm
 
 
 class DataLayout(Layout):
-    """Other layouts that call the model itself, each rank on its own rows, derive from this one."""
+    """Other layouts that call the model itself, each rank on its own samples, derive from this one."""
 
     lockstep = False
     """Whether every microbatch holds collectives."""
@@ -37,7 +37,7 @@ class DataLayout(Layout):
     def __init__(self, options: LayoutOptions, context: Context) -> None:
         self._context = context
         self._group = context.group
-        self._holdings = context.holdings
+        self._sharded_state = context.sharded_state
         self._model = context.objective.model
         self._norms = {name: module for name, module in self._model.named_modules() if isinstance(module, BatchNorm)}
         self._seen: set[Cause] = set()
@@ -48,12 +48,12 @@ class DataLayout(Layout):
         context.objective.contexts.append(GlobalBalanceLoss(self._model))
         self._place()
 
-    def prepare(self, driver: Driver) -> Rehearsal:
-        return self._context.probe.rehearse(driver.batch)
+    def prepare(self, driver: Driver) -> DryRun:
+        return self._context.probe.dry_run(driver.batch)
 
-    def run(self, driver: Driver) -> Tally:
+    def run(self, driver: Driver) -> StepStats:
         self._run_microbatches(driver, driver.peers)
-        return driver.tally()
+        return driver.stats()
 
     def recover(self, causes: set[Cause]) -> None:
         self._seen |= causes
@@ -61,7 +61,7 @@ class DataLayout(Layout):
     def _place(self) -> None:
         """Put the parameters and buffers where they start."""
         self._context.require_room_for_the_model()
-        self._holdings.place(self._holdings.everywhere())
+        self._sharded_state.place(self._sharded_state.everywhere())
         move_model(self._model, self._group.device)
 
     def _during(self, phase: Phase, microbatch: Microbatch) -> AbstractContextManager[object]:
@@ -71,12 +71,12 @@ class DataLayout(Layout):
     def _run_microbatches(self, driver: Driver, peers: Group) -> None:
         phase = driver.phase
         is_training = phase == "training"
-        couples = CouplesSamples(phase) in self._seen or (is_training and driver.profile.couples_rows)
+        couples = CouplesSamples(phase) in self._seen or (is_training and driver.profile.couples_samples)
         shares = SharesStatistics(phase) in self._seen or (is_training and driver.profile.shares_statistics)
         norms = {name: layer for name, layer in self._norms.items() if uses_batch(layer)}
         in_lockstep = self.lockstep or bool(norms) or couples or shares
 
-        # A rank with no rows must have seen one result, to know how the others' fit together.
+        # A rank with no samples must have seen one result, to know how the others' fit together.
         needs_example = phase == "prediction" or (is_training and driver.profile.carries and not self._example_carry)
         count = max(driver.count(cautious=not couples), int(needs_example))
         if in_lockstep:
@@ -84,25 +84,25 @@ class DataLayout(Layout):
         if norms:
             self._warn("BatchNorm", count)
 
-        def gather(stand_in: bool, x: Tensor) -> Tensor:
+        def gather(is_dummy: bool, x: Tensor) -> Tensor:
             if not couples:
                 raise Replan(CouplesSamples(phase))
             require_one_pass(count)
-            return x if peers.size == 1 else gather_rows(peers, x[:0] if stand_in else x)
+            return x if peers.size == 1 else gather_samples(peers, x[:0] if is_dummy else x)
 
-        def share(stand_in: bool, topic: str) -> Sharing:
+        def share(is_dummy: bool, topic: str) -> Sharing:
             if not in_lockstep and peers.size > 1:
                 raise Replan(SharesStatistics(phase))
             self._warn(topic, count)
-            return Sharing(peers, stand_in)
+            return Sharing(peers, is_dummy)
 
         with driver.reporting_gradients():
             for microbatch in driver.cut(count):
                 with (
                     driver.guard(microbatch),
-                    global_statistics(peers, norms, microbatch.stand_in),
-                    gathering(functools.partial(gather, microbatch.stand_in)),
-                    shared_by(functools.partial(share, microbatch.stand_in)),
+                    global_statistics(peers, norms, microbatch.is_dummy),
+                    gathering(functools.partial(gather, microbatch.is_dummy)),
+                    shared_by(functools.partial(share, microbatch.is_dummy)),
                     self._during(phase, microbatch),
                 ):
                     driver.run(microbatch)
@@ -114,6 +114,47 @@ class DataLayout(Layout):
     def _collect_buffers(self, driver: Driver, microbatch: Microbatch) -> None:
         first = self._group.rank - driver.peers.rank
         all_rows = max(sum(driver.split[first : first + driver.peers.size]), 1)
-        is_the_whole_batch = microbatch.own_rows == all_rows and driver.peers.size == 1
+        is_the_whole_batch = microbatch.own_samples == all_rows and driver.peers.size == 1
         if driver.backprop and not is_the_whole_batch:
-            driver.backprop.buffers.collect(microbatch.own_rows / all_rows)
+            driver.backprop.buffers.collect(microbatch.own_samples / all_rows)
+
+
+# What a step of the `data` layout takes: samples by speed, and gradients that travel while the last backward runs.
+
+
+class DataEstimator(Estimator):
+    doubt = 0.0
+
+    def __init__(self, subject: Subject) -> None:
+        """It takes any model."""
+
+    def variants(self, plain: Data, situation: Situation) -> list[LayoutOptions]:
+        return [plain]
+
+    def estimate(self, options: Data, situation: Situation) -> Estimate:
+        demands = situation.demands
+        syncing = situation.syncing(situation.size)
+        leads = [pace.update_seconds + own for pace, own in zip(situation.paces, syncing.own_seconds, strict=True)]
+        # A gradient on its way to its bucket is there twice, and so are an optimizer's temporaries.
+        held_bytes = demands.stored_bytes + demands.largest_bytes
+        dealt = situation.deal_samples(leads, [held_bytes] * situation.size)
+        busiest = max(dealt.seconds)
+        return Estimate(
+            options,
+            normalise(dealt.samples),
+            busiest + syncing.exposed_seconds(busiest, last_backward_seconds(situation, dealt), demands.arrivals),
+            dealt.seconds,
+            [held_bytes + max(each, demands.largest_bytes) for each in dealt.activation_bytes],
+            "the gradients' transfer",
+            in_parts=max(dealt.passes) > 1,
+        )
+
+
+def last_backward_seconds(situation: Situation, dealt: Dealt) -> float:
+    """The shortest on any rank with samples: no gradient is ready on all before that begins."""
+    seconds = [
+        samples / passes * pace.sample_seconds + pace.pass_seconds
+        for samples, passes, pace in zip(dealt.samples, dealt.passes, situation.paces, strict=True)
+        if samples
+    ]
+    return min(seconds) * (1 - situation.demands.forward_part)

@@ -1,19 +1,21 @@
 """Finding a model's layers of experts, ours and transformers', and running one expert from given tensors."""
 
+import contextlib
 import inspect
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from oddfleet import torch_compat
-from oddfleet.nn.expert_list import ExpertList
-from oddfleet.nn.fused import fused_count, is_fused, run_fused
-from oddfleet.pieces.piece import Box, box_shape, whole_box
-from oddfleet.spec.errors import Error
+from oddfleet.config.errors import Error, NeedsExpertWeights, Phase, Replan
+from oddfleet.nn.moe import ExpertList, fused_count, is_fused, run_fused
+from oddfleet.state.shard import Box, box_shape, whole_box
+from oddfleet.state.sharded_state import ShardedState
+from oddfleet.state.start import Keeper
 from oddfleet.torch_compat import BatchNorm
 
 
@@ -21,7 +23,7 @@ class NoExperts(Error):
     """The model has no layer of experts."""
 
 
-class Part(NamedTuple):
+class ExpertSlice(NamedTuple):
     """One expert's box of a parameter."""
 
     name: str
@@ -42,7 +44,7 @@ class Layer:
     name: str
     module: nn.Module
     """Called with tokens [n, width], their choices [n, k] and their weights [n, k]."""
-    experts: list[dict[str, Part]]
+    experts: list[dict[str, ExpertSlice]]
     """What each expert has for itself, by the names that its module uses. What it shares is of the dense rest."""
     work: list[int]
     """The weights that a token meets in each expert."""
@@ -52,7 +54,7 @@ class Layer:
         return not isinstance(self.module, ExpertList)
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[ExpertSlice]:
         return [part for expert in self.experts for part in expert.values()]
 
     @property
@@ -120,14 +122,19 @@ def _listed(name: str, experts: ExpertList, names: dict[int, str], shared: set[i
                 "parts. Use layout='data'."
             )
     parts = [
-        {key: Part(names[id(p)], whole_box(p.shape), p) for key, p in expert.named_parameters() if id(p) not in shared}
+        {
+            key: ExpertSlice(names[id(p)], whole_box(p.shape), p)
+            for key, p in expert.named_parameters()
+            if id(p) not in shared
+        }
         for expert in experts
     ]
     return Layer(name, experts, parts, [max(1, sum(p.numel() for p in expert.parameters())) for expert in experts])
 
 
 def _fused(name: str, module: nn.Module, names: dict[int, str], shared: set[int]) -> Layer:
-    count, k = fused_count(module), getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+    count = fused_count(module)
+    k = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
     if isinstance(k, int) and k > count:
         raise Error(
             f"The router of {name} picks num_experts_per_tok={k} experts, above their number, {count}. Lower it in "
@@ -136,7 +143,68 @@ def _fused(name: str, module: nn.Module, names: dict[int, str], shared: set[int]
     if tied := [names[id(p)] for p in module.parameters() if id(p) in shared]:
         raise Error(f"The fused experts {tied[0]} are tied to another parameter. Use layout='data'.")
     parts = [
-        {key: Part(names[id(p)], ((e, e + 1), *whole_box(p.shape[1:])), p) for key, p in module.named_parameters()}
+        {
+            key: ExpertSlice(names[id(p)], ((e, e + 1), *whole_box(p.shape[1:])), p)
+            for key, p in module.named_parameters()
+        }
         for e in range(count)
     ]
     return Layer(name, module, parts, [sum(part.size for part in each.values()) for each in parts])
+
+
+class Checks:
+    """Refuses, before the update, what would make a step with experts apart differ from one process's."""
+
+    def __init__(self, layers: Sequence[Layer], sharded_state: ShardedState) -> None:
+        own = {part.name for layer in layers for part in layer.parts}
+        inside = {id(parameter) for layer in layers for parameter in layer.module.parameters()}
+        self._shared = {n: p for n, p in sharded_state.parameters.items() if id(p) in inside and n not in own}
+        self._buffers = {name for layer in layers for name, _ in layer.module.named_buffers(prefix=layer.name)}
+
+    def after_passes(self, changed_buffers: Iterable[str]) -> None:
+        if changed := self._buffers.intersection(changed_buffers):
+            raise Error(
+                f"The expert's buffer {min(changed)} changes in a pass, and the experts layout serves an expert's "
+                "tokens in parts, on any rank. Use layout='data'."
+            )
+        for name, parameter in self._shared.items():
+            if parameter.requires_grad:
+                raise Error(
+                    f"An expert shares the trained parameter {name} with another part of the model, so it has no one "
+                    "rank to live on. Freeze it, or use layout='data'."
+                )
+
+
+class NotHere(Keeper):
+    """A rank's layers never touch the experts that it lacks, but the user's own code may."""
+
+    def __init__(self, phase: Phase) -> None:
+        self._phase = phase
+
+    def whole(self, name: str) -> NoReturn:
+        if self._phase == "prediction":
+            raise Replan(NeedsExpertWeights())
+        raise Error(
+            f"The loss uses the expert's parameter {name} outside its layer, and this rank doesn't hold it. For a "
+            "penalty on weights use the optimizer's weight decay, or else use layout='data'."
+        )
+
+
+def lacking(sharded_state: ShardedState) -> dict[str, nn.Parameter]:
+    held = {id(shard.tensor) for shard in sharded_state.shards}
+    return {name: parameter for name, parameter in sharded_state.parameters.items() if id(parameter) not in held}
+
+
+@contextlib.contextmanager
+def gathered(sharded_state: ShardedState, names: list[str], ranks: int) -> Iterator[None]:
+    """Give these parameters their values on every rank of a replica, for a while."""
+    placeholders = {name: parameter.data for name, parameter in lacking(sharded_state).items()}
+    try:
+        for name in names:
+            whole = sharded_state.whole(name, range(ranks))
+            if name in placeholders and whole is not None:
+                sharded_state.parameters[name].data = whole.to(placeholders[name].device)
+        yield
+    finally:
+        for name, placeholder in placeholders.items():
+            sharded_state.parameters[name].data = placeholder

@@ -1,4 +1,4 @@
-"""The `experts` layout. A piece is one expert's part of a parameter, or a whole parameter of the dense rest.
+"""The `experts` layout. A shard is one expert's part of a parameter, or a whole parameter of the dense rest.
 
 Passes run as in the `data` layout, with each layer of experts replaced by the service of all ranks. Every rank
 back-propagates its sum of losses, so an expert's gradient is whole where it is made, and needs no sync.
@@ -15,23 +15,21 @@ from typing import Any
 
 from torch import Tensor
 
-from oddfleet.layouts.context import Context
+from oddfleet.config.errors import Cause, NeedsExpertWeights, Phase
+from oddfleet.config.options import Experts
+from oddfleet.config.profile import DryRun
+from oddfleet.data.loss import LossFunction, as_loss
+from oddfleet.data.modes import with_forwards
+from oddfleet.data.stats import StepStats
+from oddfleet.layouts.base import LayoutView
 from oddfleet.layouts.data.layout import DataLayout
-from oddfleet.layouts.driver import Driver, Microbatch
-from oddfleet.layouts.experts.checks import Checks, NotHere, gathered, lacking
-from oddfleet.layouts.experts.layers import Part, find_layers
-from oddfleet.layouts.experts.seating import Costs, Seating
+from oddfleet.layouts.driver import Context, Driver, Microbatch
+from oddfleet.layouts.experts.layers import Checks, ExpertSlice, NotHere, find_layers, gathered, lacking
+from oddfleet.layouts.experts.placement import ExpertCosts, ExpertPlacement
 from oddfleet.layouts.experts.service import Service
-from oddfleet.layouts.protocol import LayoutView
-from oddfleet.pieces.buffers import move_model
-from oddfleet.pieces.guard import absent
-from oddfleet.pieces.move import Places
-from oddfleet.rows.loss import LossFunction, as_loss
-from oddfleet.rows.modes import with_forwards
-from oddfleet.spec.causes import Cause, NeedsExpertWeights, Phase
-from oddfleet.spec.experts import Experts
-from oddfleet.spec.profile import Rehearsal
-from oddfleet.spec.tally import Tally
+from oddfleet.state.buffers import move_model
+from oddfleet.state.shard import Places
+from oddfleet.state.start import absent
 
 _WORTH_MEASURING_BYTES = 1_000_000  # Of all experts. Smaller ones start evenly spread, and the steps' timings follow.
 _USUAL_BYTES_PER_SECOND = {"gloo": 1e8, "nccl": 1e10}
@@ -41,61 +39,63 @@ class ExpertsLayout(DataLayout):
     lockstep = True
 
     def __init__(self, options: Experts, context: Context) -> None:
-        self._options, self._replica = options, context.replica
+        self._options = options
+        self._replica = context.replica
         layers = find_layers(context.objective.model)
         self._layers = layers if context.replica.size > 1 else []  # A rank that has all experts runs them as they are.
-        self._checks = Checks(self._layers, context.holdings)
+        self._checks = Checks(self._layers, context.sharded_state)
         self._step_seconds: deque[float] = deque(maxlen=5)
         self._gathers = False
         """Whether the next prediction needs all experts' weights on every rank."""
         super().__init__(options, context)
 
-    def prepare(self, driver: Driver) -> Rehearsal:
+    def prepare(self, driver: Driver) -> DryRun:
         with with_forwards(self._service.understudies()):
             return super().prepare(driver)
 
-    def run(self, driver: Driver) -> Tally:
+    def run(self, driver: Driver) -> StepStats:
         self._service.begin()
         loss = functools.partial(self._then_serve, driver.phase, driver.objective.loss)
         driver.objective = dataclasses.replace(driver.objective, loss=loss)
         names = list(self._placement(range(len(self._layers)))) if self._gathers else []
         try:
-            with gathered(self._holdings, names, self._replica.size) if names else contextlib.nullcontext():
-                tally = super().run(driver)
+            with gathered(self._sharded_state, names, self._replica.size) if names else contextlib.nullcontext():
+                stats = super().run(driver)
         finally:
             self._gathers = False
         if driver.phase == "training":
-            self._checks.after_passes([*driver.profile.buffer_rules, *tally.changed_buffers])
+            self._checks.after_passes([*driver.profile.buffer_rules, *stats.changed_buffers])
             effort = self._service.effort
             effort.seconds = self._service.stopwatch.read()
-            tally.loads = dict(vars(effort))
+            stats.loads = dict(vars(effort))
             # Shares divide the dense work, so that is the time that they must follow.
-            tally.busy_seconds = max(tally.busy_seconds - effort.seconds, 0.0)
-        return tally
+            stats.busy_seconds = max(stats.busy_seconds - effort.seconds, 0.0)
+        return stats
 
     def recover(self, causes: set[Cause]) -> None:
         super().recover(causes)
         self._gathers = NeedsExpertWeights() in causes
 
-    def rebalance(self, tallies: Sequence[Tally]) -> dict[str, float]:
+    def rebalance(self, rank_stats: Sequence[StepStats]) -> dict[str, float]:
         if not self._layers:
             return {}
-        size, before = self._replica.size, list(self._seating.owners)
-        own = tallies if len(tallies) == size else tallies[self._group.rank - self._replica.rank :][:size]
-        served = [tally.loads["choices_served"] for tally in own]
-        dense_seconds = max(tally.busy_seconds + (tally.lead_seconds or 0) for tally in tallies)
-        self._step_seconds.append(dense_seconds + max(tally.loads["seconds"] for tally in tallies))
+        size = self._replica.size
+        before = list(self._expert_placement.owners)
+        own = rank_stats if len(rank_stats) == size else rank_stats[self._group.rank - self._replica.rank :][:size]
+        served = [stats.loads["choices_served"] for stats in own]
+        dense_seconds = max(stats.busy_seconds + (stats.lead_seconds or 0) for stats in rank_stats)
+        self._step_seconds.append(dense_seconds + max(stats.loads["seconds"] for stats in rank_stats))
 
-        places = [tallies[place::size] for place in range(size)]
-        self._seating.time(
-            [{key: sum(tally.loads[key] for tally in place) for key in ("seconds", "work")} for place in places],
-            [_seconds_per_row(place) for place in places],
+        places = [rank_stats[place::size] for place in range(size)]
+        self._expert_placement.time(
+            [{key: sum(stats.loads[key] for stats in place) for key in ("seconds", "work")} for place in places],
+            [_seconds_per_sample(place) for place in places],
         )
-        loads = [tally.loads["loads"] for tally in tallies]
-        if self._context.may_move and (moved := self._seating.revise(loads, len(tallies) // size)):
+        loads = [stats.loads["loads"] for stats in rank_stats]
+        if self._context.may_move and (moved := self._expert_placement.revise(loads, len(rank_stats) // size)):
             with self._group.span("moving experts"):
-                self._holdings.place(self._placement(moved))
-        old, new = (list(itertools.chain(*owners)) for owners in (before, self._seating.owners))
+                self._sharded_state.place(self._placement(moved))
+        old, new = (list(itertools.chain(*owners)) for owners in (before, self._expert_placement.owners))
         return {
             "experts_held": new.count(self._replica.rank),
             "experts_borrowed": own[self._replica.rank].loads["experts_borrowed"],
@@ -106,7 +106,9 @@ class ExpertsLayout(DataLayout):
     def view(self) -> LayoutView:
         if not self._layers:
             return LayoutView()
-        counts = [sum(owners.count(rank) for owners in self._seating.owners) for rank in range(self._replica.size)]
+        counts = [
+            sum(owners.count(rank) for owners in self._expert_placement.owners) for rank in range(self._replica.size)
+        ]
         layers = f"{len(self._layers)} layer{'s' * (len(self._layers) > 1)}"
         return LayoutView(
             f"Experts by rank, of {sum(counts)} in {layers}: {', '.join(map(str, counts))}",
@@ -114,43 +116,50 @@ class ExpertsLayout(DataLayout):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._seating.state_dict()
+        return self._expert_placement.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._seating.load_state_dict(state)
-        self._holdings.place(self._placement(range(len(self._layers))))
+        self._expert_placement.load_state_dict(state)
+        self._sharded_state.place(self._placement(range(len(self._layers))))
 
     def _place(self) -> None:
-        holdings, parts = self._holdings, [part for layer in self._layers for part in layer.parts]
-        optimized = {name for groups in holdings.groups() for names in groups for name in names}
+        sharded_state = self._sharded_state
+        parts = [part for layer in self._layers for part in layer.parts]
+        optimized = {name for groups in sharded_state.groups() for names in groups for name in names}
         if layers := [layer for layer in self._layers if any(part.name in optimized for part in layer.parts)]:
-            holdings.require_cut("elements" if any(layer.fused for layer in layers) else "tensors", "experts")
-        stored = holdings.stored_bytes()
+            sharded_state.require_cut("elements" if any(layer.fused for layer in layers) else "tensors", "experts")
+        stored = sharded_state.stored_bytes()
 
-        def state_bytes(part: Part) -> int:
+        def state_bytes(part: ExpertSlice) -> int:
             return stored[part.name] * part.size // (part.parameter.numel() or 1)
 
         costs = [
-            Costs(
+            ExpertCosts(
                 layer.work,
                 [sum(part.size_bytes for part in expert.values()) for expert in layer.experts],
                 [sum(map(state_bytes, expert.values())) for expert in layer.experts],
             )
             for layer in self._layers
         ]
-        dense = holdings.parameters.keys() - {part.name for part in parts}
+        dense = sharded_state.parameters.keys() - {part.name for part in parts}
         dense_bytes = sum(stored[name] for name in dense)
         budgets = [int(min(place)) for place in self._context.by_place(self._context.budgets)]
         speeds, rate = self._measure(sum(part.size_bytes for part in parts))
-        self._seating = Seating(self._options, costs, speeds, budgets, dense_bytes, rate, self._context.shares is None)
-        self._service = Service(self._replica, self._layers, self._seating, holdings, self._options.chunks)
-        holdings.place(holdings.everywhere() | self._placement(range(len(self._layers))))
+        self._expert_placement = ExpertPlacement(
+            self._options, costs, speeds, budgets, dense_bytes, rate, self._context.shares is None
+        )
+        self._service = Service(
+            self._replica, self._layers, self._expert_placement, sharded_state, self._options.chunks
+        )
+        sharded_state.place(sharded_state.everywhere() | self._placement(range(len(self._layers))))
         move_model(self._model, self._group.device)
 
     def _measure(self, expert_bytes: int) -> tuple[list[float], float]:
         """The speed at each place of a replica, and the rate of its links. Fixed shares promise the same bits in
         every run, so with them nothing is measured."""
-        context, size, rate = self._context, self._replica.size, _USUAL_BYTES_PER_SECOND[self._group.backend]
+        context = self._context
+        size = self._replica.size
+        rate = _USUAL_BYTES_PER_SECOND[self._group.backend]
         if context.shares:
             return [sum(place) for place in context.by_place(context.shares)], rate
         if size == 1 or expert_bytes < _WORTH_MEASURING_BYTES:
@@ -162,7 +171,7 @@ class ExpertsLayout(DataLayout):
     def _placement(self, indices: Iterable[int]) -> dict[str, Places]:
         placement: dict[str, dict[Any, tuple[int, ...]]] = {}
         for index in indices:
-            for expert, owner in zip(self._layers[index].experts, self._seating.owners[index], strict=True):
+            for expert, owner in zip(self._layers[index].experts, self._expert_placement.owners[index], strict=True):
                 for part in expert.values():
                     placement.setdefault(part.name, {})[part.box] = (owner,)
         return dict(placement)
@@ -170,20 +179,20 @@ class ExpertsLayout(DataLayout):
     @contextlib.contextmanager
     def _during(self, phase: Phase, microbatch: Microbatch) -> Iterator[None]:
         with (
-            with_forwards(self._service.forwards(phase == "training", microbatch.stand_in)),
-            absent({} if self._gathers else lacking(self._holdings), NotHere(phase)),
+            with_forwards(self._service.forwards(phase == "training", microbatch.is_dummy)),
+            absent({} if self._gathers else lacking(self._sharded_state), NotHere(phase)),
         ):
             yield
 
-    def _then_serve(self, phase: Phase, loss: LossFunction, model: Any, rows: Any) -> Any:
+    def _then_serve(self, phase: Phase, loss: LossFunction, model: Any, samples: Any) -> Any:
         """The user's function, and then this rank's service to those whose forward passes take longer."""
-        answer = loss(model, rows)
+        answer = loss(model, samples)
         ends = self._service.finish(phase == "training")
         if ends and phase != "prediction" and isinstance(mean := as_loss(answer).mean, Tensor):
             return as_loss(answer)._replace(mean=mean + sum(end.sum() for end in ends))
         return answer
 
 
-def _seconds_per_row(tallies: Sequence[Tally]) -> float:
-    rows = sum(tally.rows for tally in tallies)
-    return sum(tally.busy_seconds for tally in tallies if tally.rows) / rows if rows else 0.0
+def _seconds_per_sample(rank_stats: Sequence[StepStats]) -> float:
+    samples = sum(stats.samples for stats in rank_stats)
+    return sum(stats.busy_seconds for stats in rank_stats if stats.samples) / samples if samples else 0.0

@@ -16,13 +16,12 @@ from torch import Tensor, nn
 from oddfleet import torch_compat
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
-from oddfleet.layouts.experts.dispatch import Dispatch, Request, destinations, servers_of
+from oddfleet.data.modes import uncompiled
+from oddfleet.layouts.experts.dispatch import Dispatch, DispatchRequest, destinations, servers_of
 from oddfleet.layouts.experts.layers import Layer
-from oddfleet.layouts.experts.seating import Seating
-from oddfleet.nn.mix import mix, runs_of
-from oddfleet.pieces.holdings import Holdings
-from oddfleet.rows.modes import uncompiled
-from oddfleet.spec.placement import Loans
+from oddfleet.layouts.experts.placement import ExpertLoans, ExpertPlacement
+from oddfleet.nn.moe import mix, runs_of
+from oddfleet.state.sharded_state import ShardedState
 from oddfleet.timer import Stopwatch
 
 _CHUNK_SECONDS, _MOST_CHUNKS = 0.03, 4
@@ -45,8 +44,8 @@ class Effort:
 class Service:
     group: Group
     layers: Sequence[Layer]
-    seating: Seating
-    holdings: Holdings
+    expert_placement: ExpertPlacement
+    sharded_state: ShardedState
     chunks: int | None
     effort: Effort = field(init=False)
     stopwatch: Stopwatch = field(init=False)
@@ -60,18 +59,20 @@ class Service:
         self.effort = Effort([[0] * len(layer.experts) for layer in self.layers])
         self.stopwatch = self.group.stopwatch()
 
-    def forwards(self, training: bool, stand_in: bool) -> dict[nn.Module, Callable[..., Any]]:
-        """What takes the place of the layers' own in one pass. A stand-in's tokens must give no expert a gradient."""
+    def forwards(self, training: bool, is_dummy: bool) -> dict[nn.Module, Callable[..., Any]]:
+        """What takes the place of the layers' own in one pass. A dummy's tokens must give no expert a gradient."""
         self._loose_ends = []
-        forward = functools.partial(uncompiled(self._forward), training, training and stand_in)
+        forward = functools.partial(uncompiled(self._forward), training, training and is_dummy)
         return {layer.module: functools.partial(forward, index) for index, layer in enumerate(self.layers)}
 
     def understudies(self) -> dict[nn.Module, Callable[..., Any]]:
-        """For a rehearsal, which each rank makes alone: its own experts play the others' parts as well."""
+        """For a dry run, which each rank makes alone: its own experts play the others' parts as well."""
 
         def forward(index: int, *args: Any, **kwargs: Any) -> Tensor:
-            layer, held = self.layers[index], self.held(index)
-            (tokens, choices, weights), cast = layer.arguments(args, kwargs), list(held)
+            layer = self.layers[index]
+            held = self.held(index)
+            (tokens, choices, weights) = layer.arguments(args, kwargs)
+            cast = list(held)
 
             def call(expert: int, x: Tensor) -> Tensor:
                 expert = expert if expert in held else cast[expert % len(cast)]
@@ -85,26 +86,28 @@ class Service:
     def finish(self, training: bool) -> list[Tensor]:
         """Serve until every rank's forward pass is over. Backward must reach the empty tensors that this returns."""
         self._serve_until(None, training)
-        ends, self._loose_ends = self._loose_ends, []
+        ends = self._loose_ends
+        self._loose_ends = []
         return ends
 
     def held(self, index: int) -> dict[int, dict[str, Tensor]]:
-        mine = [expert for expert, owner in enumerate(self.seating.owners[index]) if owner == self.group.rank]
+        mine = [expert for expert, owner in enumerate(self.expert_placement.owners[index]) if owner == self.group.rank]
         return {
             expert: {
-                key: next(piece.tensor for piece in self.holdings.of(part.name) if piece.box == part.box)
+                key: next(shard.tensor for shard in self.sharded_state.of(part.name) if shard.box == part.box)
                 for key, part in self.layers[index].experts[expert].items()
             }
             for expert in mine
         }
 
     def _forward(self, training: bool, silent: bool, index: int, *args: Any, **kwargs: Any) -> Tensor:
-        layer, owners = self.layers[index], self.seating.owners[index]
+        layer = self.layers[index]
+        owners = self.expert_placement.owners[index]
         tokens, choices, weights = layer.arguments(args, kwargs)
         choices = torch.full_like(choices, len(owners)) if silent else choices
         loads = torch.bincount(choices.flatten(), minlength=len(owners) + 1)[: len(owners)]
         counts = torch.cat([loads, destinations(servers_of(choices, owners), self.group.size).any(2).sum(1)]).tolist()
-        request = Request(
+        request = DispatchRequest(
             index,
             torch.is_grad_enabled(),
             tokens.shape[1],
@@ -118,10 +121,10 @@ class Service:
             self.effort.loads[index] = [a + b for a, b in zip(self.effort.loads[index], request.loads, strict=True)]
         return self._serve(self._serve_until(request, training), training, tokens, choices, weights)
 
-    def _serve_until(self, own: Request | None, training: bool) -> list[Request]:
+    def _serve_until(self, own: DispatchRequest | None, training: bool) -> list[DispatchRequest]:
         """Serve the layers that others want first. Returns all ranks' requests for this one's."""
         while True:
-            requests = [each and Request(*each) for each in self.group.exchange("a layer of experts", own)]
+            requests = [each and DispatchRequest(*each) for each in self.group.exchange("a layer of experts", own)]
             if not any(requests):
                 return []
             first = min(filter(None, requests), key=lambda request: request[:2])
@@ -129,7 +132,8 @@ class Service:
             agreed = [each if each and each[:2] == first[:2] else idle for each in requests]
             if agreed[self.group.rank] is not idle:
                 return agreed
-            shapes, dtypes = (first.width, first.k, first.k), (first.dtypes[0], "int64", first.dtypes[1])
+            shapes = (first.width, first.k, first.k)
+            dtypes = (first.dtypes[0], "int64", first.dtypes[1])
             nothing = [
                 torch.empty(0, size, dtype=dtype_named(dtype), device=self.group.device)
                 for size, dtype in zip(shapes, dtypes, strict=True)
@@ -137,15 +141,17 @@ class Service:
             with torch.set_grad_enabled(first.grad_enabled):
                 self._loose_ends.append(self._serve(agreed, training, *nothing))
 
-    def _serve(self, requests: list[Request], training: bool, *tensors: Tensor) -> Tensor:
+    def _serve(self, requests: list[DispatchRequest], training: bool, *tensors: Tensor) -> Tensor:
         self._clock(True)
         index = requests[0].layer
-        layer, owners = self.layers[index], self.seating.owners[index]
-        loans = Loans()
+        layer = self.layers[index]
+        owners = self.expert_placement.owners[index]
+        loans = ExpertLoans()
         if training and requests[0].grad_enabled:
-            loans = self.seating.loans(index, [each.loads for each in requests], requests[0].token_bytes)
+            loans = self.expert_placement.loans(index, [each.loads for each in requests], requests[0].token_bytes)
         self.effort.experts_borrowed += sum(rank == self.group.rank for rank, _ in loans)
-        run, chunks = functools.partial(self._run, layer), self.chunks or self._chunks(requests)
+        run = functools.partial(self._run, layer)
+        chunks = self.chunks or self._chunks(requests)
         dispatch = Dispatch(self.group, layer, owners, requests, loans, chunks, self.held(index), run, self._clock)
         with self.group.span("experts", layer=layer.name):
             out = dispatch(*tensors)
@@ -157,10 +163,12 @@ class Service:
         self.effort.work += (len(x) + _CALL_TOKENS) * layer.work[expert]
         return layer.run(expert, tensors, x)
 
-    def _chunks(self, requests: Sequence[Request]) -> int:
+    def _chunks(self, requests: Sequence[DispatchRequest]) -> int:
         """Each costs a call of every expert, so only a transfer that takes a while is cut."""
         most_bytes = max((sum(each.sizes) - each.sizes[rank]) * each.token_bytes for rank, each in enumerate(requests))
-        return min(max(math.floor(most_bytes / self.seating.bytes_per_second / _CHUNK_SECONDS), 1), _MOST_CHUNKS)
+        return min(
+            max(math.floor(most_bytes / self.expert_placement.bytes_per_second / _CHUNK_SECONDS), 1), _MOST_CHUNKS
+        )
 
     def _clock(self, entering: bool) -> None:
         self.stopwatch.start() if entering else self.stopwatch.stop()

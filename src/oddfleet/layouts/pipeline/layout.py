@@ -4,150 +4,274 @@ import dataclasses
 import functools
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from oddfleet.capture.profile import profile_of
-from oddfleet.capture.trace import capture
-from oddfleet.comm.channel import Channels
-from oddfleet.layouts.context import Context
-from oddfleet.layouts.driver import Backprop, Driver
-from oddfleet.layouts.pipeline.chunk import Recomputing
-from oddfleet.layouts.pipeline.loans import Loans
-from oddfleet.layouts.pipeline.microbatches import Microbatches
-from oddfleet.layouts.pipeline.planning import plan_stages
-from oddfleet.layouts.pipeline.program import Captured
-from oddfleet.layouts.pipeline.run import Run, channels_between
-from oddfleet.layouts.pipeline.staging import Staging
-from oddfleet.layouts.pipeline.wishes import decided_options, read_cuts, read_order
-from oddfleet.layouts.protocol import Layout, LayoutView
+from oddfleet.comm.transfer import Channels
+from oddfleet.config.errors import Cause, Error, NoGraph, OutOfMemory
+from oddfleet.config.options import Pipeline
+from oddfleet.config.profile import DryRun
+from oddfleet.data.batch import Batch, fingerprint, require_same_batch, retry_if_full
+from oddfleet.data.coupling import sharing
+from oddfleet.data.loss import CHECKED_SAMPLES, gap, tolerance_of
+from oddfleet.data.modes import eval_mode
+from oddfleet.data.stats import StepStats
+from oddfleet.graph.capture import capture, profile_of
+from oddfleet.graph.ir import Graph
+from oddfleet.layouts.activations import repeated_blocks
+from oddfleet.layouts.base import Layout, LayoutView
+from oddfleet.layouts.data.batch_norm import InPlaceOfBatchNorm, refuse_single_value, unchecked_batch_norm
+from oddfleet.layouts.driver import Backprop, Context, Driver
+from oddfleet.layouts.pipeline import planning
+from oddfleet.layouts.pipeline.program import Captured, Recomputing, StagedGraph
+from oddfleet.layouts.pipeline.runtime import ScheduleRunner, TiedWeights, channels_between
+from oddfleet.layouts.pipeline.schedule import Action, Schedule
+from oddfleet.layouts.pipeline.stages import schedule_for
 from oddfleet.layouts.remote import predict_remotely
-from oddfleet.layouts.units import repeated_blocks
-from oddfleet.nn.pretrained import GlobalBalanceLoss
-from oddfleet.pieces.buffers import buffer_slots, move_buffers
-from oddfleet.pieces.piece import whole_box
-from oddfleet.rows.fingerprint import fingerprint, require_same_batch
-from oddfleet.rows.gap import gap, tolerance_of
-from oddfleet.rows.memory import retry_if_full
-from oddfleet.rows.modes import eval_mode
-from oddfleet.spec.causes import Cause, OutOfMemory
-from oddfleet.spec.errors import Error, NoGraph
-from oddfleet.spec.pipeline import Pipeline
-from oddfleet.spec.profile import Rehearsal
-from oddfleet.spec.schedule.orders import Action, Schedule
-from oddfleet.spec.stages import schedule_for
-from oddfleet.spec.tally import Tally
+from oddfleet.nn.routing import GlobalBalanceLoss
+from oddfleet.state.buffers import buffer_slots, move_buffers
+from oddfleet.state.shard import whole_box
+from oddfleet.torch_compat import BatchNorm
+
+# Cutting a replica's samples into microbatches, each with its graph and its program.
+
+_KEPT_PROGRAMS = 64
+
+
+class Microbatches:
+    def __init__(self, options: Pipeline, context: Context, recomputing: Recomputing) -> None:
+        self._options = options
+        self._context = context
+        self._replica = context.replica
+        self._recomputing = recomputing
+        self._programs: dict[Hashable, StagedGraph] = {}
+        self._warned = False
+        norms = {name: m for name, m in context.objective.model.named_modules() if isinstance(m, BatchNorm)}
+        self._cumulative = {name: m for name, m in norms.items() if m.momentum is None and m.track_running_stats}
+        self._met_single_value = False
+        if norms:
+            context.objective.contexts.append(lambda: InPlaceOfBatchNorm(self._batch_norm))
+
+    def adopt(self, stage_plan: planning.StagePlan) -> None:
+        self._stage_plan = stage_plan
+        self._programs = {}
+
+    def of(self, driver: Driver, room: float) -> list[Captured]:
+        """Of this replica's samples. With less `room` than 1 there are more of them."""
+        samples = driver.samples
+        peers = driver.peers
+        stage_plan = self._stage_plan
+        drawn = int(torch.randint(2**62, (), device="cpu"))
+        mine = [fingerprint(self._context.group, driver.batch), self._context.limit.samples(driver.batch), drawn]
+        marks, limits, seeds = zip(*peers.exchange("the start of the passes", mine), strict=True)
+        require_same_batch(peers, marks, "to the pipeline")
+        count = stage_plan.stages.microbatches
+        if count > 1 and not self._options.microbatches:  # They keep the size that fits, and is worth its overhead.
+            count = max(round(count * len(samples) / stage_plan.chain.rows), 1)
+        count = min(max(round(count / room**0.5), -(-len(samples) // min(limits))), len(samples))
+
+        microbatches: list[Captured] = []
+        for some, _, _ in driver.cut(count):
+            if (
+                microbatches
+                and len(microbatches[-1].samples) == len(some)
+                and not microbatches[-1].graph.of_these_samples
+            ):
+                microbatches.append(microbatches[-1]._replace(samples=some))
+                continue
+            self._met_single_value = False
+            graph = capture(self._context.objective, driver.batch, some, seeds[0])
+            self._check(graph, count > 1 or peers.size > self._replica.size)
+            microbatches.append(Captured(some, graph, self._program(graph)))
+        return microbatches
+
+    def for_the_split_check(self, batch: Batch) -> list[Captured]:
+        """A few samples, and then two unequal parts of them. None if their losses need not agree."""
+        samples = batch.held[:CHECKED_SAMPLES]
+        try:
+            graphs = {
+                some: capture(self._context.objective, batch, some, 0)
+                for some in (samples, samples[:2], samples[2:])
+                if some
+            }
+        except Error:  # In eval mode the loss may be another, or need more samples.
+            return []
+        if len(graphs) < 3 or any(
+            g.couples_samples or planning.takes_statistics(g) or any(n.random for n in g.nodes) for g in graphs.values()
+        ):
+            return []
+        return [Captured(some, graph, self._program(graph)) for some, graph in graphs.items()]
+
+    def _batch_norm(self, x: Tensor, mean: Tensor | None, variance: Tensor | None, **settings: Any) -> Tensor:
+        """A microbatch with one value a channel has no statistics of its own, so it takes the running ones."""
+        if x.numel() != x.shape[1]:
+            return F.batch_norm(x, mean, variance, **settings)
+        self._met_single_value = True
+        sharing("BatchNorm")  # The graph then says that it takes statistics, as those of more samples do.
+        if mean is None or variance is None:
+            return unchecked_batch_norm(x, None, None, **settings)
+        settings["training"] = False
+        # Copies, since other microbatches change them before this one's backward.
+        return F.batch_norm(x, mean.clone(), variance.clone(), **settings)
+
+    def _check(self, graph: Graph, in_parts: bool) -> None:
+        if self._met_single_value and not in_parts:
+            refuse_single_value("a BatchNorm")
+        if graph.couples_samples and in_parts:
+            raise Error(
+                "all_rows needs the batch in one pass, and this pipeline has several microbatches or replicas. Use "
+                "microbatches=1 and one replica, or the layout data or sharded."
+            )
+        if in_parts and (name := next((n for n, norm in self._cumulative.items() if norm.training), None)):
+            raise Error(
+                f"The BatchNorm {name} has momentum=None, which a pipeline can follow only with the batch in one "
+                "pass. Give it a momentum, or use microbatches=1, or the layout data or sharded."
+            )
+        if in_parts and not self._warned and self._context.group.rank == 0 and planning.takes_statistics(graph):
+            self._warned = True
+            warnings.warn(
+                "The batch runs as several microbatches, and BatchNorm or a balance loss takes its statistics from "
+                "each alone. For those of the whole batch, use microbatches=1 and one replica, or the layout sharded.",
+                stacklevel=2,
+            )
+
+    def _program(self, graph: Graph) -> StagedGraph:
+        program = self._programs.pop(graph.key, None)
+        if program is None:
+            stage_plan = self._stage_plan
+            types = {member.device.partition(":")[0] for member in self._replica.members}
+            widens = len(types) > 1 and self._context.objective.autocast_dtype is not None
+            program = StagedGraph(
+                graph, stage_plan.of_parameter, stage_plan.stages, self._recomputing, self._replica.device, widens
+            )
+        self._programs[graph.key] = program
+        if len(self._programs) > _KEPT_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return program
+
 
 _LEAST_ROOM = 2**-8  # After running out of memory this often, a stage holds a single microbatch for sure.
 
 
 class PipelineLayout(Layout):
-    rows_by_replica = captures = True
+    samples_by_replica = captures = True
     data_parallel = False
 
     def __init__(self, options: Pipeline, context: Context) -> None:
         model = context.objective.model
-        read_cuts(options, model, len(read_order(options, context)))
-        context.holdings.require_cut("tensors", options.name)
+        planning.read_cuts(options, model, len(planning.read_order(options, context)))
+        context.sharded_state.require_cut("tensors", options.name)
         move_buffers(model, context.group.device)
         context.objective.contexts.append(GlobalBalanceLoss(model))
-        self._options, self._context, self._replica = options, context, context.replica
+        self._options = options
+        self._context = context
+        self._replica = context.replica
         slots = {slot.name: slot for slot in buffer_slots(model)}
         self._recomputing = Recomputing(options.activations, repeated_blocks(model), slots)
         self._channels = Channels(self._replica)
-        self._staging: Staging | None = None
+        self._stage_plan: planning.StagePlan | None = None
         self._is_final = False
         self._microbatches = Microbatches(options, context, self._recomputing)
         self._room = 1.0
 
-    def prepare(self, driver: Driver) -> Rehearsal:
-        group, batch = self._context.group, driver.batch
+    def prepare(self, driver: Driver) -> DryRun:
+        group = self._context.group
+        batch = driver.batch
         require_same_batch(group, group.exchange("the first batch", fingerprint(group, batch)), "at the first step")
         if not self._is_final:
             self._plan(driver)
             self._is_final = True
-        rows = batch.held[:2]
-        profile = profile_of(capture(self._context.objective, batch, rows, 0), batch, rows)
-        return Rehearsal(dataclasses.replace(profile, split_losses=self._check_split(driver)))
+        samples = batch.held[:2]
+        profile = profile_of(capture(self._context.objective, batch, samples, 0), batch, samples)
+        return DryRun(dataclasses.replace(profile, split_losses=self._check_split(driver)))
 
-    def run(self, driver: Driver) -> Tally:
+    def run(self, driver: Driver) -> StepStats:
         if driver.phase == "prediction":
             return predict_remotely(self._context, driver)
         if driver.backprop:
             return self._train(driver, driver.backprop)
-        if self._staging is None:
+        if self._stage_plan is None:
             with torch.enable_grad():
                 self._plan(driver)
         self._infer(driver, self._microbatches.of(driver, self._room))
-        return driver.tally()
+        return driver.stats()
 
     def recover(self, causes: set[Cause]) -> None:
         if not causes.isdisjoint([OutOfMemory("training"), OutOfMemory("evaluation")]):
             self._room /= 2
 
-    def rebalance(self, tallies: Sequence[Tally]) -> dict[str, float]:
-        context, size = self._context, self._replica.size
-        if context.shares or size == 1 or not context.may_move or len(tallies) < context.group.size:
+    def rebalance(self, rank_stats: Sequence[StepStats]) -> dict[str, float]:
+        context = self._context
+        size = self._replica.size
+        if context.shares or size == 1 or not context.may_move or len(rank_stats) < context.group.size:
             return {}
-        replicas = [tallies[first : first + size] for first in range(0, len(tallies), size)]
-        busiest = max(replicas, key=lambda ranks: max(tally.busy_seconds for tally in ranks))
+        replicas = [rank_stats[first : first + size] for first in range(0, len(rank_stats), size)]
+        busiest = max(replicas, key=lambda ranks: max(stats.busy_seconds for stats in ranks))
         if busiest[0].loads["count"] and self._planned().follow([t.busy_seconds for t in busiest], **busiest[0].loads):
             self._adopt(self._planned())
         return {}
 
     def view(self) -> LayoutView:
-        staging = self._staging
-        if staging is None:
+        stage_plan = self._stage_plan
+        if stage_plan is None:
             return LayoutView()
         if self._context.shares:  # Nothing was measured.
-            return LayoutView(staging.text, staging.work_shares)
-        seconds = staging.seconds if self._replica.size > 1 else None
-        return LayoutView(staging.text, staging.work_shares, seconds, decided_options(staging.stages))
+            return LayoutView(stage_plan.text, stage_plan.work_shares)
+        seconds = stage_plan.seconds if self._replica.size > 1 else None
+        return LayoutView(stage_plan.text, stage_plan.work_shares, seconds, planning.decided_options(stage_plan.stages))
 
     def state_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self._staging) | {"room": self._room} if self._staging and self._is_final else {}
+        return (
+            dataclasses.asdict(self._stage_plan) | {"room": self._room} if self._stage_plan and self._is_final else {}
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._room, self._is_final = state.pop("room"), True
-        self._adopt(Staging.from_json(state))
+        self._room = state.pop("room")
+        self._is_final = True
+        self._adopt(planning.StagePlan.from_json(state))
 
     @property
     def _works(self) -> bool:
         return self._replica.rank in self._planned().stages.order
 
-    def _planned(self) -> Staging:
-        assert self._staging is not None
-        return self._staging
+    def _planned(self) -> planning.StagePlan:
+        assert self._stage_plan is not None
+        return self._stage_plan
 
     def _plan(self, driver: Driver) -> None:
-        self._adopt(plan_stages(self._options, self._context, self._recomputing, driver.batch, max(driver.split)))
-
-    def _adopt(self, staging: Staging) -> None:
-        holdings, ranks = self._context.holdings, staging.rank_of_levels(staging.stages)
-        holdings.place(
-            {n: {whole_box(p.shape): (ranks[staging.of_parameter[n]],)} for n, p in holdings.parameters.items()}
+        self._adopt(
+            planning.plan_stages(self._options, self._context, self._recomputing, driver.batch, max(driver.split))
         )
-        self._staging = staging
-        self._microbatches.adopt(staging)
-        self._loans = Loans(self._replica, holdings, self._channels)
-        self._schedule: Callable[[int, float, float], Schedule]
-        self._schedule = functools.cache(functools.partial(schedule_for, staging.chain, staging.stages))
 
-    def _train(self, driver: Driver, backprop: Backprop) -> Tally:
-        staging = self._planned()
+    def _adopt(self, stage_plan: planning.StagePlan) -> None:
+        sharded_state = self._context.sharded_state
+        ranks = stage_plan.rank_of_levels(stage_plan.stages)
+        sharded_state.place(
+            {n: {whole_box(p.shape): (ranks[stage_plan.of_parameter[n]],)} for n, p in sharded_state.parameters.items()}
+        )
+        self._stage_plan = stage_plan
+        self._microbatches.adopt(stage_plan)
+        self._tied = TiedWeights(self._replica, sharded_state, self._channels)
+        self._schedule: Callable[[int, float, float], Schedule]
+        self._schedule = functools.cache(functools.partial(schedule_for, stage_plan.chain, stage_plan.stages))
+
+    def _train(self, driver: Driver, backprop: Backprop) -> StepStats:
+        stage_plan = self._planned()
         microbatches = self._microbatches.of(driver, self._room)
         count = len(microbatches)
-        size = len(driver.rows) * self._context.limit.growth(driver.batch) / staging.chain.rows
+        size = len(driver.samples) * self._context.limit.growth(driver.batch) / stage_plan.chain.rows
         schedule = self._schedule(count, float(f"{size:.2g}"), self._room) if microbatches else None
-        order = schedule.orders[staging.stages.order.index(self._replica.rank)] if schedule and self._works else ()
+        order = schedule.orders[stage_plan.stages.order.index(self._replica.rank)] if schedule and self._works else ()
         self._run(driver, microbatches, order, bool(schedule and schedule.joined), backprop.factor)
         if driver.peers.size > 1:
-            fraction = len(driver.rows) / driver.batch.rows if driver.peers.size > self._replica.size else 1
+            fraction = len(driver.samples) / driver.batch.samples if driver.peers.size > self._replica.size else 1
             changed = {name for microbatch in microbatches for name in microbatch.program.changed_buffers}
             backprop.buffers.collect_statistics(changed, fraction)
-        return dataclasses.replace(driver.tally(), loads={"count": count, "size": size})
+        return dataclasses.replace(driver.stats(), loads={"count": count, "size": size})
 
     def _check_split(self, driver: Driver) -> tuple[float, float] | None:
         """The last stage finds out."""
@@ -166,8 +290,8 @@ class PipelineLayout(Layout):
         self, driver: Driver, microbatches: list[Captured], order: Sequence[Action], joined: bool, factor: float
     ) -> None:
         ranks = self._planned().stages.ranks
-        channels = [*channels_between(ranks), *self._loans.find(microbatches, ranks)]
-        mine = [[microbatch.program.signature for microbatch in microbatches], self._loans.stamps()]
+        channels = [*channels_between(ranks), *self._tied.find(microbatches, ranks)]
+        mine = [[microbatch.program.signature for microbatch in microbatches], self._tied.stamps()]
         signatures, stamps = zip(*self._replica.exchange("the programs", mine), strict=True)
         if astray := [rank for rank, theirs in enumerate(signatures) if theirs != signatures[0]]:
             raise NoGraph(
@@ -176,9 +300,9 @@ class PipelineLayout(Layout):
                 "and modes, and freeze the same parameters on all, or use the layout data."
             )
         self._channels.begin(channels)
-        run = Run(self._replica, self._channels, self._loans, driver, microbatches, ranks)
+        run = ScheduleRunner(self._replica, self._channels, self._tied, driver, microbatches, ranks)
         with retry_if_full(self._require_room, driver.phase):
-            self._loans.lend(ChainMap(*stamps))
+            self._tied.lend(ChainMap(*stamps))
             run(order, joined, factor)
 
     def _require_room(self, error: BaseException) -> None:

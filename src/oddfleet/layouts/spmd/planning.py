@@ -9,43 +9,58 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from oddfleet.layouts.spmd.calls import Call
-from oddfleet.layouts.spmd.reading import Calls
-from oddfleet.layouts.spmd.search.alternate import search
-from oddfleet.layouts.spmd.search.placement import AXES, Axis, Placement, Ratios, Units
-from oddfleet.layouts.spmd.search.prices import Figures
-from oddfleet.layouts.spmd.search.problem import costs
-from oddfleet.layouts.spmd.ways import Way, find_ways
-from oddfleet.layouts.spmd.weigh import Weight, allowed, weigh
-from oddfleet.spec.errors import Error
-from oddfleet.spec.fleet import Collective
-from oddfleet.spec.shares import normalise
-from oddfleet.spec.spmd import SPMD
-from oddfleet.spec.text import format_bytes
+import numpy
+
+from oddfleet.config.errors import Error
+from oddfleet.config.fleet import UNEVEN_COLLECTIVES, Collective
+from oddfleet.config.options import SPMD
+from oddfleet.config.shares import normalise
+from oddfleet.config.units import format_bytes
+from oddfleet.layouts.activations import repeated_blocks
+from oddfleet.layouts.cost_model import Estimate, Estimator, Situation, Subject, no_room
+from oddfleet.layouts.spmd.calls import Call, Calls, read_graph
+from oddfleet.layouts.spmd.cost import ShardingStrategy, Weight, allowed, cost_model, find_strategies
+from oddfleet.layouts.spmd.problem import (
+    AXES,
+    FleetFigures,
+    Load,
+    Option,
+    Prices,
+    Problem,
+    RatioAxis,
+    Ratios,
+    TensorPlacement,
+    Units,
+    costs,
+    merged,
+)
+from oddfleet.layouts.spmd.search import search
 
 
 @dataclass(frozen=True)
-class Strategy:
+class GraphStrategy:
     ways: list[str]
-    """Of the calls that aren't slight."""
+    """The names of the shardings of the calls that aren't slight. Plans store all fields by name."""
     rows: int
     """Of the pass that it was made for."""
     timed_out: bool
 
-    def fitted(self, graph: Calls, ways: Mapping[Call, list[Way]]) -> dict[Call, Way]:
+    def fitted(self, graph: Calls, shardings: Mapping[Call, list[ShardingStrategy]]) -> dict[Call, ShardingStrategy]:
         """At other sizes. Where a split doesn't carry over, as for a single row, the call runs whole."""
         names = dict(zip(graph.weighty, self.ways, strict=True))
-        return {call: next((w for w in found if str(w) == names.get(call)), found[0]) for call, found in ways.items()}
+        return {
+            call: next((w for w in found if str(w) == names.get(call)), found[0]) for call, found in shardings.items()
+        }
 
 
 @dataclass
 class Decisions:
     """All that planning has settled."""
 
-    figures: Figures
-    ratios: dict[Axis, tuple[float, ...]]
-    homes: dict[str, Placement]
-    strategies: dict[str, Strategy]
+    figures: FleetFigures
+    ratios: dict[RatioAxis, tuple[float, ...]]
+    homes: dict[str, TensorPlacement]
+    strategies: dict[str, GraphStrategy]
     """By the outline's digest."""
     most_rows: int | None = None
     """In a pass, where memory is the limit."""
@@ -62,10 +77,13 @@ class Decisions:
         }
         figures["collectives"] = {name: Collective(**each) for name, each in figures["collectives"].items()}
         return cls(
-            Figures(**figures),
+            FleetFigures(**figures),
             {axis: tuple(ratios) for axis, ratios in fields["ratios"].items()},
-            {name: Placement(at[0], at[1], at[2], at[3] and Units(*at[3])) for name, at in fields["homes"].items()},
-            {outline: Strategy(**strategy) for outline, strategy in fields["strategies"].items()},
+            {
+                name: TensorPlacement(at[0], at[1], at[2], at[3] and Units(*at[3]))
+                for name, at in fields["homes"].items()
+            },
+            {outline: GraphStrategy(**strategy) for outline, strategy in fields["strategies"].items()},
             fields["most_rows"],
             fields["roomy"],
         )
@@ -81,20 +99,21 @@ class Planning:
     def name_of(self, graph: Calls) -> str:
         return graph.digests[0] + "+" * self.other_replicas
 
-    def ways(self, graph: Calls, rows: int) -> dict[Call, list[Way]]:
-        found = find_ways(graph, rows, self.other_replicas)
-        return {call: allowed(ways, self.weights, self.options) for call, ways in found.items()}
+    def shardings(self, graph: Calls, rows: int) -> dict[Call, list[ShardingStrategy]]:
+        found = find_strategies(graph, rows, self.other_replicas)
+        return {call: allowed(shardings, self.weights, self.options) for call, shardings in found.items()}
 
     def first(
         self,
         graph_of: Callable[[int], Calls],
         rows: int,
         fewest_rows: int,
-        figures: Figures,
+        figures: FleetFigures,
         shares: tuple[float, ...] | None,
     ) -> Decisions:
         """For a pass of `rows`, or of fewer if nothing else fits the memory."""
-        deadline, all_rows = time.monotonic() + self.options.search_seconds, rows
+        deadline = time.monotonic() + self.options.search_seconds
+        all_rows = rows
         ratios = dict.fromkeys(AXES, shares or normalise(figures.flops_per_second))
         while True:
             decisions, missing = self._search(graph_of(rows), rows, figures, ratios, not shares, deadline)
@@ -104,7 +123,7 @@ class Planning:
                 raise self._no_room(missing, figures, any(s.timed_out for s in decisions.strategies.values()))
             rows = max((rows + 1) // 2, fewest_rows)
 
-    def later(self, graph: Calls, rows: int, decisions: Decisions) -> Strategy:
+    def later(self, graph: Calls, rows: int, decisions: Decisions) -> GraphStrategy:
         deadline = time.monotonic() + self.options.search_seconds
         (strategy,) = self._search(graph, rows, decisions.figures, decisions.ratios, False, deadline)[
             0
@@ -112,18 +131,16 @@ class Planning:
         return strategy
 
     def _search(
-        self, graph: Calls, rows: int, figures: Figures, ratios: Ratios, free: bool, deadline: float
+        self, graph: Calls, rows: int, figures: FleetFigures, ratios: Ratios, free: bool, deadline: float
     ) -> tuple[Decisions, tuple[float, ...]]:
-        weighed = weigh(graph, self.ways(graph, rows), self.weights, self.options)
-        backward = sum(load.amount for cost in costs(weighed.problem, weighed.plain) if cost for load in cost.backward)
+        priced = cost_model(graph, self.shardings(graph, rows), self.weights, self.options)
+        backward = sum(load.amount for cost in costs(priced.problem, priced.plain) if cost for load in cost.backward)
         figures = dataclasses.replace(figures, hidden_seconds=backward / sum(figures.flops_per_second))
-        found = search(
-            weighed.problem, figures, ratios, AXES if free else (), weighed.plain, deadline - time.monotonic()
-        )
-        ways = [str(way) for call, way in weighed.chosen(found.picks).items() if not call.slight]
-        strategies = {self.name_of(graph): Strategy(ways, rows, found.timed_out)}
-        decisions = Decisions(figures, dict(found.ratios), weighed.placements(found.picks), strategies)
-        spent = [cost for cost in costs(weighed.problem, found.picks) if cost]
+        found = search(priced.problem, figures, ratios, AXES if free else (), priced.plain, deadline - time.monotonic())
+        shardings = [str(sharding) for call, sharding in priced.chosen(found.picks).items() if not call.slight]
+        strategies = {self.name_of(graph): GraphStrategy(shardings, rows, found.timed_out)}
+        decisions = Decisions(figures, dict(found.ratios), priced.placements(found.picks), strategies)
+        spent = [cost for cost in costs(priced.problem, found.picks) if cost]
         all_rows = [load.amount for cost in spent for load in cost.memory if load.units and load.units.axis == "rows"]
         decisions.roomy = all(
             used + sum(all_rows) * (1 - ratio) <= budget
@@ -131,7 +148,7 @@ class Planning:
         )
         return decisions, found.missing_bytes
 
-    def _no_room(self, missing: tuple[float, ...], figures: Figures, timed_out: bool) -> Error:
+    def _no_room(self, missing: tuple[float, ...], figures: FleetFigures, timed_out: bool) -> Error:
         short = ", ".join(
             f"rank {rank} lacks {format_bytes(lack)} beyond its {format_bytes(figures.memory_bytes[rank])}"
             for rank, lack in enumerate(missing)
@@ -146,3 +163,108 @@ class Planning:
             f"No spmd program fits the memory: in the closest, {format_bytes(sum(missing))} is missing ({short}). "
             f"{', '.join(advice)}, or use the layout sharded."
         )
+
+
+_SEARCH_SECONDS = 3
+_MOST_RANKS, _MOST_OPERATORS = 8, 2500
+_LEAST_KNOWN = 0.8
+_LEAST_ROOM_TO_GAIN = 1.2  # A search takes seconds, so it needs a plan to beat that is so far from the limit.
+
+
+class SPMDEstimator(Estimator):
+    """What a step of the `spmd` layout takes: a short run of its own search, with its prices scaled to the ranks'
+    paces.
+    """
+
+    doubt = 0.08
+    searches = True
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        sizes = subject.sizes
+        self._operators = len(subject.graph(subject.few).nodes)
+        self._weights = {
+            name: Weight(
+                tuple(p.shape), p.nbytes, name in sizes.trained, sizes.stored_bytes[name], sizes.cut == "elements"
+            )
+            for name, p in subject.model.named_parameters()
+        }
+
+    def estimate(self, options: SPMD, situation: Situation) -> Estimate:
+        demands = situation.demands
+        size = situation.size // options.replicas
+        replicas = options.replicas
+        if situation.seconds_to_beat < _LEAST_ROOM_TO_GAIN * situation.least_seconds:
+            raise Error("Another layout is so near the limit that a search for a program isn't worth its time.")
+        if size > _MOST_RANKS or self._operators > _MOST_OPERATORS:
+            raise Error(f"Programs are searched for up to {_MOST_RANKS} ranks and {_MOST_OPERATORS:,} operators.")
+        if replicas > 1 and demands.splitting != "free":
+            raise Error("A replica would see only its own rows.")
+        own_samples = -(-demands.samples // replicas)
+        fitting = (sum(situation.room_bytes) / replicas - demands.stored_bytes) / (situation.sample_bytes or 1)
+        passes = -(-own_samples // max(1, int(min(situation.most_samples, fitting, own_samples))))
+        if passes > 1 and demands.splitting == "coupled":
+            raise Error("all_rows needs the batch in one pass, and its activations don't fit.")
+        rows = -(-own_samples // passes)
+
+        blocks = [] if options.activations == "keep" else list(repeated_blocks(self._subject.model)) or [""]
+        calls = read_graph(self._subject.graph(rows), set(blocks))
+        priced = cost_model(
+            calls, Planning(options, self._weights, False).shardings(calls, rows), self._weights, options
+        )
+        plain = [cost for cost in costs(priced.problem, priced.plain) if cost]
+        work = sum(load.amount for cost in plain for load in cost.forward + cost.backward)
+        if work < _LEAST_KNOWN * rows * demands.flops * demands.captured_factor:
+            raise Error("Much of the work is in operators that it has no rule to split.")
+        figures = self._figures(situation, size, rows, work)
+        updating = sum(load.amount for cost in plain for load in cost.update) / figures.flops_per_second[0]
+        problem = _with_updates_times(priced.problem, situation.paces[0].update_seconds / (updating or 1))
+        start = dict.fromkeys(AXES, normalise(figures.flops_per_second))
+        found = search(problem, figures, start, AXES, priced.plain, _SEARCH_SECONDS)
+        if any(found.missing_bytes):
+            rank = found.missing_bytes.index(max(found.missing_bytes))
+            raise no_room(found.memory_bytes[rank], figures.memory_bytes[rank])
+
+        spent = [cost for cost in costs(problem, found.picks) if cost]
+        prices = Prices(figures, found.ratios)
+        again = [cost._replace(update=(), summed_bytes=0) for cost in spent]
+        loads = prices.by_rank(merged(load for cost in spent for load in cost.forward + cost.backward))
+        updates = prices.by_rank(merged(load for cost in spent for load in cost.update))
+        capturing = max(map(situation.capture_seconds, range(situation.size)))
+        seconds = found.seconds + (passes - 1) * prices.step_seconds(again) + passes * capturing
+        syncing = situation.syncing(replicas, max(found.memory_bytes) / sum(found.memory_bytes))
+        return Estimate(
+            options,
+            normalise(loads.tolist() * replicas),
+            seconds + max(syncing.own_seconds) + syncing.exposed_seconds(seconds),
+            ((passes * loads + updates) / numpy.array(figures.flops_per_second)).tolist() * replicas,
+            [each + demands.largest_bytes for each in found.memory_bytes] * replicas,
+            "the program's collectives",
+            in_parts=passes > 1,
+        )
+
+    @staticmethod
+    def _figures(situation: Situation, size: int, rows: int, work: float) -> FleetFigures:
+        """`work` is that of a pass of `rows`, in the search's units."""
+        demands = situation.demands
+        network = situation.network.among(range(size))
+        paces = [max(situation.paces[place::size]) for place in range(size)]
+        speeds = tuple(work / (rows * p.sample_seconds * demands.captured_factor + p.pass_seconds) for p in paces)
+        # Of the whole tensor, of which a rank keeps its own part.
+        seconds_per_byte = network.dealing_seconds(numpy.full((size, size), 1 / size))
+        seconds_per_byte += 2 * (size - 1) / size * max(pace.byte_seconds for pace in paces)
+        dealing = Collective("all_to_all", 2 * network.lap_seconds, 1 / seconds_per_byte)
+        collectives = {name: dataclasses.replace(dealing, name=name) for name in ("all_to_all", *UNEVEN_COLLECTIVES)}
+        collectives["all_reduce"] = Collective("all_reduce", 4 * network.lap_seconds, 0.5 / seconds_per_byte)
+        rooms = tuple(situation.replica_rooms(size))
+        return FleetFigures(speeds, rooms, collectives, hidden_seconds=work * (1 - demands.forward_part) / sum(speeds))
+
+
+def _with_updates_times(problem: Problem, factor: float) -> Problem:
+    def scaled(option: Option) -> Option:
+        update = tuple(Load(factor * load.amount, load.units) for load in option.cost.update)
+        return option._replace(cost=option.cost._replace(update=update))
+
+    return problem._replace(
+        choices=[each._replace(options=tuple(map(scaled, each.options))) for each in problem.choices]
+    )

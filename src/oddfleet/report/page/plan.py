@@ -1,22 +1,194 @@
 """The plan: a picture of who holds what and does how much, the other plans that were weighed, and the fleet."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from oddfleet.config.errors import Error
+from oddfleet.config.plan import Plan, layout_text
+from oddfleet.config.settings import parse_layout
+from oddfleet.config.units import format_bandwidth, format_bytes, format_flops, format_seconds
+from oddfleet.layouts.pipeline.schedule import Pass, simulate
+from oddfleet.layouts.pipeline.stages import Chain, Stages, costs_of, schedule_for
 from oddfleet.report.history import numbers
-from oddfleet.report.page.holdings import holdings_of
-from oddfleet.report.page.timeline import timeline_card, working_ranks
-from oddfleet.report.page.widgets import Box, Html, Lane, colour, html
-from oddfleet.report.run import Run
-from oddfleet.spec.errors import Error
-from oddfleet.spec.plan import Plan, layout_text
-from oddfleet.spec.text import format_bandwidth, format_bytes, format_flops, format_seconds
+from oddfleet.report.page.chart import Axis, Bar, Html, Lane, colour, html
+from oddfleet.report.run import RecordedRun
+
+# A pipeline's step: the schedule in force, simulated with the plan's costs.
+
+_PASSES = {"F": "forward", "B": "input's gradient", "W": "weights' gradient"}
+_MOST_PASSES = 4000  # More would be narrower than a pixel, and slow to schedule.
+
+
+def read_stages(plan: Plan) -> tuple[Chain, Stages]:
+    stages = plan.decisions["stages"]
+    sequences = {name: tuple(stages[name]) for name in ("order", "cuts")}
+    return Chain(**plan.decisions["chain"]), Stages(**stages | sequences)
+
+
+def working_ranks(plan: Plan) -> tuple[int, ...]:
+    """A layout's decisions number only these."""
+    return parse_layout(layout_text(plan)).working_ranks(len(plan.shares))
+
+
+def timeline_card(plan: Plan) -> Html:
+    if "stages" not in plan.decisions:
+        return None
+    chain, stages = read_stages(plan)
+    count = min(stages.microbatches, max(_MOST_PASSES // (3 * len(stages.ranks)), 1))
+    size = count / stages.microbatches
+    schedule = schedule_for(chain, stages, count, size, plan.decisions.get("room", 1))
+    timeline = simulate(schedule, costs_of(chain, stages, count, size))
+    whole = timeline.seconds
+    titled = count * len(stages.ranks) < _MOST_PASSES / 12
+    is_timed, ranks = any(chain.overhead), working_ranks(plan)  # Under fixed shares only the costs' ratios are known.
+
+    def box(each: Pass) -> Bar:
+        (kind, _, microbatch), start, end = each
+        length = format_seconds(end - start) if is_timed else f"{(end - start) / whole:.1%}"
+        title = f"microbatch {microbatch}, {_PASSES[kind]}: {length}" if titled else None
+        return Bar(start / whole, end / whole, f"--c:var(--{kind})", str(microbatch), title)
+
+    rows = [
+        Lane(f"rank {ranks[rank]}", f"stage {stage}", [box(each) for each in passes], f"{busy / whole:.0%} busy")
+        for stage, (rank, passes, busy) in enumerate(
+            zip(stages.order, timeline.passes, timeline.busy_seconds, strict=True)
+        )
+    ]
+    some = f"{count} of its " * (count < stages.microbatches)
+    source = f"measured costs: {format_seconds(whole)}" if is_timed else "counts of operations, since nothing was timed"
+    return html.card(
+        "The pipeline's timeline",
+        html.legend([html.key(name, f"--c:var(--{kind})") for kind, name in _PASSES.items()]),
+        html.lanes(rows, Axis([whole], "seconds") if is_timed else Axis([1], "fraction")),
+        html.note(
+            f"Schedule {stages.kind} with {some}{stages.microbatches} microbatch{'es' * (stages.microbatches > 1)}, "
+            f"simulated from {source}."
+        ),
+        wide=True,
+    )
+
+
+# Which part of the model each rank holds, from what the plan's layout decided. The model runs from 0 to 1.
+
+_MOST_PARAMETERS = 24
+
+
+class Segment(NamedTuple):
+    start: float
+    end: float
+    label: str = ""
+    title: str | None = None
+    is_copy: bool = False
+    """Whether all ranks of the replica hold it."""
+
+
+class Picture(NamedTuple):
+    by_place: Sequence[Sequence[Segment]]
+    """For each rank of a replica."""
+    meaning: str
+
+
+def picture_of(plan: Plan) -> Picture | None:
+    """None where the plan doesn't say."""
+    draw = _LAYOUTS.get(plan.layout)
+    return draw(plan) if draw and (plan.decisions or draw is _data) else None
+
+
+def _data(plan: Plan) -> Picture:
+    return Picture([[Segment(0, 1, "the whole model")]], "Each rank at work has a copy of the model, and its own rows.")
+
+
+def _sharded(plan: Plan) -> Picture:
+    rows = plan.decisions["rows"]
+    return Picture(
+        _columns(rows, max(map(len, rows.values()), default=1)),
+        f"Each rank stores a slice of the parameters, and gathers the rest when its rows need them. {_shown(rows)}",
+    )
+
+
+def _pipeline(plan: Plan) -> Picture:
+    chain, stages = read_stages(plan)
+    # By bytes, but a level without parameters needs some width too.
+    widths = [size + sum(chain.stored_bytes) / len(chain.stored_bytes) / 10 for size in chain.stored_bytes]
+    edges = [edge / sum(widths) for edge in itertools.accumulate(widths, initial=0)]
+    modules = {
+        level: name.rpartition(".")[0] or name for name, level in reversed(plan.decisions["of_parameter"].items())
+    }
+    by_place: list[list[Segment]] = [[] for _ in chain.budgets]
+    for stage, (rank, some) in enumerate(zip(stages.ranks, stages.levels(len(widths)), strict=True)):
+        names = [modules[level] for level in range(some.start, some.stop) if level in modules]
+        label = " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+        title = f"stage {stage}: {label}, {format_bytes(sum(chain.stored_bytes[some]))}"
+        by_place[rank].append(Segment(edges[some.start], edges[some.stop], label, title))
+    return Picture(by_place, "Microbatches flow through the stages from left to right. Width stands for stored bytes.")
+
+
+def _experts(plan: Plan) -> Picture:
+    layers = plan.decisions["owners"]
+    dense = 0.2
+    places = parse_layout(layout_text(plan)).replica_size(len(working_ranks(plan)))
+    by_place = [[Segment(0, dense - 0.01 if layers else 1, "dense part", is_copy=True)] for _ in range(places)]
+    for layer, owners in enumerate(layers):
+        width = (1 - dense) / len(layers) / len(owners)
+        for expert, owner in enumerate(owners):
+            start = dense + (layer * len(owners) + expert) * width
+            by_place[owner].append(Segment(start, start + width, str(expert), f"layer {layer}, expert {expert}"))
+    return Picture(
+        by_place, "Each expert lives on one rank, and tokens travel to it. Layers follow from left to right."
+    )
+
+
+def _spmd(plan: Plan) -> Picture:
+    decisions = plan.decisions["decisions"]
+    # A placement is its kind, its dimension, its runs, and the axis and number of what the ranks share out.
+    splits = {name: at[3] and decisions["ratios"][at[3][0]] for name, at in decisions["homes"].items()}
+    return Picture(
+        _columns(splits, len(decisions["figures"]["flops_per_second"])),
+        f"All ranks run one program. A pale parameter is whole on each, and the others are split. {_shown(splits)}",
+    )
+
+
+def _columns(splits: Mapping[str, Sequence[float] | None], places: int) -> list[list[Segment]]:
+    """A column a parameter, which the ranks share in these proportions, or each hold whole."""
+    count = min(len(splits), _MOST_PARAMETERS)
+    names = list(splits)
+    by_place: list[list[Segment]] = [[] for _ in range(places)]
+    for column, name in enumerate(names[index * len(names) // count] for index in range(count)):
+        left = column / count
+        width = 0.9 / count
+        sizes = splits[name]
+        for place, parts in enumerate(by_place):
+            if sizes and (total := sum(sizes)):
+                start = left + width * sum(sizes[:place]) / total
+                part = sizes[place] / total
+                parts.append(Segment(start, start + width * part, title=f"{part:.0%} of {name}"))
+            else:
+                parts.append(Segment(left, left + width, title=f"all of {name}", is_copy=True))
+    return by_place
+
+
+def _shown(parameters: Mapping[str, Any]) -> str:
+    some = f", for {_MOST_PARAMETERS} of {len(parameters):,}" * (len(parameters) > _MOST_PARAMETERS)
+    return f"A column is a parameter{some}."
+
+
+_LAYOUTS: dict[str, Callable[[Plan], Picture]] = {
+    "data": _data,
+    "sharded": _sharded,
+    "pipeline": _pipeline,
+    "experts": _experts,
+    "spmd": _spmd,
+}
+
 
 _PALE = ";background:color-mix(in srgb,var(--c) 35%,var(--card));color:var(--ink)"
 _UNREADABLE = (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
-def plan_section(run: Run) -> Html:
-    if not (plan := run.plan):
+def plan_section(run: RecordedRun) -> Html:
+    plan = run.plan
+    if not plan:
         return None
     picture = html.card(
         f"Layout {layout_text(plan)}: what each rank holds, and its share of the work",
@@ -28,8 +200,9 @@ def plan_section(run: Run) -> Html:
     return html.section("The plan", picture, _from_decisions(lambda: timeline_card(plan)), _alternatives(run, plan))
 
 
-def fleet_section(run: Run) -> Html:
-    devices, predicted = run.fleet.devices if run.fleet else (), run.plan.predicted_bytes if run.plan else ()
+def fleet_section(run: RecordedRun) -> Html:
+    devices = run.fleet.devices if run.fleet else ()
+    predicted = run.plan.predicted_bytes if run.plan else ()
     rows = [
         (
             str(device.rank),
@@ -58,22 +231,25 @@ def _from_decisions(draw: Callable[[], Html]) -> Html:
         return html.note("The decisions in plan.json are damaged, so they are not drawn.")
 
 
-def _picture(run: Run, plan: Plan) -> Html:
-    holdings, shares, rows = holdings_of(plan), numbers(plan.shares), []
-    at_work = {rank: number for number, rank in enumerate(working_ranks(plan))} if holdings else {}
+def _picture(run: RecordedRun, plan: Plan) -> Html:
+    picture = picture_of(plan)
+    shares = numbers(plan.shares)
+    rows = []
+    at_work = {rank: number for number, rank in enumerate(working_ranks(plan))} if picture else {}
     for rank, share in enumerate(shares):
-        style, text = colour(rank), f"{share:.1%}" if share else "idle"
-        if holdings:
-            parts = holdings.by_place[at_work[rank] % len(holdings.by_place)] if rank in at_work else ()
-            boxes = [Box(p.start, p.end, style + _PALE * (p.is_copy or not share), p.label, p.title) for p in parts]
+        style = colour(rank)
+        text = f"{share:.1%}" if share else "idle"
+        if picture:
+            parts = picture.by_place[at_work[rank] % len(picture.by_place)] if rank in at_work else ()
+            boxes = [Bar(p.start, p.end, style + _PALE * (p.is_copy or not share), p.label, p.title) for p in parts]
             bar = html.share(style, share / (max(shares) or 1), text)
             rows.append(Lane(f"rank {rank}", run.device(rank), boxes, bar))
         else:
-            rows.append(Lane(f"rank {rank}", run.device(rank), [Box(0, min(share, 1), style)], text))
-    return html.lanes(rows) + html.note(holdings.meaning if holdings else "Only the shares are on record.")
+            rows.append(Lane(f"rank {rank}", run.device(rank), [Bar(0, min(share, 1), style)], text))
+    return html.lanes(rows) + html.note(picture.meaning if picture else "Only the shares are on record.")
 
 
-def _alternatives(run: Run, plan: Plan) -> Html:
+def _alternatives(run: RecordedRun, plan: Plan) -> Html:
     def time(seconds: float | None) -> str:
         return format_seconds(seconds) if seconds else ""
 
@@ -96,7 +272,7 @@ def _alternatives(run: Run, plan: Plan) -> Html:
     )
 
 
-def _links(run: Run) -> str:
+def _links(run: RecordedRun) -> str:
     def between(values: list[float], text: Callable[[float], str]) -> str:
         return " to ".join(dict.fromkeys([text(min(values)), text(max(values))]))
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from oddfleet.comm.group import Group
-from oddfleet.comm.uneven import Cut, Uneven
+from oddfleet.comm.transfer import Cut, Uneven
 from oddfleet.layouts.spmd.calls import Call, Operand
-from oddfleet.layouts.spmd.search.problem import Transfer
+from oddfleet.layouts.spmd.problem import TransferCost
 
 
 @dataclass
@@ -25,12 +25,12 @@ class Surroundings:
     uneven: Uneven
     peers: Group
     """All ranks that work on the batch, those of other replicas too."""
-    stand_in: bool = False
+    is_dummy: bool = False
     meet: Callable[[], None] = lambda: None
     """Called before the first collective."""
 
 
-class Part(NamedTuple):
+class OperandPart(NamedTuple):
     """One rank's part of a call that is split."""
 
     call: Call
@@ -56,7 +56,7 @@ class Part(NamedTuple):
         return Cut(dim, self.outer, tuple(count * inner for count in self.counts))
 
 
-class Link(NamedTuple):
+class SplitRule(NamedTuple):
     """Dimensions that are split together. Inputs that it doesn't name are whole, and such outputs partial sums."""
 
     dims: Mapping[Operand, tuple[int, int]]
@@ -67,7 +67,7 @@ class Link(NamedTuple):
     once: tuple[Operand, ...] = ()
     """Inputs that only one term of a partial sum may get, such as a bias."""
     factored: Operand | None = None
-    transfers: tuple[Transfer, ...] = ()
+    transfers: tuple[TransferCost, ...] = ()
     """The collectives in `local`."""
     runs_empty: bool = False
     """It must run on an empty shard too. Others are skipped there, as many kernels refuse one."""
@@ -85,11 +85,11 @@ class Linear(NamedTuple):
     operands: tuple[Operand, ...]
 
 
-Ways = Iterator[Link | Linear]
+Shardings = Iterator[SplitRule | Linear]
 
 
 class Rule(NamedTuple):
-    ways: Callable[[Call], Iterable[Link | Linear]]
+    shardings: Callable[[Call], Iterable[SplitRule | Linear]]
     flops: Callable[[Call], float] | None
     """Of forward, for an operator that does more than pass over its tensors."""
 
@@ -97,22 +97,22 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str, flops: Callable[[Call], float] | None = None) -> Callable[[Callable[[Call], Ways]], Any]:
+def rule(names: str, flops: Callable[[Call], float] | None = None) -> Callable[[Callable[[Call], Shardings]], Any]:
     """Enters a function for ATen's operators of these names, with all their overloads."""
 
-    def enter(ways: Callable[[Call], Ways]) -> Callable[[Call], Ways]:
-        RULES.update(dict.fromkeys(names.split(), Rule(ways, flops)))
-        return ways
+    def enter(shardings: Callable[[Call], Shardings]) -> Callable[[Call], Shardings]:
+        RULES.update(dict.fromkeys(names.split(), Rule(shardings, flops)))
+        return shardings
 
     return enter
 
 
-def link(dims: Mapping[Any, int], **more: Any) -> Link:
+def link(dims: Mapping[Any, int], **more: Any) -> SplitRule:
     """Of dimensions that broadcast against each other. Tensors that are None, too short or of size 1 there drop out."""
     tensors = {x: dim % x.ndim for x, dim in dims.items() if isinstance(x, Operand) and -x.ndim <= dim < x.ndim}
     sizes = {x.shape[dim] for x, dim in tensors.items()}
     size = 0 if 0 in sizes else max(sizes, default=0)
-    return Link({x: (dim, 1) for x, dim in tensors.items() if x.shape[dim] == size}, size, **more)
+    return SplitRule({x: (dim, 1) for x, dim in tensors.items() if x.shape[dim] == size}, size, **more)
 
 
 def linear(call: Call, *operands: Any) -> Iterator[Linear]:
@@ -122,6 +122,6 @@ def linear(call: Call, *operands: Any) -> Iterator[Linear]:
         yield Linear(operands)
 
 
-def averaged(part: Part, *args: Any, **kwargs: Any) -> Any:
+def averaged(part: OperandPart, *args: Any, **kwargs: Any) -> Any:
     """A shard's term of a mean."""
     return part.call.op(*args, **kwargs) * part.fraction

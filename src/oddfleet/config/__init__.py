@@ -1,0 +1,1 @@
+"""Options, errors and the schemas of files. Nothing here imports torch."""

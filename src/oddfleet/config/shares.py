@@ -1,0 +1,50 @@
+"""Shares of the work, and the whole samples that they come to."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from oddfleet.config.errors import Error
+
+Split = tuple[int, ...]
+"""How many samples of a batch each rank takes. Rank 0 takes the first ones."""
+
+
+def check_shares(shares: Iterable[float], ranks: int) -> tuple[float, ...]:
+    """The user's shares as fractions that sum to 1."""
+    try:
+        values = [math.nan] if isinstance(shares, str) else [float(share) for share in shares]
+    except (TypeError, ValueError):
+        values = [math.nan]
+    if not all(0 <= value < math.inf for value in values):
+        raise Error(f"shares must be numbers of 0 or more, one a rank, such as (3, 1), not {shares!r}.")
+    if len(values) != ranks:
+        raise Error(f"shares has {len(values)} entries for {ranks} rank{'s' * (ranks > 1)}. Give one a rank.")
+    if not any(values):
+        raise Error("All shares are zero, so no rank would compute. Give at least one rank a share above 0.")
+    return normalise(values)
+
+
+def normalise(values: Sequence[float]) -> tuple[float, ...]:
+    total = math.fsum(values)
+    return tuple(value / total for value in values)
+
+
+def split_samples(samples: int, shares: Sequence[float]) -> Split:
+    """The split that finishes soonest if each rank's speed is its share."""
+    counts = [int(samples * share) for share in normalise(shares)]
+    takers = [rank for rank, share in enumerate(shares) if share > 0]
+    for _ in range(samples - sum(counts)):
+        counts[min(takers, key=lambda rank: (counts[rank] + 1) / shares[rank])] += 1
+    return tuple(counts)
+
+
+def samples_of(split: Split, rank: int) -> range:
+    first = sum(split[:rank])
+    return range(first, first + split[rank])
+
+
+def cut(samples: range, parts: int) -> list[range]:
+    """`samples` in near-equal runs, the longer ones first. With more parts than samples, the last are empty."""
+    size, longer = divmod(len(samples), parts)
+    edges = [part * size + min(part, longer) for part in range(parts + 1)]
+    return [samples[edges[part] : edges[part + 1]] for part in range(parts)]

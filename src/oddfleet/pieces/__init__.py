@@ -1,1 +1,0 @@
-"""Pieces of parameters, and what is done to them whatever the layout."""

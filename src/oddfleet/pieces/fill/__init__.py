@@ -1,1 +1,0 @@
-"""Giving values to a model that was built on the meta device, piece by piece."""

@@ -1,1 +1,0 @@
-"""Reducers compress what replicas send to each other. One method a file."""

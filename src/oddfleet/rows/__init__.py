@@ -1,1 +1,0 @@
-"""Batches and losses: splitting rows, and putting their results together again."""

@@ -1,1 +1,0 @@
-"""Plain data and pure functions, without torch."""

@@ -1,0 +1,389 @@
+"""`ShardedState`: this rank's shards of a model's parameters, and the one way in which a layout changes them.
+
+All replicas are laid out alike, so a placement speaks of one replica, and numbers its ranks from 0.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oddfleet.comm.collectives import send
+from oddfleet.comm.group import Group
+from oddfleet.comm.raw import dtype_name, dtype_named
+from oddfleet.config.errors import Error
+from oddfleet.state.buffers import move_model
+from oddfleet.state.optimizer import (
+    CUTS,
+    Granularity,
+    OptimizerBinding,
+    Sizes,
+    common_cut,
+    finest_cut,
+    stored_bytes,
+    trained_names,
+)
+from oddfleet.state.serialization import decode, encode
+from oddfleet.state.shard import Box, Distribution, Places, Shard, box_shape, move, placeholder, whole_box
+from oddfleet.state.start import Guard
+from oddfleet.state.update import Average
+from oddfleet.system.limits import trim_heap
+
+# Moving one parameter's belongings, such as an optimizer's state, along with its shards.
+
+
+def outline(box: Box, belongings: Any) -> list[Any]:
+    """What other ranks must know of one shard's belongings, as JSON. A tensor of the shard's shape is cut like it."""
+    tensors: dict[str, Tensor] = {}
+    encoded = encode(belongings, "", tensors)
+    shapes = {path: None if tensor.shape == box_shape(box) else tensor.shape for path, tensor in tensors.items()}
+    return [encoded, {path: [dtype_name(tensors[path].dtype), shape] for path, shape in shapes.items()}]
+
+
+def relocate(
+    group: Group, spread: Distribution, held: Mapping[Box, Any], outlined: list[Any], targets: Places
+) -> dict[Box, Any]:
+    """The belongings of this rank's boxes of `targets`, from those of the boxes that it `held`. All ranks call it."""
+    encoded, kinds = outlined
+    had: dict[Box, dict[str, Tensor]] = {box: {} for box in held}
+    for box, belongings in held.items():
+        encode(belongings, "", had[box])
+    got: dict[Box, dict[str, Tensor]] = {box: {} for box, ranks in targets.items() if group.rank in ranks}
+    owners, receivers = (tuple(sorted(set().union(*places.values()))) for places in (spread.places, targets))
+    for path, (dtype, shape) in kinds.items():
+        parts = {box: tensors[path] for box, tensors in had.items()}
+        if shape is None:
+            moved = move(group, dataclasses.replace(spread, dtype=dtype_named(dtype)), parts, targets)
+        else:  # Such as a count of steps, which every shard has for itself.
+            whole = whole_box(shape)
+            own = list(parts.values())[:1]
+            source = Distribution(tuple(shape), dtype_named(dtype), {whole: owners})
+            copies = move(group, source, dict.fromkeys([whole] * len(own), *own), {whole: receivers})
+            moved = {box: copies[whole].clone() for box in got}
+        for box, tensor in moved.items():
+            got[box][path] = tensor
+    return {box: decode(encoded, tensors) for box, tensors in got.items()}
+
+
+Placement = Mapping[str, Places]
+"""For each parameter, the ranks of a replica that hold each of its boxes. No box is empty."""
+
+Copies = Sequence[Sequence[int]]
+"""The ranks of the fleet that make up each replica. A rank that is in none is idle."""
+
+_CPU = torch.device("cpu")
+
+
+class ValueSource(Protocol):
+    """Of the values of parameters that were built on the meta device."""
+
+    names: set[str]
+
+    def fill(self, wanted: Mapping[str, Sequence[Box]]) -> Iterator[tuple[str, Box, Tensor]]: ...
+
+
+class ShardedState:
+    """Until the first `place`, every rank holds all that has values, where the user put it, and all are one replica."""
+
+    def __init__(
+        self,
+        group: Group,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        average: Average | None,
+        source: ValueSource,
+    ) -> None:
+        self.parameters = dict(model.named_parameters())
+        """The model's own. Each is this rank's shard if it holds the whole, and else a placeholder."""
+        self.placement: dict[str, Places] = {}
+        self.unfilled = set(source.names)
+        self._group = group
+        self._replica = group
+        self._model = model
+        self._source = source
+        self._copies: Copies = [range(group.size)]
+        self._optimizers = optimizers
+        self._average = average
+        self._binding = OptimizerBinding(optimizers, self.parameters)
+        self._strides = {name: torch.empty_like(p, device="meta").stride() for name, p in self.parameters.items()}
+        self._shards: dict[str, list[Shard]] = {name: [] for name in self.parameters}
+        self._guard: Guard | None = None
+        for name, places in self.everywhere().items():
+            if name not in self.unfilled:
+                self.placement[name] = places
+                ((box, ranks),) = places.items()
+                self._shards[name] = [self._shard(name, box, ranks, self.parameters[name])]
+            else:  # State that was made on the meta device, as Adagrad's is, gets made again.
+                self._binding.take_states(self.parameters[name])
+        self.shards = [shard for shards in self._shards.values() for shard in shards]
+        """In the model's order. A shard stays the same object until its parameter is placed differently."""
+        self._watch()
+
+    def everywhere(self) -> dict[str, Places]:
+        """The placement in which every rank holds the whole model."""
+        return {name: {whole_box(p.shape): tuple(range(self._replica.size))} for name, p in self.parameters.items()}
+
+    def of(self, name: str) -> list[Shard]:
+        return self._shards[name]
+
+    def groups(self) -> list[list[list[str]]]:
+        """The parameters in each group of each optimizer, on whichever rank they are."""
+        return self._binding.groups()
+
+    def trained_names(self) -> set[str]:
+        """The parameters that get a gradient. Users may freeze, thaw and add parameters between steps."""
+        return trained_names(self.parameters, self.groups())
+
+    def trained(self) -> list[Shard]:
+        """This rank's shards of those."""
+        if self._guard:
+            if self._binding.has_grown():
+                self._binding.point(self._shards)
+            for shard in self.shards:
+                shard.tensor.requires_grad_(self.parameters[shard.name].requires_grad)
+        names = self.trained_names()
+        return [shard for shard in self.shards if shard.name in names]
+
+    def of_optimizers(self, shards: list[Shard], places: Sequence[int]) -> list[Shard]:
+        """Those of some trained shards that these optimizers update."""
+        if len(places) == len(self._optimizers):
+            return shards
+        groups = self.groups()
+        names = {name for place in places for group in groups[place] for name in group}
+        return [shard for shard in shards if shard.name in names]
+
+    def stored_bytes(self) -> dict[str, int]:
+        """What each whole parameter takes in training, with its gradient, its optimizer state and its average."""
+        return stored_bytes(self.parameters, self._optimizers, self.groups(), self._average is not None)
+
+    def sizes(self) -> Sizes:
+        return Sizes(self.stored_bytes(), self.trained_names(), self.finest_cut())
+
+    def bytes_to_come(self) -> int:
+        """For gradients, and for two moments, as Adam has, where an optimizer has made no state yet."""
+        return sum(p.tensor.nbytes * (1 if any(self._binding.states(p.tensor)) else 3) for p in self.trained())
+
+    def finest_cut(self) -> Granularity:
+        """The smallest things that all optimizers update independently of each other."""
+        return common_cut(self._optimizers)
+
+    def drop_gradients(self) -> None:
+        for shard in self.shards:
+            shard.tensor.grad = None
+
+    def require_cut(self, cut: Granularity, layout: str) -> None:
+        for optimizer in self._optimizers if self._replica.size > 1 else ():
+            found = finest_cut(optimizer)
+            if CUTS.index(found) < CUTS.index(cut):
+                joined = "the elements of a tensor"
+                others = "data or pipeline"
+                if found == "none":
+                    joined = "different tensors"
+                    others = "data"
+                raise Error(
+                    f"A trial did not show that {type(optimizer).__name__} updates {joined} independently, and the "
+                    f"layout {layout} puts them on different ranks. Use the layout {others}, or another optimizer."
+                )
+
+    def place(self, placement: Placement, *, device: torch.device | None = None, apart: bool = False) -> None:
+        """Move these parameters, with their optimizer state and average. All ranks call it alike.
+
+        Shards go to `device`, by default this rank's. With `apart`, even a whole shard is a tensor of its own, so
+        that the layout is free to put what it likes in the model's parameter.
+        """
+        device = device or self._group.device
+        replica = self._replica
+        self._binding.groups()  # Which may refuse, and then nothing has moved.
+        travelling = {
+            name
+            for name, places in placement.items()
+            if any(not set(ranks) <= set(self.placement.get(name, {}).get(box, ())) for box, ranks in places.items())
+        }
+        firsts = {name: shards[0] for name in travelling if (shards := self._shards[name])}
+        outlines = {name: outline(shard.box, self._belongings(shard)) for name, shard in firsts.items()}
+        for theirs in replica.exchange("the move of shards", outlines):
+            outlines |= theirs
+
+        for name, places in placement.items():
+            parameter = self.parameters[name]
+            if name not in self.unfilled and not self._is_placed(name, places, device, apart):
+                spread = Distribution(tuple(parameter.shape), parameter.dtype, dict(self.placement[name]))
+                held = {shard.box: self._belongings(shard) for shard in self._shards[name]}
+                if name in travelling:
+                    held = relocate(replica, spread, held, outlines[name], places)
+                self._adopt(name, places, {b: held[b] for b in places if replica.rank in places[b]}, device, apart)
+        if new := [name for name in placement if name in self.unfilled]:
+            wanted = {name: [box for box, ranks in placement[name].items() if replica.rank in ranks] for name in new}
+            values: dict[str, dict[Box, Any]] = {name: {} for name in new}
+            for name, box, tensor in self._source.fill(wanted):
+                values[name][box] = [tensor.to(device), None, [None] * len(self._optimizers)]
+                trim_heap(self.parameters[name].nbytes)
+            for name in new:
+                self._adopt(name, placement[name], values.pop(name), device, apart)
+            self.unfilled -= set(new)
+        self.shards = [shard for shards in self._shards.values() for shard in shards]
+        self._watch()
+
+    def park(self) -> None:
+        """Give values to a model that no plan has placed yet, a run of whole parameters a rank. All ranks call it."""
+        if self.unfilled:
+            self.place(self._parked(self.unfilled, self._replica.size), device=_CPU)
+
+    def regroup(self, copies: Copies, replica: Group) -> None:
+        """Lay the model out for other replicas, whole on each rank if it was, and else parked. All ranks call it."""
+        size = len(copies[0])
+        has_idle = sum(map(len, copies)) < self._group.size
+        filled = self.parameters.keys() - self.unfilled
+        before = tuple(itertools.chain(*self._copies))
+        self._widen()
+        whole = all(list(self.placement[name].values()) == [before] for name in filled)
+        inside: dict[str, Places] = {
+            name: {whole_box(self.parameters[name].shape): tuple(range(size))} for name in self.placement
+        }
+        if not whole:
+            inside = self._parked(filled, size)
+        if has_idle:  # Filling may need every rank, and the idle ones won't be there later.
+            inside |= self._parked(self.unfilled, size)
+        if not whole or has_idle or len(before) < self._group.size:
+            self.place(_in_fleet(inside, copies), device=next(iter(self.parameters.values())).device if whole else _CPU)
+        self._copies = copies
+        self._replica = replica
+        self.placement = inside
+        self._watch()
+
+    @contextlib.contextmanager
+    def with_idle_ranks(self) -> Iterator[Group]:
+        """Gives this rank's replica, or if any rank is idle the whole fleet, which placements then speak of."""
+        with contextlib.ExitStack() as undo:
+            for name in ("_copies", "_replica", "placement") if self._has_idle else ():
+                undo.callback(setattr, self, name, getattr(self, name))
+            if self._has_idle:
+                self._widen()
+            yield self._replica
+
+    def whole(self, name: str, ranks: Sequence[int]) -> Tensor | None:
+        """A parameter of this replica on some of its ranks, and None on the others. All of them call it alike."""
+        parameter = self.parameters[name]
+        box = whole_box(self.parameters[name].shape)
+        spread = Distribution(tuple(parameter.shape), parameter.dtype, dict(self.placement[name]))
+        held = {shard.box: shard.tensor.detach() for shard in self._shards[name]}
+        return move(self._replica, spread, held, {box: tuple(ranks)}).get(box)
+
+    def realign(self, working: Group) -> None:
+        """Give every holder of a trained box the values of its first. All ranks at work call it."""
+        replicas = [range(first, first + self._replica.size) for first in range(0, working.size, self._replica.size)]
+        trained = self.trained_names()
+        for name, places in sorted(_in_fleet(self.placement, replicas).items()):
+            held = {shard.box: shard.tensor for shard in self._shards[name]}
+            for box, ranks in sorted(places.items()) if name in trained else ():
+                send(working, held.get(box), ranks[0], ranks)
+
+    @property
+    def is_split(self) -> bool:
+        return self._guard is not None or self._has_idle
+
+    def hand_back(self, free_bytes: int) -> None:
+        """Make a split model whole again on every rank's CPU, if it came that way and there is room."""
+        trained = self.trained_names()
+        needed_bytes = sum(p.nbytes * (3 if name in trained else 1) for name, p in self.parameters.items())
+        if self._has_idle:
+            self._widen()
+        if all(self._replica.exchange("the end", not self._source.names and needed_bytes < free_bytes)):
+            self.place(self.everywhere(), device=_CPU)
+            move_model(self._model, _CPU)
+
+    def release(self) -> None:
+        if self._guard:
+            self._guard.abandon()
+
+    @property
+    def _has_idle(self) -> bool:
+        return sum(map(len, self._copies)) < self._group.size
+
+    def _widen(self) -> None:
+        """Speak of all ranks as one replica. Nothing moves."""
+        placement = _in_fleet(self.placement, self._copies)
+        if self._has_idle:  # Which have not seen where the layout put things.
+            listed = {name: list(places.items()) for name, places in placement.items()}
+            listed = self._group.exchange("the placement", listed)[self._copies[0][0]]
+            placement = {
+                name: {tuple(map(tuple, box)): tuple(ranks) for box, ranks in places} for name, places in listed.items()
+            }
+        self._copies = [range(self._group.size)]
+        self._replica = self._group
+        self.placement = placement
+
+    def _parked(self, names: Collection[str], ranks: int) -> dict[str, Places]:
+        sizes = {name: p.nbytes for name, p in self.parameters.items() if name in names}
+        starts = itertools.accumulate(sizes.values(), initial=0)
+        total = sum(sizes.values()) + 1
+        return {
+            name: {whole_box(self.parameters[name].shape): (start * ranks // total,)}
+            for name, start in zip(sizes, starts, strict=False)
+        }
+
+    def _belongings(self, shard: Shard) -> list[Any]:
+        average = self._average.tensors.get((shard.name, shard.box)) if self._average else None
+        return [shard.tensor.detach(), average, self._binding.states(shard.tensor)]
+
+    def _is_placed(self, name: str, places: Places, device: torch.device, apart: bool) -> bool:
+        if places != self.placement[name]:
+            return False
+        own = self.parameters[name]
+        return own.device == device and all(
+            shard.tensor.device == device and (shard.tensor is own) == (not apart and shard.label == name)
+            for shard in self._shards[name]
+        )
+
+    def _adopt(self, name: str, places: Places, arrived: Mapping[Box, Any], device: torch.device, apart: bool) -> None:
+        parameter = self.parameters[name]
+        for shard in self._shards[name]:
+            self._binding.take_states(shard.tensor)
+            if self._average:
+                self._average.tensors.pop((name, shard.box), None)
+        parameter.grad = None
+        parameter.data = placeholder(parameter.shape, parameter.dtype, self._group.device)
+        self.placement[name] = dict(places)
+        self._shards[name] = []
+        for box, (values, average, states) in arrived.items():
+            tensor = parameter
+            if apart or box != whole_box(parameter.shape):
+                tensor = nn.Parameter(values.to(device).contiguous(), parameter.requires_grad)
+            elif values.stride() == self._strides[name]:
+                parameter.data = values.to(device)
+            else:
+                parameter.data = values.new_empty_strided(values.shape, self._strides[name], device=device).copy_(
+                    values
+                )
+            self._shards[name].append(self._shard(name, box, places[box], tensor))
+            self._binding.give_states(name, tensor, states)
+            if self._average and average is not None:
+                self._average.tensors[name, box] = average.to(device)
+
+    def _shard(self, name: str, box: Box, ranks: Sequence[int], tensor: Tensor) -> Shard:
+        in_fleet = tuple(copy[rank] for copy in self._copies for rank in ranks)
+        return Shard(name, tuple(self.parameters[name].shape), box, in_fleet, tensor)
+
+    def _watch(self) -> None:
+        """Point the optimizers, and guard the model if any rank lacks some of it."""
+        own = {id(shard.tensor) for shard in self.shards}
+        lacking = {id(p) for p in self.parameters.values()} - own
+        split = bool(lacking) or self.placement != self.everywhere()
+        if split or self._guard:
+            self._binding.point(self._shards, for_good=not split)
+        if self._guard:
+            self._guard.lift()
+        owners = [m for m in self._model.modules() if any(id(p) in lacking for p in m.parameters(recurse=False))]
+        self._guard = Guard(self._group, [self._model, *owners]) if split else None
+
+
+def _in_fleet(placement: Placement, copies: Copies) -> dict[str, Places]:
+    return {
+        name: {box: tuple(copy[rank] for copy in copies for rank in ranks) for box, ranks in places.items()}
+        for name, places in placement.items()
+    }

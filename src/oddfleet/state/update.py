@@ -1,0 +1,272 @@
+"""From the gradients of shards to an update: scale, measure, clip, and step the optimizers and schedulers."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oddfleet import torch_compat
+from oddfleet.comm.group import Group
+from oddfleet.config.errors import Error
+from oddfleet.config.options import Decay, Mean
+from oddfleet.state.shard import Box, Shard
+
+_CHUNK = 4096
+
+
+class Clipped(NamedTuple):
+    is_finite: bool
+    grad_norm: float
+    grad_norms: dict[Shard, float]
+    """Of the shards that this rank counts for its replica."""
+
+
+class Updater:
+    def __init__(
+        self, group: Group, optimizer: Any, scheduler: Any, clip_norm: float | None, clip_value: float | None
+    ) -> None:
+        self.optimizers: list[Optimizer] = _listed(optimizer)
+        self.schedulers: list[Any] = _listed(scheduler)
+        self._rank = group.rank
+        self._replica = group
+        self._first_rank = 0
+        self._clipping_alike: Group | None = None
+        self._clip_norm = clip_norm
+        self._clip_value = clip_value
+        _check_optimizers(self.optimizers)
+        _check_schedulers(self.schedulers, self.optimizers)
+
+    def regroup(self, replica: Group, first_rank: int, unlike: Group | None) -> None:
+        """This rank is now of that replica, which begins at that rank of the fleet.
+
+        `unlike` is all replicas, if they have one gradient but round differently. They then clip by the first's norm.
+        """
+        self._replica = replica
+        self._first_rank = first_rank
+        self._clipping_alike = unlike if self._clip_norm is not None else None
+
+    def select(self, optimizer: Any) -> list[int]:
+        """The places of these optimizers among the trainer's. None means all."""
+        if optimizer is None:
+            return list(range(len(self.optimizers)))
+        places = {id(own): place for place, own in enumerate(self.optimizers)}
+        chosen = _listed(optimizer)
+        if not chosen or any(id(each) not in places for each in chosen):
+            raise Error("optimizer must be one of this trainer's optimizers, or a list of some. Pass all to Trainer.")
+        return sorted({places[id(each)] for each in chosen})
+
+    def clip(self, shards: Sequence[Shard], divisor: float, loss: float, weight: float) -> Clipped:
+        """Divide the gradients by `divisor`, clip them, and multiply by `weight`, if they and the loss are finite."""
+        factor = 1 / divisor if divisor else math.nan
+        seen: set[int] = set()
+        held = {shard: _values(shard.tensor, seen) for shard in shards if shard.tensor.grad is not None}
+        gradients = list(held.values())
+        every = {shard: norm * factor for shard, norm in zip(held, norms_of(gradients), strict=True)}
+        norms = {shard: norm for shard, norm in every.items() if self.counts(shard) or not math.isfinite(norm)}
+        mine = [math.hypot(*norms.values()), len(gradients)]
+        among = self._clipping_alike or self._replica
+        reports = among.exchange("the norm of the gradient", mine)[: self._replica.size]  # The first replica's.
+        norm = math.hypot(*(part for part, _ in reports))
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            return Clipped(False, norm, norms)
+        if weight and not any(count for _, count in reports):
+            raise Error(
+                "The loss depends on no parameter that the optimizer trains. Compute it from the model that the loss "
+                "is passed, without detach() or no_grad()."
+            )
+        if self._clip_norm is not None:
+            factor *= min(1.0, self._clip_norm / (norm + 1e-6))  # As torch.nn.utils.clip_grad_norm_ has it.
+        if gradients and not math.isclose(factor * weight, 1, rel_tol=1e-15):
+            torch_compat.foreach_mul_(gradients, factor * weight)
+        if gradients and self._clip_value is not None:
+            torch_compat.foreach_clamp_(gradients, self._clip_value * weight)
+        return Clipped(True, norm, norms)
+
+    def counts(self, shard: Shard) -> bool:
+        """Whether this is the first rank of its replica to hold the shard."""
+        return self._rank == next(rank for rank in shard.ranks if rank >= self._first_rank)
+
+    def step_optimizers(self, chosen: Sequence[int]) -> None:
+        for place in chosen:
+            self.optimizers[place].step()
+
+    def step_schedulers(self, chosen: Sequence[int]) -> None:
+        """One that names no optimizer steps every time."""
+        stepped = [self.optimizers[place] for place in chosen]
+        for scheduler in self.schedulers:
+            if getattr(scheduler, "optimizer", stepped[0]) in stepped:
+                scheduler.step()
+
+
+def _values(parameter: Tensor, seen: set[int]) -> Tensor:
+    """What may be scaled in place. Autograd may have given two parameters the same memory."""
+    assert parameter.grad is not None
+    if parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.coalesce()
+        return parameter.grad.values()
+    if parameter.grad.data_ptr() in seen:
+        parameter.grad = parameter.grad.clone()
+    seen.add(parameter.grad.data_ptr())
+    return parameter.grad
+
+
+def norms_of(tensors: list[Tensor]) -> list[float]:
+    """With one host synchronisation, and in 32 bits at least."""
+    tensors = [_condensed(tensor) for tensor in tensors]
+    norms: dict[int, Tensor] = {}
+    for narrow in (False, True):
+        if alike := {index: tensor for index, tensor in enumerate(tensors) if (tensor.element_size() < 4) == narrow}:
+            found = torch_compat.foreach_norm(list(alike.values()), torch.float32 if narrow else None)
+            norms |= zip(alike, found, strict=True)
+    return torch.stack([norms[index] for index in range(len(tensors))]).tolist() if tensors else []
+
+
+def _condensed(tensor: Tensor) -> Tensor:
+    """A smaller tensor with the same norm. The CPU sums squares one by one, which is 0.3% off for 40 million."""
+    if tensor.device.type != "cpu" or tensor.numel() < 64 * _CHUNK or tensor.element_size() > 4:
+        return tensor
+    flat = tensor.reshape(-1)
+    whole = len(flat) - len(flat) % _CHUNK
+    chunks = torch.linalg.vector_norm(flat[:whole].view(-1, _CHUNK), dim=1, dtype=torch.float32)
+    return torch.cat([chunks, flat[whole:].float()])
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _needed_arguments(stepper: Any) -> list[str]:
+    return [
+        name
+        for name, parameter in inspect.signature(stepper.step).parameters.items()
+        # A scheduler wraps its optimizer's step in a function that claims the signature of the unbound one.
+        if name != "self"
+        and parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+
+
+def _check_optimizers(optimizers: Sequence[Any]) -> None:
+    for optimizer in optimizers or [None]:
+        if not hasattr(optimizer, "param_groups") or not hasattr(optimizer, "step"):
+            raise Error(f"optimizer must be a torch optimizer or a list of them, not {type(optimizer).__name__}.")
+        if needed := _needed_arguments(optimizer):
+            raise Error(
+                f"The step of {type(optimizer).__name__} needs the argument '{needed[0]}', which the trainer can't "
+                "give. Use an optimizer whose step takes none."
+            )
+
+
+def _check_schedulers(schedulers: Sequence[Any], optimizers: Sequence[Any]) -> None:
+    for scheduler in schedulers:
+        kind = type(scheduler).__name__
+        if not hasattr(scheduler, "step"):
+            raise Error(f"scheduler must be a torch scheduler or a list of them, not {kind}.")
+        if needed := _needed_arguments(scheduler):
+            raise Error(
+                f"The step of the scheduler {kind} needs the argument '{needed[0]}'. Leave it out of the trainer, "
+                "and call its step yourself on every rank."
+            )
+        if getattr(scheduler, "optimizer", optimizers[0]) not in optimizers:
+            raise Error(f"The scheduler {kind} belongs to another optimizer. Build it on the trainer's.")
+
+
+# The factor by which each part's sum of losses is back-propagated, before the global count is known.
+#
+# Every part uses the same factor, and one division afterwards takes it out again. It is near 1 / count, so that
+# gradients have their usual size on the way, times a loss scale under fp16.
+
+_PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GROWTH_STEPS = 2000  # As torch.amp.GradScaler has it, with the first scale below.
+_FIRST_SCALE = 2.0**16
+
+
+def autocast_dtype(precision: object) -> torch.dtype | None:
+    if not isinstance(precision, str | None) or precision not in _PRECISIONS:
+        raise Error(f"Unknown precision {precision!r}. The known ones: None (the model's own), 'bf16', 'fp16'.")
+    return _PRECISIONS[precision]
+
+
+@dataclass
+class GradientScale:
+    dynamic: bool
+    loss_scale: float = _FIRST_SCALE
+    good_steps: int = 0
+    terms_per_row: float | None = None
+    """A power of two, so that its value has no effect on rounding. Checkpoints store the fields by name."""
+
+    def expect(self, terms_per_sample: float) -> None:
+        if self.terms_per_row is None and 0 < terms_per_sample < math.inf:
+            self.terms_per_row = 2.0 ** round(math.log2(terms_per_sample))
+
+    def factor(self, samples: int) -> float:
+        return (self.loss_scale if self.dynamic else 1) / (samples * (self.terms_per_row or 1))
+
+    def record(self, finite: bool) -> None:
+        if not self.dynamic:
+            return
+        self.good_steps = self.good_steps + 1 if finite else 0
+        if not finite:
+            self.loss_scale = max(self.loss_scale / 2, 1 / _FIRST_SCALE)
+        elif self.good_steps == _GROWTH_STEPS:
+            self.loss_scale = self.loss_scale * 2
+            self.good_steps = 0
+
+    def diagnostics(self) -> dict[str, float]:
+        return {"loss_scale": self.loss_scale} if self.dynamic else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "dynamic"}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class Average:
+    """A running average of shards. As in `torch.optim.swa_utils`, it starts from the weights after the first update."""
+
+    def __init__(self, options: Decay | Mean) -> None:
+        self._options = options
+        self.updates = 0
+        self.tensors: dict[tuple[str, Box], Tensor] = {}
+        """In 32 bits at least. Frozen weights and integers have none, and follow the model."""
+
+    @torch.no_grad()
+    def update(self, shards: Sequence[Shard]) -> None:
+        if isinstance(self._options, Decay):
+            weight = 1 - self._options.rate
+        else:
+            weight = 1 / (self.updates % (self._options.restart or self.updates + 1) + 1)
+        self.updates += 1
+        averages = []
+        values = []
+        for shard in shards:
+            key = (shard.name, shard.box)
+            tensor = shard.tensor
+            frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+            if key in self.tensors:
+                self.tensors[key] = self.tensors[key].to(tensor.device)  # A buffer may have moved since a load.
+                averages.append(self.tensors[key])
+                values.append(tensor.to(self.tensors[key].dtype))
+            elif not frozen and (tensor.is_floating_point() or tensor.is_complex()):
+                self.tensors[key] = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+        if averages:
+            torch_compat.foreach_lerp_(averages, values, weight)
+
+    @contextlib.contextmanager
+    def in_place_of(self, shards: Sequence[Shard]) -> Iterator[None]:
+        """Let the model compute with the average."""
+        swapped = [(shard, shard.tensor.data) for shard in shards if (shard.name, shard.box) in self.tensors]
+        try:
+            for shard, own in swapped:
+                shard.tensor.data = self.tensors[shard.name, shard.box].to(own)
+            yield
+        finally:
+            for shard, own in swapped:
+                shard.tensor.data = own

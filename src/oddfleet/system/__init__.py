@@ -1,0 +1,1 @@
+"""This machine, without torch: its disk, oddfleet's caches on it, and its memory and cores."""

@@ -1,0 +1,1 @@
+"""What users run beside training: `bench`, `verify` and `doctor`."""

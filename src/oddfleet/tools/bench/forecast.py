@@ -1,0 +1,69 @@
+"""A workload as `oddfleet plan` sees it: surveyed on the meta device, and planned for a fleet that need not exist."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from oddfleet.config.fleet import Device, Fleet, find_card
+from oddfleet.config.units import format_names
+from oddfleet.data.batch import read_batch
+from oddfleet.data.loss import Objective
+from oddfleet.planner.advice import Advice, Question, advise
+from oddfleet.planner.search import PlanOptions, choose_plan
+from oddfleet.profiler.survey import Survey, survey_model
+from oddfleet.state.optimizer import sizes_of
+from oddfleet.state.update import autocast_dtype
+from oddfleet.tools.bench.options import Setup
+from oddfleet.tools.bench.workload import Logits, Workload, loss, make_workload, place_buffers
+
+
+def forecast(setup: Setup, fleet: Fleet, requested: PlanOptions) -> Advice:
+    workload = make_workload(setup)
+    survey = _survey(workload)
+    in_bf16 = setup.precision == "bf16" or setup.dtype == "bfloat16"
+    dated = [device for device in fleet.devices if in_bf16 and _lacks_bf16(device)]
+    devices = (dataclasses.replace(d, half_flops_per_second=None) if d in dated else d for d in fleet.devices)
+    question = Question(
+        model=setup.model,
+        parameters=survey.mark.parameters,
+        state_bytes=survey.demands.stored_bytes,
+        rows=setup.rows,
+        length=workload.length,
+        in_16_bits=survey.demands.is_half,
+        caveats=tuple(_caveats(survey, fleet, dated)),
+    )
+    return advise(
+        question,
+        dataclasses.replace(fleet, devices=tuple(devices)),
+        requested,
+        lambda fleet, requested: choose_plan(fleet, survey, requested),
+    )
+
+
+def _survey(workload: Workload) -> Survey:
+    setup = workload.setup
+    cpu = torch.device("cpu")
+    whole = workload.model(meta=True)
+    place_buffers(whole, cpu)
+    model = whole.model if isinstance(whole, Logits) else whole  # A plan must know the model that users train.
+    row = dataclasses.replace(workload, setup=dataclasses.replace(setup, rows=1)).batch(0)
+    batch = read_batch(tuple(part.expand(setup.rows, *part.shape[1:]) for part in row))
+    precision = autocast_dtype(None if setup.precision == "none" else setup.precision)
+    objective = Objective(model, lambda _, rows: loss(whole, rows), cpu, precision)
+    return survey_model(objective, batch, sizes_of(model, [workload.optimizer(model.parameters())]))
+
+
+def _lacks_bf16(device: Device) -> bool:
+    card = find_card(device.name)
+    return card is not None and not card.has_bf16
+
+
+def _caveats(survey: Survey, fleet: Fleet, dated: list[Device]) -> Iterator[str]:
+    if survey.is_guess:
+        yield "This model's work could not be counted, and is a rough guess from the sizes of its weights."
+    if dated:
+        names = format_names(dict.fromkeys(device.name for device in dated))
+        yield f"There is no fast bf16 on {names}, so the speed of float32 is assumed. fp16 would be faster."
+    if survey.demands.is_half and (unknown := [d.name for d in fleet.devices if not d.half_flops_per_second]):
+        yield f"The speed in 16 bits is not known of {format_names(dict.fromkeys(unknown))}, so float32's is assumed."

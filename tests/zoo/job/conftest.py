@@ -1,1 +1,0 @@
-from tests.zoo.tasks.conftest import chat_file, image_folder, text_file  # noqa: F401
