@@ -65,6 +65,10 @@ def test_the_names_that_stand_in_strings_still_mean_what_they_did():
     assert isinstance(x, nn.Parameter)
 
 
+def test_torch_still_asks_a_dispatch_mode_should_skip_dynamo():
+    assert torch_compat.TorchDispatchMode._should_skip_dynamo()
+
+
 def test_no_other_module_uses_a_private_name_of_torch():
     found = {}
     for file in PACKAGE.rglob("*.py"):

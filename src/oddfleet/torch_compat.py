@@ -58,8 +58,15 @@ def __getattr__(name: str) -> Any:
     return globals()[name]
 
 
-# Modules
+class BareDispatchMode(TorchDispatchMode):
+    """For use while Dynamo is off. torch's wrapper that keeps Dynamo out would double the time of an operator."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+# Modules
 COMPILED_CHILD = "_orig_mod"
 """Under this name torch.compile's wrapper holds the module."""
 

@@ -29,7 +29,7 @@ from oddfleet.graph.symbol import (
     kind_of,
     on_device,
 )
-from oddfleet.torch_compat import TorchDispatchMode
+from oddfleet.torch_compat import BareDispatchMode
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -41,12 +41,7 @@ _NORMS = {aten.batch_norm.default: (3, 4, 5), aten.instance_norm.default: (3, 4,
 _DROPOUTS = {aten.scaled_dot_product_attention.default: (4, "dropout_p")}
 
 
-class Tracer(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Torch's wrapper for that would double the time of an operator, and Dynamo is off during a capture."""
-        return False
-
+class Tracer(BareDispatchMode):
     def __init__(
         self, sources: Mapping[int, GraphInput], trained: set[int], device: torch.device, first_row: int
     ) -> None:

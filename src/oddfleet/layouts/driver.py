@@ -142,6 +142,7 @@ class Driver:
         profile: Profile | None = None,
         backprop: Backprop | None = None,
     ) -> None:
+        """`taker` is the index in `split` of this rank's samples: its own, or its replica's. A spare has none."""
         self.phase = phase
         self.objective = context.objective
         self.split = split

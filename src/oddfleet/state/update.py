@@ -206,6 +206,7 @@ class GradientScale:
             self.terms_per_row = 2.0 ** round(math.log2(terms_per_sample))
 
     def factor(self, samples: int) -> float:
+        """For a sum of losses: about 1 / the count, which is known only later, times the loss scale of fp16."""
         return (self.loss_scale if self.dynamic else 1) / (samples * (self.terms_per_row or 1))
 
     def record(self, finite: bool) -> None:

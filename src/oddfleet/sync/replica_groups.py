@@ -1,4 +1,4 @@
-"""A sync for a model that is split. A shard is synced by its replica group: its holder in each replica.
+"""`ReplicaGroups`, which wraps every sync. A shard is synced by its replica group: its holder in each replica.
 
 Several ranks of one replica may hold a shard too. If they work on different samples, they are replicas of it like any
 others, and its replica group is the whole fleet. Otherwise their gradients are parts of one, and are first summed
@@ -25,7 +25,7 @@ from oddfleet.sync.exact import ExactSync
 from oddfleet.sync.gossip import GossipSync
 
 
-class Repeats(Protocol):
+class ShardTraits(Protocol):
     """What a layout says of its shards, and of those that several ranks of one replica hold."""
 
     data_parallel: bool
@@ -51,8 +51,8 @@ class _ReplicaGroup:
 
 
 class ReplicaGroups(Sync):
-    def __init__(self, make: Callable[[Group], Sync], group: Group, replica: Group, repeats: Repeats) -> None:
-        self._repeats = repeats
+    def __init__(self, make: Callable[[Group], Sync], group: Group, replica: Group, traits: ShardTraits) -> None:
+        self._traits = traits
         self._replica = replica
         self._replicas = group.size // replica.size
         counterparts = group.among(range(replica.rank, group.size, replica.size))
@@ -60,7 +60,7 @@ class ReplicaGroups(Sync):
         self._across = _ReplicaGroup(
             ExactSync(Exact(), counterparts) if alone else make(counterparts), counterparts.size
         )
-        self._fleet = _ReplicaGroup(make(group), group.size) if repeats.data_parallel and replica.size > 1 else None
+        self._fleet = _ReplicaGroup(make(group), group.size) if traits.data_parallel and replica.size > 1 else None
         self._inside = _ReplicaGroup(ExactSync(Exact(), replica), replica.size)
         self._replica_groups = [self._across, *([self._fleet] if self._fleet else [])]
         self.local = any(replica_group.sync.local for replica_group in self._replica_groups)
@@ -80,7 +80,7 @@ class ReplicaGroups(Sync):
             replica_group.begin(
                 [shard for shard in shards if self._replica_group_of(shard) is replica_group], factor, seed
             )
-        summed = self._repeats.already_summed
+        summed = self._traits.already_summed
         inside = [shard for shard in self._across.trained if self._is_repeated(shard) and shard.name not in summed]
         if inside or self._inside.trained:
             self._inside.begin(inside, factor, seed)
@@ -186,16 +186,16 @@ _SYNCS: dict[type[SyncOptions], Callable[[Any, Group], Sync]] = {
 }
 
 
-def make_sync(options: SyncOptions, group: Group, replica: Group, repeats: Repeats) -> Sync:
-    """From a sync's options to the sync."""
-    make = next(make for kind, make in _SYNCS.items() if isinstance(options, kind))
+def make_sync(options: SyncOptions, group: Group, replica: Group, traits: ShardTraits) -> Sync:
+    """From a sync's options to the sync: the one that is entered for their class, or else for its nearest base."""
+    make = next(_SYNCS[kind] for kind in type(options).__mro__ if kind in _SYNCS)
 
     def make_among(replica_group: Group) -> Sync:
         """A sync keeps its state on its group's device, which must be that of the shards."""
-        return make(options, replica_group.on_host() if repeats.offloaded else replica_group)
+        return make(options, replica_group.on_host() if traits.offloaded else replica_group)
 
-    sync = ReplicaGroups(make_among, group, replica, repeats)
-    has_replicas = group.size > (1 if repeats.data_parallel else replica.size)
+    sync = ReplicaGroups(make_among, group, replica, traits)
+    has_replicas = group.size > (1 if traits.data_parallel else replica.size)
     if not has_replicas and not isinstance(options, Exact) and group.rank == 0:
         advice = "Start more ranks" if group.size == 1 else "Give the layout replicas=2 or more"
         warnings.warn(
