@@ -13,8 +13,8 @@ from transformers import (
     ViTForImageClassification,
 )
 
-_ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-_STEADY = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+STEADY = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _TOKENS = {"vocab_size": 32, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
 
@@ -24,7 +24,7 @@ def gpt2():
 
 
 def llama():
-    return LlamaForCausalLM(hf.LlamaConfig(**_ENCODER, num_key_value_heads=1, **_TOKENS))
+    return LlamaForCausalLM(hf.LlamaConfig(**ENCODER, num_key_value_heads=1, **_TOKENS))
 
 
 def bart_decoder():
@@ -33,11 +33,11 @@ def bart_decoder():
 
 
 def masked_bert():
-    return BertForMaskedLM(hf.BertConfig(**_ENCODER, **_STEADY, vocab_size=32))
+    return BertForMaskedLM(hf.BertConfig(**ENCODER, **STEADY, vocab_size=32))
 
 
 def bert_classifier(labels=3):
-    return BertForSequenceClassification(hf.BertConfig(**_ENCODER, **_STEADY, vocab_size=32, num_labels=labels))
+    return BertForSequenceClassification(hf.BertConfig(**ENCODER, **STEADY, vocab_size=32, num_labels=labels))
 
 
 def t5():
@@ -46,7 +46,7 @@ def t5():
 
 
 def vit():
-    return ViTForImageClassification(hf.ViTConfig(**_ENCODER, **_STEADY, image_size=8, patch_size=4, num_labels=3))
+    return ViTForImageClassification(hf.ViTConfig(**ENCODER, **STEADY, image_size=8, patch_size=4, num_labels=3))
 
 
 def checkpointed(model, reentrant=False):

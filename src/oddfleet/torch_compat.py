@@ -4,10 +4,12 @@ Classes are imported here. All else is looked up when it is used, so that a miss
 """
 
 import contextlib
+import functools
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from importlib import import_module
+from types import FrameType
 from typing import Any
 
 import torch
@@ -35,6 +37,7 @@ Context = contextlib.AbstractContextManager[Any]
 _FUNCTIONS = {
     "after_backward": "torch.autograd.Variable._execution_engine.queue_callback",
     "all_gather_options": "torch._C._distributed_c10d.AllgatherOptions",
+    "autograd_nodes_so_far": "torch.autograd._get_sequence_nr",
     "beneath_autograd": "torch._C._AutoDispatchBelowADInplaceOrView",
     "dispatch_modes": "torch.utils._python_dispatch._get_current_dispatch_mode_stack",
     "foreach_lerp_": "torch._foreach_lerp_",
@@ -75,6 +78,11 @@ def uncompiled_module(module: nn.Module) -> nn.Module:
     return getattr(module, COMPILED_CHILD, module)
 
 
+def is_compiled_frame(frame: FrameType) -> bool:
+    """Whether it is that of torch.compile's wrapper around a function."""
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == "torch._dynamo.eval_frame"
+
+
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
@@ -91,8 +99,16 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def on_load_state_dict(module: nn.Module, hook: Callable[..., None]) -> Any:
-    return module._register_load_state_dict_pre_hook(hook)
+@functools.cache
+def _global_step_hooks() -> list[dict[int, Callable[..., Any]]]:
+    names = ("torch.optim.optimizer._global_optimizer_pre_hooks", "torch.optim.optimizer._global_optimizer_post_hooks")
+    return list(map(pkgutil.resolve_name, names))
+
+
+def step_hooks(optimizer: Any) -> list[dict[int, Callable[..., Any]]]:
+    """The dicts of those that run before and after an optimizer's step, the global ones too."""
+    own = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
+    return [hooks for hooks in (*own, *_global_step_hooks()) if hooks]
 
 
 # Tensors and autograd
@@ -103,13 +119,36 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def gradient_hooks(tensor: Tensor) -> tuple[Any, Any]:
+    """The dicts of those that may replace its gradient, and of those that run once it is stored. Either may be None."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+@contextlib.contextmanager
+def without_gradient_hooks(tensors: Iterable[Tensor]) -> Iterator[None]:
+    taken = [(hooks, dict(hooks)) for tensor in tensors for hooks in gradient_hooks(tensor) if hooks]
+    for hooks, _ in taken:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in taken:
+            hooks.update(entries)
+
+
+def generator_id(generator: Any) -> int:
+    """An operator gets another object for the same generator each time."""
+    return int(generator._cdata)
 
 
 def pass_as_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true."""
     vars(tensor)["_is_param"] = True
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Also of one that isn't coalesced."""
+    return tensor._values()
 
 
 def in_backward() -> bool:
@@ -166,6 +205,20 @@ def grouped_mm() -> Any:
 
 
 GROUPED_MM_NAMES = ((torch, "_grouped_mm"), (nn.functional, "grouped_mm"))
+
+
+@contextlib.contextmanager
+def without_function_mode(mode: object) -> Iterator[None]:
+    """Take a `TorchFunctionMode` off for a while, unless another lies on top of it."""
+    depth = torch._C._len_torch_function_stack()
+    is_on_top = depth and torch._C._get_function_stack_at(depth - 1) is mode
+    if is_on_top:
+        torch._C._pop_torch_function_stack()
+    try:
+        yield
+    finally:
+        if is_on_top:
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def no_torch_function() -> Any:

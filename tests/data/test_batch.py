@@ -7,7 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oddfleet.data.batch import alike, fingerprint, leaves, read_batch
+from oddfleet.data.batch import read_batch
+from oddfleet.data.fingerprint import alike, fingerprint
+from oddfleet.data.trees import leaves
 
 CPU = torch.device("cpu")
 Pair = collections.namedtuple("Pair", "left right")
@@ -21,7 +23,7 @@ class Box:
 TREES = st.recursive(
     st.sampled_from([torch.arange(5), torch.ones(5, 2), torch.tensor(3), "text", None, 2.5]),
     lambda inner: st.one_of(
-        st.lists(inner),
+        st.lists(inner, max_size=4),  # With five, it would have an entry a row.
         st.tuples(inner),
         st.builds(Pair, inner, inner),
         st.builds(Box, inner),

@@ -58,20 +58,6 @@ def quantised():
     toy.trainer(net)
 
 
-class Peak(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("spread", torch.zeros(()))
-
-    def forward(self, x):
-        self.spread = x.detach().max() - x.detach().min()
-        return x
-
-
-def coupled(model, batch):
-    return oddfleet.all_rows(model(batch[0])).var()
-
-
 def one_value_off():
     x, y = toy.batch()
     x[7, 2] += 0.01 * rank()
@@ -93,8 +79,7 @@ MISTAKES = {
     "unknown precision": (lambda: stepped(precision="fp8"), "'bf16', 'fp16'"),
     "negative clipping": (lambda: stepped(clip_norm=-1), "clip_norm must be a number above 0"),
     "no microbatch": (lambda: stepped(microbatch_size=0), "microbatch_size must be a whole number"),
-    "rows disagree": (lambda: stepped((torch.ones(3, 4), torch.ones(4, 2))), "batch[0] has 3 and batch[1] has 4"),
-    "no tensors": (lambda: stepped(["text"]), "holds no tensor with rows"),
+    "no tensors": (lambda: stepped({"text": "a"}), "holds no tensor with rows"),
     "no rows": (lambda: stepped(toy.batch(rows=0)), "has no rows"),
     "a loss by rows": (lambda: stepped(loss=lambda m, b: m(b[0]).sum(1)), "not a scalar"),
     "a float for a loss": (lambda: stepped(loss=lambda m, b: 1.0), "not a scalar tensor"),
@@ -138,9 +123,6 @@ MISTAKES = {
         lambda: stepped(net=toy.model(nn.BatchNorm1d(8)), loss=batch_norm_on_one_rank),
         "reached the BatchNorm 1",
     ),
-    "all_rows in microbatches": (lambda: stepped(loss=coupled, microbatch_size=2), "all_rows needs the batch in one"),
-    "a buffer that can't be split": (lambda: stepped(net=toy.model(Peak()), shares=(1, 1)), "The buffer 1.spread"),
-    "an embedding that renormalises": (lambda: toy.trainer(nn.Embedding(3, 2, max_norm=1)), "max_norm"),
     "a lazy model": (lambda: toy.trainer(nn.LazyLinear(2)), "weight is lazy"),
     "a model without values": (
         lambda: toy.trainer(nn.ParameterDict({"w": torch.empty(2, device="meta")})),

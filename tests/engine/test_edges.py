@@ -48,14 +48,10 @@ def test_predictions_of_any_kind_equal_one_processs(shares):
 @distributed(2)
 def test_what_cant_be_joined_is_refused():
     trainer, x = toy.trainer(shares=(1, 1)), toy.batch(rows=4)[0]
-    for call, message in [
-        (lambda _, rows: object(), "whose parts can't be joined"),
-        (lambda _, rows: str(rows), "a list with an entry a row"),
-        (lambda _, rows: [rows, rows], "may hold a tensor a row"),
-        (lambda _, rows: (rows,) * (3 + rank()), "other entries for some rows"),
-    ]:
-        with pytest.raises(oddfleet.Error, match=message):
-            trainer.predict(x, call)
+    with pytest.raises(oddfleet.Error, match="whose parts can't be joined"):
+        trainer.predict(x, lambda _, rows: object())
+    assert trainer.predict(x, lambda _, rows: str(len(rows))) == "4"
+    toy.assert_close(trainer.predict(x, lambda _, rows: [rows, rows]), [x, x])
     with pytest.raises(oddfleet.Error, match="Put rows in its first dimension"):
         toy.trainer(loss=lambda m, b: oddfleet.Loss(toy.loss(m, b), carry=b[1].T)).step(toy.batch(rows=4))
 
@@ -110,8 +106,11 @@ def test_the_dry_run_calls_the_loss_equally_often_on_unequal_ranks_and_spares_sy
 
 
 def test_passes_of_one_row_still_get_the_split_check():
-    with pytest.warns(UserWarning, match="when they are split"):
-        toy.trainer(loss=lambda m, b: m(b[0]).square().sum(), microbatch_size=1).step(toy.batch())
+    def summed(model, batch):
+        return model(batch[0]).square().sum()
+
+    result = toy.trainer(loss=summed, microbatch_size=1).step(toy.batch())
+    toy.assert_close([result.loss], toy.plain(toy.model(), [toy.batch()], summed))
 
 
 def test_a_resumed_run_does_not_reserve_its_optimizers_memory_twice(tmp_path, monkeypatch):

@@ -42,7 +42,7 @@ def test_evaluation_serves_all_rows_before_any_step():
 def test_evaluation_refuses_unequal_numbers_of_batches_and_none_and_a_bare_batch():
     trainer = toy.trainer()
     for batches, message in [
-        ([toy.batch()] * (1 + rank()), "reached the end of a batch"),
+        ([toy.batch()] * (1 + rank()), "reached the end of the batches"),
         ([toy.batch(rank())], "another batch"),
         (iter([]), "no batches"),
         ({"x": torch.ones(2)}, r"pass \[batch\]"),

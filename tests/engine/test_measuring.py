@@ -8,7 +8,7 @@ from torch import nn
 
 from oddfleet.profiler import profiler
 from oddfleet.system.limits import Memory
-from tests import toy
+from tests import inside, toy
 from tests.clock import wind
 from tests.ranks import distributed, rank
 
@@ -69,11 +69,16 @@ def test_a_batch_too_large_for_a_device_goes_in_microbatches_unasked():
 
 def test_no_pass_exceeds_the_microbatch_size():
     rows = []
-    trainer = toy.trainer(loss=lambda m, b: rows.append(len(b[0])) or toy.loss(m, b), microbatch_size=5)
+
+    def loss(model, batch):
+        rows.append((len(batch[0]), inside.is_a_trial()))
+        return toy.loss(model, batch)
+
+    trainer = toy.trainer(loss=loss, microbatch_size=5)
     trainer.step(toy.batch())
     trainer.evaluate([toy.batch()])
-    assert max(rows) == 5
-    assert rows[-6:] == [4] * 6
+    assert max(rows)[0] == 5
+    assert [count for count, is_a_trial in rows if not is_a_trial][-6:] == [4] * 6
 
 
 @pytest.mark.parametrize(
@@ -91,7 +96,9 @@ def test_memory_that_runs_out_in_the_dry_run_and_with_batch_norm_is_survived(err
     trainer = toy.trainer(net, loss, shares=(1, 1))
     for step in range(2):
         assert not trainer.step(toy.batch(step, rows=24)).skipped
-    assert net[1].num_batches_tracked == 2 * 6  # Twelve rows by twos, and no trace of the attempts that failed.
+    reference = toy.model(nn.BatchNorm1d(8))
+    toy.plain(reference, [toy.batch(step, rows=24) for step in range(2)])
+    toy.assert_close(net.state_dict(), reference.state_dict())
 
 
 @distributed(2)

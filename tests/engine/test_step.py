@@ -78,22 +78,17 @@ def test_the_users_generators_are_left_alone_so_a_shuffling_loader_stays_alike()
 
 
 def _draws():
-    drawn = []
-
     def loss(model, batch):
-        drawn.append(torch.rand(()).item())
-        return toy.loss(model, batch)
+        return oddfleet.Loss(toy.loss(model, batch), carry=torch.rand(len(batch[0]), dtype=torch.float64))
 
     trainer = toy.trainer(loss=loss, shares=(1, 1))
-    for _ in range(3):
-        trainer.step(toy.batch())
-    return drawn
+    return [x for _ in range(3) for x in trainer.step(toy.batch()).carry.tolist()]
 
 
 def test_random_layers_draw_other_numbers_on_each_rank_and_step_and_the_same_in_each_run():
     first, second = on_ranks(2, _draws)
-    assert len(set(first + second)) == len(first + second)
-    assert [run[-3:] for run in on_ranks(2, _draws)] == [first[-3:], second[-3:]]
+    assert len(set(first + second)) == 3 * 12
+    assert on_ranks(2, _draws) == [first, second]
 
 
 @distributed(2)
@@ -168,19 +163,12 @@ def _coupled(model, batch):
 
 
 @pytest.mark.parametrize("loss", [_summed, _uncounted, _coupled])
-def test_a_loss_that_changes_when_split_gets_one_warning_also_with_dropout(loss):
-    (warning,), others = on_ranks(2, _warnings_of, loss, toy.model(nn.Dropout(0.5)))
-    assert "when they are split" in warning
-    assert not others
+def test_a_loss_that_is_no_plain_mean_needs_no_warning_also_with_dropout(loss):
+    assert on_ranks(2, _warnings_of, loss, toy.model(nn.Dropout(0.5))) == [[], []]
 
 
 def test_a_random_loss_gets_no_warning():
     assert _warnings_of(lambda m, b: toy.loss(m, b) * torch.rand(()), microbatch_size=6) == []
-
-
-def test_batch_norm_in_microbatches_gets_one_warning():
-    (warning,) = _warnings_of(toy.loss, toy.model(nn.BatchNorm1d(8)), microbatch_size=6)
-    assert "BatchNorm takes its statistics from each" in warning
 
 
 @distributed(2)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import oddfleet
-from oddfleet.data.batch import map_leaves
+from oddfleet.data.trees import map_leaves
 from tests import inside, toy
 from tests.exactness.table import JOBS, OPTIMIZERS
 from tests.ranks import assert_refused, attempt, needs_gpus, on_ranks, rank, succeeded
@@ -151,6 +151,8 @@ def with_oddfleet(fleet, job, optimizer):
     options = {"layout": fleet.layout, "shares": shares, "scheduler": scheduler, **job.options}
     with oddfleet.Trainer(model, optimizers, job.loss, **options) as trainer, warnings.catch_warnings():
         warnings.filterwarnings("error", module="oddfleet|tests")
+        if fleet.layout.startswith(("pipeline", "spmd")):
+            warnings.filterwarnings("ignore", "The batch is not split, since (BatchNorm|all_rows)")
         warnings.filterwarnings("ignore", "Sparse invariant checks")  # torch 2.11 says so even to those who opt out.
 
         def step(index, batch):

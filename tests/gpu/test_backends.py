@@ -73,14 +73,17 @@ def test_ranks_with_two_versions_of_nccl_use_gloo_and_say_so():
 @distributed("cuda:0,cuda:1", TORCH_NCCL_ASYNC_ERROR_HANDLING="1")
 def test_under_torchruns_settings_an_error_ends_no_process_and_the_trainer_goes_on():
     def loss(model, batch):
-        if rank() == 1 and len(batch[0]) == 1:
+        if rank() == 1 and len(batch[0]) <= 2 and failing:
             raise ValueError("too few")
         return toy.loss(model, batch)
 
     with toy.trainer(loss=loss, shares=(1, 1)) as trainer:
+        failing = False
         trainer.step(toy.batch(0))
+        failing = True
         with pytest.raises(ValueError if rank() else oddfleet.Error, match="too few"):
             trainer.step(toy.batch(1, rows=2))
+        failing = False
         toy.assert_close(trainer.step(toy.batch(2)).loss, toy.plain(toy.model(), [toy.batch(0), toy.batch(2)])[1])
         assert len(collectives.OPEN) == 1
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"

@@ -97,7 +97,6 @@ def test_activations_are_recomputed_only_where_a_row_does_not_fit_otherwise():
 def test_batch_norm_keeps_the_statistics_of_the_whole_batch():
     found = plan(fleet(mbit=60), survey(functools.partial(tower, norm=lambda _: nn.BatchNorm1d(128))))
     assert found.layout != "pipeline"
-    assert any(other.layout == "pipeline" and "statistics" in other.reason for other in found.alternatives)
 
 
 def test_a_layout_that_cannot_take_the_loss_or_the_optimizer_is_passed_over():

@@ -10,7 +10,7 @@ from torch import nn
 
 import oddfleet
 from oddfleet.comm.coroutines import Job
-from oddfleet.data.batch import leaves
+from oddfleet.data.trees import leaves
 from oddfleet.sync import compressed
 from tests import inside, toy
 from tests.exactness import models, table

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from oddfleet.config.errors import Error
 from oddfleet.config.units import format_names
-from oddfleet.data.batch import leaves
+from oddfleet.data.trees import leaves
 from oddfleet.state.optimizer import beside
 from oddfleet.state.shard import Shard
 

@@ -77,7 +77,26 @@ class GraphRefused:
         return "another layout"
 
 
-Cause = OutOfMemory | CouplesSamples | SharesStatistics | NeedsExpertWeights | GraphRefused
+@dataclass(frozen=True)
+class UnsafeSplit:
+    """A pass showed that the batch must be split in another way, and no finer than `level` of `data.splitting`."""
+
+    level: int
+    reason: str
+
+    def __str__(self) -> str:
+        return "another way to split the batch"
+
+
+@dataclass(frozen=True)
+class NeedsTotals:
+    """The loss needs sums over the whole batch, which is in several microbatches. A first pass must collect them."""
+
+    def __str__(self) -> str:
+        return "sums over the whole batch"
+
+
+Cause = OutOfMemory | CouplesSamples | SharesStatistics | NeedsExpertWeights | GraphRefused | UnsafeSplit | NeedsTotals
 _CAUSES = {kind.__name__: kind for kind in get_args(Cause)}
 
 

@@ -29,10 +29,6 @@ class Profile:
     shares_statistics: bool = False
     """Whether a layer calls `sharing`."""
     carries: bool = False
-    buffer_rules: dict[str, BufferRule | None] = field(default_factory=dict)
-    """The buffers that a pass changes, BatchNorm's aside. None: no rule gives the unsplit result."""
-    split_losses: tuple[float, float] | None = None
-    """The loss of a few samples, unsplit and split, if the two disagree."""
 
     def by_arrival(self, shards: Sequence[NamedT]) -> list[NamedT]:
         """Those with dense gradients, in the order in which these are ready. Unseen ones come last, last first."""
@@ -62,6 +58,4 @@ def agreed_profile(profiles: Sequence[Profile]) -> Profile:
         couples_samples=any(profile.couples_samples for profile in profiles),
         shares_statistics=any(profile.shares_statistics for profile in profiles),
         carries=any(profile.carries for profile in profiles),
-        buffer_rules={name: rule for profile in reversed(profiles) for name, rule in profile.buffer_rules.items()},
-        split_losses=next((profile.split_losses for profile in profiles if profile.split_losses), None),
     )

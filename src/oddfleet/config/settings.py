@@ -128,6 +128,7 @@ class Settings:
     clip_value: float | None
     microbatch_size: int | None
     ema: options.Decay | options.Mean | None
+    split: Literal["safe", "always"] = "safe"
 
     def common(self) -> dict[str, str]:
         """Those that must be the same on every rank."""
@@ -143,7 +144,10 @@ def read_settings(
     clip_value: float | None,
     microbatch_size: int | None,
     ema: object,
+    split: Any = "safe",
 ) -> Settings:
+    if split not in ("safe", "always"):
+        raise Error(f"Unknown split {split!r}. The known ones: 'safe', 'always'.")
     if isinstance(layout, Plan):
         shares = layout.shares if shares is None else shares
         layout = f"{layout.layout}:{layout.options}"
@@ -159,6 +163,7 @@ def read_settings(
         clip_value,
         microbatch_size,
         None if ema is None else parse_ema(ema),
+        split,
     )
 
 

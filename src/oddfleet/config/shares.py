@@ -48,3 +48,22 @@ def cut(samples: range, parts: int) -> list[range]:
     size, longer = divmod(len(samples), parts)
     edges = [part * size + min(part, longer) for part in range(parts + 1)]
     return [samples[edges[part] : edges[part + 1]] for part in range(parts)]
+
+
+def within(split: Split, rooms: Sequence[int], as_one: bool) -> Split | None:
+    """With what exceeds a rank's room moved to those that have most to spare. None if that can't be done."""
+    counts = [min(count, room) for count, room in zip(split, rooms, strict=True)]
+    if tuple(counts) == tuple(split):
+        return split
+    if as_one:
+        roomiest = max(range(len(rooms)), key=rooms.__getitem__)
+        return all_to(roomiest, sum(split), len(split)) if rooms[roomiest] >= sum(split) else None
+    if sum(rooms) < sum(split):
+        return None
+    for _ in range(sum(split) - sum(counts)):
+        counts[max(range(len(rooms)), key=lambda rank: rooms[rank] - counts[rank])] += 1
+    return tuple(counts)
+
+
+def all_to(taker: int, samples: int, takers: int) -> Split:
+    return tuple(samples * (each == taker) for each in range(takers))

@@ -19,7 +19,7 @@ from oddfleet.comm.group import Group
 from oddfleet.comm.raw import checksum
 from oddfleet.config.errors import Error, MismatchError
 from oddfleet.config.options import check_positive
-from oddfleet.data.batch import Batch, LoadedBatch, Position, leaves
+from oddfleet.data.batch import Batch, LoadedBatch, Position
 from oddfleet.data.loading import (
     CHANGED_DATA,
     BatchSource,
@@ -32,6 +32,7 @@ from oddfleet.data.loading import (
     from_iterable,
     mark_of,
 )
+from oddfleet.data.trees import leaves
 
 # The identity of a dataset, to compare it between ranks and with a checkpoint's.
 #
@@ -200,8 +201,9 @@ def _load_mark(source: BatchSource, row: int) -> Mark | None:
 
 
 def _load(source: BatchSource, row: int) -> Any:
+    request = LoadRequest(Position("", 0, row), Portion((1,), 0, True))
     try:
-        return dataclasses.replace(source, shuffle=False)[LoadRequest(Position("", 0, row), (1,), 0)].data
+        return dataclasses.replace(source, shuffle=False).load(request).data
     except Exception:  # If the row is broken, the batch that needs it says so.
         return None
 
@@ -213,6 +215,9 @@ class Positions:
         self._group = group
         self._reached: dict[str, Position] = {}
         self.to_resume: dict[str, Position] = {}
+        self._first_epochs: dict[str, int] = {}
+        """With which each stream's latest loop began."""
+        self._ends: dict[str, Position] = {}
         self.marks: dict[str, DatasetMarks] = {}
         """Of each indexed stream's data, from the first save on."""
         self._sources = weakref.WeakValueDictionary[str, BatchSource]()
@@ -225,6 +230,21 @@ class Positions:
         if self._sources.get(stream) is not source and stream not in self.to_resume:
             self.marks.pop(stream, None)
         self._sources[stream] = self._latest = source
+
+    def start(self, stream: str, is_last: Callable[[int], bool]) -> tuple[Position, int]:
+        """Where a new loop begins, and its first epoch. `is_last` says whether a place ends an epoch."""
+        first = self._first_epochs.get(stream, 0)
+        reached = self._reached.get(stream)
+        if stream in self.to_resume:
+            return self.to_resume[stream], first
+        if reached and reached.epoch >= first:
+            is_over = reached.epoch > first or is_last(reached.sample) or reached == self._ends.get(stream)
+            first = self._first_epochs[stream] = reached.epoch + 1 if is_over else first
+        return Position(stream, first, 0), first
+
+    def ended(self, end: Position) -> None:
+        """A loop has run out after the batch that ends there."""
+        self._ends[end.stream] = end
 
     def check(self, batch: Batch) -> None:
         """Before a step, on all ranks."""
@@ -249,12 +269,16 @@ class Positions:
                 self.marks[stream] = still_valid(source, known) if known else marks_of(source)
             marks = position.mark if isinstance(position, Read) else self.marks.get(stream)
             state[stream] = [position.epoch, position.sample, *([marks] if marks else [])]
+            state[stream] += [first] if (first := self._first_epochs.get(stream)) else []
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._reached = {}
         self.marks = {}
+        self._first_epochs = {}
         for stream, place in state.items():
+            if len(place) > 2 and isinstance(place[-1], int):
+                *place, self._first_epochs[stream] = place
             self._reached[stream] = Position(stream, *place[:2])
             match place:
                 case [epoch, sample, list() as mark]:
@@ -277,7 +301,10 @@ class Positions:
 
 
 class Batches:
-    """Iterating starts at the first sample, except once after `Trainer.load`, where the saved run stood."""
+    """A loop starts at a first sample: of the next epoch, if a whole one has been stepped on.
+
+    Once after `Trainer.load`, it goes on where the saved run stood.
+    """
 
     def __init__(
         self,
@@ -286,7 +313,7 @@ class Batches:
         epochs: int | None,
         workers: int,
         positions: Positions,
-        split: Callable[[int, bool], Portion],
+        split: Callable[[str, int, bool], Portion],
     ) -> None:
         self._indexed = _check(source, epochs, workers)
         self._size = len(source.dataset) if isinstance(source.dataset, Sized) else None
@@ -322,26 +349,33 @@ class Batches:
         return self._epochs * (whole + (rest > 0 and not self._source.drop_last))
 
     def __iter__(self) -> Iterator[LoadedBatch]:
-        first = self._positions.to_resume.get(self._stream, Position(self._stream, 0, 0))
-        epochs = itertools.count(first.epoch) if self._epochs is None else range(first.epoch, self._epochs)
+        first, first_epoch = self._positions.start(self._stream, self._ends_an_epoch)
+        stop = None if self._epochs is None else first_epoch + self._epochs
+        epochs = itertools.count(first.epoch) if stop is None else range(first.epoch, stop)
         starts = (first if epoch == first.epoch else Position(self._stream, epoch, 0) for epoch in epochs)
         if self._indexed:
-            self._check_resumed(first)
+            self._check_resumed(first, stop)
             self._positions.begin(self._stream, self._source)
         loaded = None
         for loaded in self._load(self._source, starts, training=True):
             self._epoch = loaded.end.epoch
             yield loaded
+        if loaded:
+            self._positions.ended(loaded.end)
         if self._positions.to_resume.pop(self._stream, None) and loaded is None and self._group.rank == 0:
             warnings.warn(
-                "The checkpoint had come to the end of these batches, so none are left. To go on, raise `epochs`; in "
-                "a loop that makes batches for each epoch, pass seed=epoch.",
+                "The checkpoint had come to the end of these batches, so none are left. To go on, raise `epochs`, or "
+                "loop over them again.",
                 stacklevel=2,
             )
 
-    def _check_resumed(self, first: Position) -> None:
+    def _ends_an_epoch(self, sample: int) -> bool:
+        fewest = self._source.batch_size if self._source.drop_last else 1
+        return self._size is not None and self._size - sample < fewest
+
+    def _check_resumed(self, first: Position, stop: int | None) -> None:
         stored = self._positions.marks.get(self._stream) if self._stream in self._positions.to_resume else None
-        is_over = first.epoch + (first.sample == self._size) >= (self._epochs or math.inf)
+        is_over = first.epoch + (first.sample == self._size) >= (stop or math.inf)
         if stored is None or is_over:
             return
         difference = first_difference(self._source, marks_of(self._source), stored)
@@ -356,7 +390,7 @@ class Batches:
 
     def _load(self, source: BatchSource, starts: Iterator[Position], *, training: bool) -> Iterator[LoadedBatch]:
         def split(samples: int) -> Portion:
-            return self._split(samples, training)
+            return self._split(self._stream, samples, training)
 
         try:
             if self._indexed:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from oddfleet.accelerator import float64_device
 from oddfleet.comm.collectives import DifferentiableSum, all_gather
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
@@ -84,6 +85,40 @@ def sharing(topic: str) -> Sharing | None:
     """None where the pass has all samples for itself. `topic`, such as "the balance loss", is for messages."""
     share = _share.get()
     return share(topic) if share else None
+
+
+def over_ranks(topic: str, sums: Tensor) -> Tensor:
+    """Sums over this rank's rows, added up over all ranks' rows, with gradients."""
+    shared = sharing(topic)
+    if stand_in := _stand_in.get():
+        return stand_in(sums)
+    if shared is None or shared.group.size == 1:
+        return sums
+    own = sums * (not shared.is_dummy)
+    if torch.is_grad_enabled() and not own.requires_grad:  # Another rank's may, and its backward would wait.
+        own.requires_grad_()
+    wide = own.to(float64_device(own.device)).double()  # One dtype on all ranks, whatever their devices have.
+    total: Tensor = DifferentiableSum.apply(wide, shared.group, topic)  # type: ignore[no-untyped-call]
+    return total.to(sums.dtype).to(sums.device)
+
+
+_stand_in: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("stand_in", default=None)
+
+
+def is_being_checked() -> bool:
+    """A layer that couples samples exactly, by means of its own, then leaves that out."""
+    return _stand_in.get() is not None
+
+
+@contextlib.contextmanager
+def whole_batch_from(stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """For a check on one rank: this answers `all_rows` and `over_ranks`, in place of the other ranks."""
+    token = _stand_in.set(stand_in)
+    try:
+        with gathering(stand_in):
+            yield
+    finally:
+        _stand_in.reset(token)
 
 
 @contextlib.contextmanager

@@ -16,13 +16,13 @@ from oddfleet.comm.collectives import all_gather
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named, join_bytes, split_bytes
 from oddfleet.config.errors import Error
-from oddfleet.data.batch import children_of, leaves, map_leaves, path_of, rebuilt
+from oddfleet.data.trees import children_of, leaves, map_leaves, path_of, rebuilt
 
 Part = tuple[int, Any]
 """A number of samples, and the tree that was computed for them."""
 
 
-def join_parts(group: Group, what: str, parts: Sequence[Part], padding: int | None = 0) -> Any:
+def join_parts(group: Group, what: str, parts: Sequence[Part], padding: int = 0) -> Any:
     """One tree for all parts of all ranks, in order. A part of no samples only shows the containers' types.
 
     Tensors and arrays are concatenated, and filled up with `padding` where their other dimensions differ. So are lists
@@ -93,15 +93,17 @@ def _filled(outline: Any, tensors: Iterator[Tensor]) -> Any:
     return inner if kind == "list" else tuple(inner) if kind == "tuple" else dict(zip(rest[1], inner, strict=True))
 
 
-def _join(path: str, like: Any, parts: Sequence[Any], samples: Sequence[int], padding: int | None) -> Any:
+def _join(path: str, like: Any, parts: Sequence[Any], samples: Sequence[int], padding: int) -> Any:
     first = parts[0]
+    if len(parts) == 1 and children_of(like) is None:
+        return first
     if any(type(part) is not type(first) for part in parts) and not all(isinstance(part, Real) for part in parts):
         raise Error(f"{path} has another type for some rows than for others. Return the same kind for all.")
     if isinstance(first, Tensor):
         return _join_tensors(path, parts, samples, padding)
     if isinstance(first, numpy.ndarray):
         return _join_tensors(path, [torch.from_numpy(part) for part in parts], samples, padding).numpy()
-    if isinstance(first, list | tuple) and _has_an_entry_a_sample(path, parts, samples):
+    if len(parts) > 1 and isinstance(first, list | tuple) and _has_an_entry_a_sample(path, parts, samples):
         return type(first)(entry for part in parts for entry in part)
     children = children_of(first)
     if children is not None:
@@ -141,7 +143,7 @@ def _has_an_entry_a_sample(path: str, parts: Sequence[Sequence[Any]], samples: S
     return sizes != {True} and len(set(samples)) == 1
 
 
-def _join_tensors(path: str, tensors: Sequence[Tensor], samples: Sequence[int], padding: int | None) -> Tensor:
+def _join_tensors(path: str, tensors: Sequence[Tensor], samples: Sequence[int], padding: int) -> Tensor:
     first = tensors[0]
     if not any(tensor.dim() for tensor in tensors):
         if all(torch.equal(tensor, first) for tensor in tensors):
@@ -159,10 +161,6 @@ def _join_tensors(path: str, tensors: Sequence[Tensor], samples: Sequence[int], 
 
     def padded(tensor: Tensor) -> Tensor:
         widths = [width for dim in range(tensor.dim() - 1, 0, -1) for width in (0, sizes[dim] - tensor.shape[dim])]
-        if any(widths) and padding is None:
-            raise Error(
-                f"The ranks padded their rows differently, so the parts of {path} don't line up. Pass a whole batch."
-            )
         value = 0 if tensor.is_floating_point() or tensor.dtype == torch.bool else padding
         return F.pad(tensor, widths, value=value) if any(widths) else tensor
 

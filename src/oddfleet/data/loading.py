@@ -3,15 +3,16 @@
 The global generators are seeded for each sample by its place in the stream, so augmentation is the same on any fleet.
 """
 
+import copy
 import functools
 import hashlib
 import itertools
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy
 import torch
@@ -21,8 +22,9 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from oddfleet.config.errors import Error
 from oddfleet.config.shares import Split, samples_of
-from oddfleet.data.batch import LoadedBatch, Position, cut_collated, leaves, map_leaves
+from oddfleet.data.batch import LoadedBatch, Position, read_batch
 from oddfleet.data.modes import derive_seed, drew_since, generator_states, private_generators, seed_generators
+from oddfleet.data.trees import leaves, map_leaves
 
 # The order of samples: a function of the seed and the position alone, whatever the fleet or the library versions.
 
@@ -164,12 +166,62 @@ class Portion(NamedTuple):
     split: Split
     taker: int | None
     """The entry that is this rank's, unless it is idle."""
+    is_shown: bool
+    """Whether the collate has been shown to give this rank's samples as the whole batch has them."""
 
 
 class LoadRequest(NamedTuple):
     start: Position
-    split: Split
-    taker: int | None
+    portion: Portion
+
+
+@dataclass(frozen=True)
+class Items:
+    """The samples of one global batch, each fetched when it is first needed."""
+
+    size: int
+    seed: tuple[int, ...]
+    fetch: Any
+    collate: Any
+    """These two are None on the way from a worker, which would have to send the dataset along."""
+    fetched: dict[int, Any] = field(default_factory=dict)
+
+    @property
+    def are_stacked(self) -> bool:
+        return self.collate is collate_samples
+
+    def collated(self, samples: Sequence[int]) -> Any:
+        return self._collated(samples)[0]
+
+    def holding(self, samples: range) -> tuple[Any, range]:
+        data, drew = self._collated(samples)
+        if drew and len(samples) < self.size:  # As a masking collator does, for all its samples at once.
+            return self.collated(range(self.size)), range(self.size)
+        return data, samples
+
+    def extremes_first(self) -> "Items":
+        sizes = [sum(_sizes(self.collated([sample]))) for sample in range(self.size)]
+        rising = sorted(range(self.size), key=sizes.__getitem__)
+        order = [*rising[:2], *reversed(rising[2:])]
+        return replace(self, fetched={place: self.fetched[sample] for place, sample in enumerate(order)})
+
+    def _collated(self, samples: Sequence[int]) -> tuple[Any, bool]:
+        """Also whether the collate drew random numbers."""
+        with private_generators(0, _CPU):
+            for sample in samples:
+                if sample not in self.fetched:
+                    self.fetched[sample] = self.fetch(sample)
+            part = () if len(samples) == self.size else (samples[0],)
+            seed_generators(derive_seed(*self.seed, "collate", *part), _CPU)
+            states = generator_states(_CPU)
+            items = [self.fetched[sample] for sample in samples]
+            # Copies, since a collate may take fields out of its items, and they may be collated again.
+            data = self.collate([copy.copy(item) if isinstance(item, Mapping | list) else item for item in items])
+            return data, drew_since(states, _CPU)
+
+
+def _sizes(data: Any) -> Iterator[int]:
+    return (leaf.numel() for _, leaf in leaves(data, "") if isinstance(leaf, Tensor))
 
 
 @dataclass(frozen=True)
@@ -184,7 +236,23 @@ class BatchSource(Dataset[LoadedBatch]):
     collate: Callable[[list[Any]], Any]
 
     def __getitem__(self, request: LoadRequest) -> LoadedBatch:
-        return self.assemble(request, functools.partial(self.fetch, request.start))
+        """In a worker. The items go along only if microbatches may have to be collated from them."""
+        loaded = self.load(request)
+        batch = read_batch(loaded)
+        fetched = cast(Items, loaded.items).fetched if batch.uncut or not batch.shapes else {}
+        return replace(loaded, items=Items(len(loaded), (), None, None, fetched))
+
+    def received(self, loaded: LoadedBatch) -> LoadedBatch:
+        """From a worker."""
+        start = replace(loaded.end, sample=loaded.end.sample - len(loaded))
+        return replace(loaded, items=self._items(start, len(loaded), cast(Items, loaded.items).fetched))
+
+    def load(self, request: LoadRequest, fetched: Sequence[Any] = ()) -> LoadedBatch:
+        start, (split, taker, is_shown) = request
+        items = self._items(start, sum(split), dict(enumerate(fetched)))
+        own = range(1) if taker is None else samples_of(split, taker) or range(1)
+        data, held = items.holding(own if is_shown or items.are_stacked else range(items.size))
+        return LoadedBatch(data, held, split, replace(start, sample=start.sample + items.size), items)
 
     def fetch(self, start: Position, sample: int) -> Any:
         """One item of the batch that begins at `start`."""
@@ -194,31 +262,9 @@ class BatchSource(Dataset[LoadedBatch]):
             position = shuffled_index(position, len(self.dataset), derive_seed(self.seed, start.epoch))
         return self.dataset[position]
 
-    def assemble(self, request: LoadRequest, fetch: Callable[[int], Any]) -> LoadedBatch:
-        held = (request.taker is not None and samples_of(request.split, request.taker)) or range(1)
-        start = request.start
-        size = sum(request.split)
-        end = Position(start.stream, start.epoch, start.sample + size)
-        return LoadedBatch(self.collated(start, size, fetch, held), held, request.split, end)
-
-    def collated(self, start: Position, size: int, fetch: Callable[[int], Any], samples: range) -> Any:
-        """Some samples of the batch of `size` that begins at `start`."""
-        with private_generators(derive_seed(self.seed, start.epoch, start.sample), _CPU):
-            items = [fetch(sample) for sample in samples]
-            states = generator_states(_CPU)
-            data = self.collate(items)
-            if not drew_since(states, _CPU):
-                return data
-            # It draws for all its samples at once, as a masking collator does. So it must see the whole batch.
-            items = [fetch(sample) for sample in range(size)]
-            seed_generators(derive_seed(self.seed, start.epoch, start.sample, "collate"), _CPU)
-            return cut_collated(self.collate(items), range(size), samples)
-
-    def reloadable(self, loaded: LoadedBatch) -> LoadedBatch:
-        """In the rank's own process, since a worker would have to send the dataset along."""
-        start = replace(loaded.end, sample=loaded.end.sample - len(loaded))
+    def _items(self, start: Position, size: int, fetched: dict[int, Any]) -> Items:
         fetch = functools.partial(self.fetch, start)
-        return replace(loaded, load=functools.partial(self.collated, start, len(loaded), fetch))
+        return Items(size, (self.seed, start.epoch, start.sample), fetch, self.collate, fetched)
 
 
 def from_indexed(
@@ -227,14 +273,14 @@ def from_indexed(
     """`starts` gives the place at which each epoch begins."""
     size = len(source.dataset)
     requests = (
-        LoadRequest(Position(start.stream, start.epoch, sample), *split(min(source.batch_size, size - sample)))
+        LoadRequest(Position(start.stream, start.epoch, sample), split(min(source.batch_size, size - sample)))
         for start in starts
         for sample in range(start.sample, size - (source.batch_size - 1) * source.drop_last, source.batch_size)
     )
     # Shares change, so all ranks must split a batch at the same moment: when the most eager of them needs it.
     early = _ahead(requests, _PREFETCH * (most_workers - workers))
     if not workers:
-        return map(source.reloadable, map(source.__getitem__, early))
+        return map(source.load, early)
     loader = DataLoader(
         source,
         batch_size=None,
@@ -244,7 +290,7 @@ def from_indexed(
         collate_fn=_unchanged,
         generator=torch.Generator(),  # Or it would draw from the user's.
     )
-    return map(source.reloadable, loader)
+    return map(source.received, loader)
 
 
 def from_iterable(
@@ -263,14 +309,10 @@ def from_iterable(
                 items = list(itertools.islice(samples, source.batch_size))
             if len(items) < (source.batch_size if source.drop_last else 1):
                 break
-            request = LoadRequest(Position(start.stream, start.epoch, sample), *split(len(items)))
+            request = LoadRequest(Position(start.stream, start.epoch, sample), split(len(items)))
             sample = sample + len(items)
             mark = mark_of(items, mark)
-            yield replace(
-                source.assemble(request, items.__getitem__),
-                end=Read(start.stream, start.epoch, sample, mark[0], mark),
-                load=functools.partial(source.collated, request.start, len(items), items.__getitem__),
-            )
+            yield replace(source.load(request, items), end=Read(start.stream, start.epoch, sample, mark[0], mark))
         if not sample:  # Empty or used up, and endless epochs would never return.
             return
 

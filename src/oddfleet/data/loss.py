@@ -1,8 +1,10 @@
 """What a loss function returns, and calling one on some samples."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,8 +15,9 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from oddfleet.config.errors import Error
-from oddfleet.data.batch import Batch, leaves
+from oddfleet.data.batch import Batch
 from oddfleet.data.stats import StepStats
+from oddfleet.data.trees import leaves
 
 
 class Loss(NamedTuple):
@@ -57,18 +60,18 @@ class CurrentLoss:
 
     def __init__(self, default: LossFunction) -> None:
         self.default = default
-        self._function = default
+        self.function = default
 
     def __call__(self, model: Any, batch: Any) -> Tensor | tuple[Any, ...]:
-        return self._function(model, batch)
+        return self.function(model, batch)
 
     @contextlib.contextmanager
     def using(self, function: LossFunction) -> Iterator[None]:
-        self._function = function
+        self.function = function
         try:
             yield
         finally:
-            self._function = self.default
+            self.function = self.default
 
 
 def check_loss(loss: object) -> None:
@@ -95,15 +98,30 @@ class Objective:
         return torch.autocast(self.device.type, self.autocast_dtype)
 
     def __call__(self, batch: Batch, samples: range) -> Outcome:
-        return checked(self.answer(batch.take(samples, self.device)), len(samples))
+        return checked(self.answer(batch.take(samples, self.device), samples), len(samples))
 
-    def answer(self, samples: Any) -> object:
-        """What the loss returns for the user's own tree of some samples."""
+    def answer(self, tree: Any, samples: range) -> object:
+        """What the loss returns for the user's own tree of some samples, weighted as the terms in force say."""
         # A loss may take gradients itself, and on a GPU's own thread `all_rows` would not find this one's context.
         with self.autocast(), torch.autograd.set_multithreading_enabled(False), contextlib.ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context())
-            return self.loss(self.model, samples)
+            call = functools.partial(self.loss, self.model, tree)
+            terms = _terms.get()
+            return terms(call, samples) if terms else call()
+
+
+_terms: ContextVar[Callable[[Callable[[], Any], range], Any] | None] = ContextVar("terms", default=None)
+
+
+@contextlib.contextmanager
+def weighted_by(terms: Callable[[Callable[[], Any], range], Any] | None) -> Iterator[None]:
+    """Let the `Terms` of a batch make every call of the loss, whichever layout or dry run asks for it."""
+    token = _terms.set(terms)
+    try:
+        yield
+    finally:
+        _terms.reset(token)
 
 
 def as_loss(answer: Any) -> Loss:
@@ -191,26 +209,15 @@ def _finite(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None
     return tuple(g if g is None or g.is_sparse else g.nan_to_num(0, torch.inf, -torch.inf) for g in gradients)
 
 
-# Whether the losses of a batch's parts add up to that of the whole.
-
-CHECKED_SAMPLES = 5  # Two unequal parts, each with the two samples that BatchNorm needs.
+HALF_TOLERANCE = 2e-2
 
 
 def tolerance_of(objective: Objective) -> float:
+    """By how much of itself a loss may differ through rounding."""
     dtypes = {objective.autocast_dtype, *(parameter.dtype for parameter in objective.model.parameters())}
     if dtypes & {torch.float16, torch.bfloat16}:
-        return 2e-2
+        return HALF_TOLERANCE
     return 2e-3 if objective.device.type == "cuda" else 2e-5  # A GPU may round to TF32, by the shape of a product.
-
-
-def gap(whole: float, parts: Sequence[tuple[float, float]], tolerance: float) -> tuple[float, float] | None:
-    """The unsplit and the split loss, if they differ. Each part is a mean and its weight."""
-    weighed = [(mean, weight) for mean, weight in parts if weight]
-    if not weighed or not math.isfinite(whole):
-        return None
-    split = sum(mean * weight for mean, weight in weighed) / sum(weight for _, weight in weighed)
-    scale = max(abs(whole), *(abs(mean) for mean, _ in weighed))
-    return None if abs(split - whole) <= tolerance * scale else (whole, split)
 
 
 _IGNORED = -100

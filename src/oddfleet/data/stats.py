@@ -19,6 +19,8 @@ class StepStats:
     carries: bool = False
     fingerprint: list[Any] = field(default_factory=list)
     """Of the global batch as this rank saw it."""
+    settings: list[Any] = field(default_factory=list)
+    """A mark of the optimizers' settings."""
     growth: float = 1.0
     """The size of these samples over that of the first batch's."""
     busy_seconds: float = 0.0

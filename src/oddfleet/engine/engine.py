@@ -9,21 +9,28 @@ cause, and run the step's batches again. After it nothing is ever retried.
 """
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from oddfleet import torch_compat
+from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error, GraphRefused, NoGraph, Replan
 from oddfleet.config.options import Data
 from oddfleet.config.plan import Plan
 from oddfleet.config.results import BackwardResult, StepResult
 from oddfleet.config.topology import Topology
-from oddfleet.data.batch import Batch, fingerprint, read_batch, require_same_batch
+from oddfleet.data.batch import read_batch
+from oddfleet.data.fingerprint import fingerprint, require_same_batch
 from oddfleet.data.join import join_parts
 from oddfleet.data.loss import LossFunction, check_loss
 from oddfleet.data.stats import StepStats, accumulated, mean_loss, mean_metrics, total_count
+from oddfleet.data.terms import Terms
+from oddfleet.engine import drift
 from oddfleet.engine.parallelism import Parallelism
 from oddfleet.engine.planning import Planner
 from oddfleet.engine.state import BackwardCall, CallResult, PendingStep, TrainingState
@@ -31,9 +38,12 @@ from oddfleet.engine.telemetry import Meter, Recorder
 from oddfleet.engine.tracing import StepTracer
 from oddfleet.layouts.driver import Backprop, Driver
 from oddfleet.state.buffers import BufferChanges
+from oddfleet.state.hooks import call_gradient_hooks, guarding_step_hooks, hooked
 from oddfleet.state.shard import Shard
 from oddfleet.state.update import Clipped
 from oddfleet.timer import Stopwatch
+
+_MOST_SKIPPED_STEPS = 50  # In a row. The loss scale of fp16 comes down from its start to its least in 32.
 
 
 class Verdict(NamedTuple):
@@ -64,6 +74,10 @@ class Engine:
         self._tracer = tracer
         self._checked_failures = state.group.failures
         self._between_batches: Stopwatch | None = None
+        self._skipped_steps = 0
+        """In a row."""
+        self._unaudited: BackwardCall | None = None
+        """The latest, unless the ranks' losses have been compared since."""
 
     def backward(self, batch: Any, loss: LossFunction | None, *, last: bool, keep: bool) -> None:
         """Add a batch's gradients to the step's. With `keep`, the user's code runs again before the update."""
@@ -88,13 +102,17 @@ class Engine:
             diagnostics |= self._conclude(step, verdict)
             result = _result(step, verdict, diagnostics)
             self._record(step, result)
+            self._watch_over(step, result)
         return result
 
-    def reconfigure(self, topology: Topology) -> None:
-        """Go on with another topology. The weights, the optimizers' state and the average move there."""
+    def reconfigure(self, topology: Topology, *, keeps_sync: bool = False) -> None:
+        """Go on with another topology. The weights, the optimizers' state and the average move there.
+
+        With `keeps_sync`, the caller sees to the state of a lossy sync.
+        """
         if topology == self.parallelism.topology:
             return
-        if self.state.progress.batches and self.parallelism.is_lossy:
+        if self.state.progress.batches and self.parallelism.is_lossy and not keeps_sync:
             raise Error(f"The state of the sync {self.state.settings.sync} can't move to other ranks or layouts.")
         if self.pending:
             self._roll_back(self.pending)
@@ -108,25 +126,25 @@ class Engine:
     def _run_until_agreed(self, step: PendingStep, *, finish_sync: bool) -> None:
         """Run the calls that have no result yet: the latest, or after a roll-back all of them."""
         while True:
-            if self.parallelism.profile is None:
-                self._plan(step)
-            parallelism = self.parallelism
             try:
-                while len(step.results) < len(step.calls):
-                    # With several losses, each one's gradients are scaled by its count before any may leave.
-                    is_last = finish_sync and len(step.results) == len(step.calls) - 1
-                    self._run_call(step, step.calls[len(step.results)], overlap=is_last and step.has_one_loss)
+                with torch_compat.without_gradient_hooks(self.state.sharded_state.parameters.values()):
+                    if self.parallelism.profile is None:
+                        self._plan(step)
+                    while len(step.results) < len(step.calls):
+                        is_last = finish_sync and len(step.results) == len(step.calls) - 1
+                        self._run_call(step, step.calls[len(step.results)], is_last=is_last)
                 if finish_sync and step.rank_stats is None:
                     self._begin_sync(step)
-                    self._finish_sync(step, step.combine_losses(self._trained(step)))
+                    self._finish_sync(step, step.combine_losses())
                 return
             except Replan as replan:
-                causes = parallelism.retry_group.agree_on_causes(replan.cause)
+                causes = self.parallelism.retry_group.agree_on_causes(replan.cause)
             except NoGraph as error:
-                if not self.planner.has_fallback(parallelism):
+                if not self.planner.has_fallback(self.parallelism):
                     raise
-                causes = parallelism.retry_group.agree_on_causes(GraphRefused(str(error).splitlines()[0]))
+                causes = self.parallelism.retry_group.agree_on_causes(GraphRefused(str(error).splitlines()[0]))
             # Only out here, since an exception's frames hold on to the activations.
+            parallelism = self.parallelism
             self._roll_back(step)
             parallelism.recover(causes)
             parallelism.retry_group.restart(causes)
@@ -145,28 +163,46 @@ class Engine:
         self.planner.begin(self.parallelism, call.batch.samples)
         step.meter = Meter(self.state.group)  # A step's time leaves the measuring out.
 
-    def _run_call(self, step: PendingStep, call: BackwardCall, *, overlap: bool) -> None:
-        """One batch through the layout. With `overlap`, gradients leave as soon as they are complete."""
+    def _run_call(self, step: PendingStep, call: BackwardCall, *, is_last: bool) -> None:
+        """One batch through the layout."""
         state = self.state
         parallelism = self.parallelism
         peers = parallelism.sync.peers
         assert parallelism.profile is not None
-        buffers = BufferChanges(state.model, parallelism.profile.buffer_rules)
-        if not step.results:
-            state.sharded_state.drop_gradients()
-            step.buffers = buffers.before
-            step.factor = state.scale.factor(call.batch.samples)
-        step.switch_loss(call.loss, state.sharded_state.shards)
-
         with call.as_made(state.loss):
+            terms = parallelism.terms("training", call.batch, call.loss)
+            splitting = terms.splitting
+            call.is_sum = splitting.is_sum
+            buffers = BufferChanges(state.model, splitting.buffer_rules)
+            if not step.results:
+                state.sharded_state.drop_gradients()
+                step.buffers = buffers.before
+                step.factor = state.scale.factor(call.batch.samples)
+            step.switch_loss(call.term, state.sharded_state.shards)
+            step.undo_effects.append(splitting.effects.saved())
+            step.outside.include(splitting.effects.trained)
             trained = state.sharded_state.trained()
             step.trained |= state.sharded_state.trained_names()
+            step.shards = [shard for shard in state.sharded_state.shards if shard.name in step.trained]
+
+            # Gradients leave as soon as they are complete, unless several losses must first be scaled by their counts.
+            overlap = is_last and step.has_one_loss
             if overlap:
                 self._begin_sync(step)
             earlier_count = sum(result.own.count for result in step.results)
-            backprop = Backprop(step.factor, trained, buffers, parallelism.sync if overlap else None, earlier_count)
-            with state.private_generators("step", state.progress.batches, offset=len(step.results)):
-                driver, own = self._run_layout(step, call.batch, backprop)
+            backprop = Backprop(
+                step.factor,
+                state.scale.terms_per_row or 1,
+                trained,
+                buffers,
+                parallelism.sync if overlap else None,
+                earlier_count,
+            )
+            with (
+                state.private_generators("step", state.progress.batches, offset=len(step.results)),
+                torch_compat.without_gradient_hooks(step.outside.tensors),
+            ):
+                driver, own = self._run_layout(step, terms, call.loss, backprop)
 
         if overlap:
             calls = [*(result.own for result in step.results), own]
@@ -176,22 +212,24 @@ class Engine:
             rank_stats = [StepStats(**fields) for fields in peers.exchange("the end of a batch", vars(own))]
             self._require_same_batch(peers, rank_stats)
         buffers.merge(peers, {name for stats in rank_stats for name in stats.changed_buffers})
+        parallelism.splitter.share_effects(terms, peers, rank_stats)
         has_carry = parallelism.profile.carries or any(stats.carries for stats in rank_stats)
         carry = join_parts(parallelism.workers, "carry", driver.outputs) if has_carry else None
         step.results.append(CallResult(driver.split, own, rank_stats, carry))
 
-    def _run_layout(self, step: PendingStep, batch: Batch, backprop: Backprop) -> tuple[Driver, StepStats]:
+    def _run_layout(
+        self, step: PendingStep, terms: Terms, loss: LossFunction, backprop: Backprop
+    ) -> tuple[Driver, StepStats]:
         """Forward and backward, with the timings from which the shares follow."""
         group = self.state.group
-        parallelism = self.parallelism
-        marks = fingerprint(group, batch)
+        marks = fingerprint(group, step.calls[len(step.results)].batch)
         between = self._between_batches
         if between:
             between.stop()
         with step.meter.phases.during("passes"):
-            driver = parallelism.driver("training", batch, backprop=backprop)
-            own = parallelism.layout.run(driver)
+            driver, own = self.parallelism.run("training", terms, loss, backprop=backprop)
         own.fingerprint = marks
+        own.settings = drift.settings_mark(self.state.update.settings())
         own.lead_seconds = between.read() if between else None
         own.totals = self._recorder.totals
         self._between_batches = group.stopwatch().start()
@@ -199,13 +237,13 @@ class Engine:
         return driver, own
 
     def _begin_sync(self, step: PendingStep) -> None:
-        self.parallelism.sync.begin(self._trained(step), step.factor, self.state.progress.seed)
+        self.parallelism.sync.begin(step.shards, step.factor, self.state.progress.seed)
 
     def _finish_sync(self, step: PendingStep, own: StepStats) -> list[StepStats]:
         """Leave the sum over the replicas in each gradient. No rank gets past this before all have computed."""
         sync = self.parallelism.sync
         with step.meter.phases.during("sync"):
-            for shard in self._trained(step):
+            for shard in step.shards:
                 if len(shard.ranks) > 1 and shard.tensor.grad is not None:  # Not taken during backward.
                     sync.add(shard, True)
             rank_stats = sync.finish(own)
@@ -226,16 +264,22 @@ class Engine:
         parallelism = self.parallelism
         assert step.rank_stats is not None
         rank_stats = step.rank_stats
-        stepped = state.sharded_state.of_optimizers(self._trained(step), chosen)
+        stepped = state.sharded_state.of_optimizers(step.shards, chosen)
         divisor = step.factor * total_count(rank_stats)
         weight = parallelism.sync.gradient_weight(sum(stats.samples for stats in rank_stats) / step.samples)
         with step.meter.phases.during("optimizer"):
+            if step.outside.tensors:
+                step.outside.conclude(parallelism.sync.peers, divisor * math.isfinite(mean_loss(rank_stats)))
+            if divisor and (names := hooked(state.sharded_state)):
+                state.update.divide(step.shards, divisor)
+                call_gradient_hooks(state.sharded_state, parallelism.replica, names)
+                divisor = 1
             clipped = state.update.clip(stepped, divisor, mean_loss(rank_stats), weight)
-
         carry = step.results[-1].carry
         if parallelism.membership.has_spares:
             rank_stats, clipped, carry = parallelism.membership.share_step(step, clipped, parallelism.view())
             self._require_same_batch(state.group, rank_stats)
+        drift.require_same_settings(parallelism.peers, rank_stats)
         if not clipped.is_finite:
             step.restore_buffers()
         counts = clipped.is_finite or parallelism.sync.local
@@ -252,8 +296,9 @@ class Engine:
         self.pending = None
         self.is_torn = True
         with step.meter.phases.during("optimizer"), state.group.span("optimizer"):
-            if is_finite:
-                state.update.step_optimizers(chosen)
+            for place in chosen if is_finite else ():
+                with guarding_step_hooks(state.sharded_state, state.update.optimizers[place]):
+                    state.update.optimizers[place].step()
         if verdict.is_inspected:
             diagnostics |= parallelism.inspection.figures(verdict.stepped, verdict.clipped.grad_norms)
         state.count_step(step, chosen if verdict.counts else None)
@@ -270,12 +315,13 @@ class Engine:
         parallelism = self.parallelism
         assert step.rank_stats is not None
         shards = state.weights.shards()
-        unstepped = {shard.label for shard in set(self._trained(step)) - set(verdict.stepped)}
+        unstepped = {shard.label for shard in set(step.shards) - set(verdict.stepped)}
         # Only gossip and DiLoCo talk here. They notice by themselves if a failure cuts that short.
         with step.meter.phases.during("sync"):
             known_steps = parallelism.sync.conclude(step.rank_stats, verdict.clipped.is_finite, shards, unstepped)
         for fleet_stats in [verdict.rank_stats] if parallelism.membership.has_spares else known_steps:
-            parallelism.observe(fleet_stats)
+            drift.require_same_settings(state.group, fleet_stats)
+            parallelism.balancer.observe(fleet_stats)
             self.planner.observe(parallelism, step.meter.spent().seconds, fleet_stats)
             self._recorder.observe(fleet_stats)
         diagnostics = parallelism.sync.diagnostics(verdict.is_inspected)
@@ -290,7 +336,43 @@ class Engine:
         self._recorder.step(self.state.progress.steps, result, step.split, self.plan)
         self._tracer.end_step()
 
+    def _watch_over(self, step: PendingStep, result: StepResult) -> None:
+        """Let nothing go bad in silence."""
+        batches = self.state.progress.batches
+        self._unaudited = step.calls[-1]
+        if batches % drift.AUDIT_STEPS == 0 and not self.parallelism.sync.local:
+            self.audit(mend=not self.parallelism.is_lossy or batches % drift.MENDING_LOSSY_STEPS == 0)
+        self._skipped_steps = self._skipped_steps + 1 if result.skipped else 0
+        if self._skipped_steps >= _MOST_SKIPPED_STEPS:
+            self._skipped_steps = 0
+            cause = (
+                "a gradient was not finite" if math.isfinite(result.loss) else "the loss was not finite or had no terms"
+            )
+            raise Error(
+                f"The last {_MOST_SKIPPED_STEPS} steps were all skipped, so nothing is being learnt. In the latest, "
+                f"{cause}. Look for NaN in the data and for batches without labels, or lower the learning rate."
+            )
+
     # Around a step.
+
+    def audit(self, *, mend: bool = True) -> None:
+        """Raise if the ranks have drifted apart by more than rounding."""
+        state = self.state
+        group = state.group
+        parallelism = self.parallelism
+        if group.size == 1:
+            return
+        require_same(group, "their optimizers", state.update.settings(), drift.ADVICE)
+        if parallelism.sync.local:
+            return
+        is_spare = parallelism.membership.is_spare
+        shards = [] if is_spare else [shard for shard in state.weights.shards() if len(shard.ranks) > 1]
+        drift.require_same_weights(group, shards, mend=mend)
+        call = self._unaudited
+        self._unaudited = None
+        if not is_spare and parallelism.workers.size > 1:
+            value = functools.partial(parallelism.splitter.value_of, call.batch, call.loss) if call else lambda: None
+            drift.require_same_loss(parallelism.workers, value)
 
     def plan(self) -> Plan:
         return self.planner.annotated(self.parallelism)
@@ -341,9 +423,6 @@ class Engine:
         except BaseException:
             self.discard_step()
             raise
-
-    def _trained(self, step: PendingStep) -> list[Shard]:
-        return [shard for shard in self.state.sharded_state.shards if shard.name in step.trained]
 
     def _require_same_batch(self, group: Group, rank_stats: Sequence[StepStats]) -> None:
         marks = [stats.fingerprint for stats in rank_stats]

@@ -11,7 +11,9 @@ from oddfleet.config.options import Data, LayoutOptions
 from oddfleet.config.plan import Plan, plan_to_json
 from oddfleet.config.plan_file import plan_from_json
 from oddfleet.config.settings import MemoryBudget, parse_layout
-from oddfleet.data.batch import Batch, fingerprint, free_caches, require_same_batch
+from oddfleet.data.batch import Batch
+from oddfleet.data.fingerprint import fingerprint, require_same_batch
+from oddfleet.data.limit import free_caches
 from oddfleet.engine.parallelism import Parallelism
 from oddfleet.engine.state import TrainingState
 from oddfleet.layouts.cost_model import Throughput
@@ -27,7 +29,9 @@ _KIND = "plan"
 class LayoutSearch:
     """All ranks call each method. The main rank decides."""
 
-    def __init__(self, state: TrainingState) -> None:
+    def __init__(self, state: TrainingState, refusal: str) -> None:
+        """`refusal` says why no layout may rely on a graph of the loss, if so."""
+        self._refusal = refusal
         self.plan: Plan | None = None
         """With the predictions and the runners-up, once layouts have been weighed."""
         self.sample_seconds: Sequence[float] | None = None
@@ -67,7 +71,7 @@ class LayoutSearch:
         fleet = state.profiler.fleet()
         sizes = state.sharded_state.sizes()
         survey = survey_model(state.objective, batch, sizes)
-        survey.subject.refusal = next(filter(None, group.exchange("the survey", survey.subject.refusal)), "")
+        survey.subject.refusal = next(filter(None, group.exchange("the survey", survey.subject.refusal)), self._refusal)
         paces = self._paces(present, batch, fleet, survey) if isinstance(present.topology.layout, Data) else None
         if survey.is_guess and present.sample_bytes:
             survey.demands = dataclasses.replace(survey.demands, sample_bytes={"keep": present.sample_bytes})
@@ -75,7 +79,12 @@ class LayoutSearch:
         if group.rank == 0:
             settings = state.settings
             requested = PlanOptions(
-                settings.layout, settings.sync, settings.microbatch_size, rooms, sizes.cut == "none"
+                settings.layout,
+                settings.sync,
+                settings.microbatch_size,
+                rooms,
+                sizes.cut == "none",
+                settings.split == "always",
             )
             try:
                 options, plan = best_of(fleet, survey, requested, paces)
@@ -114,7 +123,7 @@ class LayoutSearch:
         return [
             mark_of(state.model).digest,
             [batch.samples, batch.sample_sizes, str(state.objective.autocast_dtype)],
-            [state.settings.common(), state.settings.microbatch_size],
+            [state.settings.common(), state.settings.microbatch_size, self._refusal],
             [type(optimizer).__qualname__ for optimizer in state.update.optimizers],
             sorted(state.sharded_state.trained_names()),
             profile and [profile.couples_samples, profile.shares_statistics, round(present.sample_bytes)],

@@ -25,6 +25,8 @@ from oddfleet.state.update import Average, Clipped
 class NoLayout(Layout):
     """What a spare has in place of a layout. So has any rank while `auto` has yet to place the model."""
 
+    splits_calls = True
+
     def __init__(self, options: LayoutOptions, context: Context) -> None:
         self._state: dict[str, Any] = {}
 

@@ -1,10 +1,13 @@
 """`Parallelism`: a topology brought to life, with this rank's groups, layout, sync and load balancer."""
 
+import contextlib
 import dataclasses
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+
+from oddfleet import torch_compat
 from oddfleet.comm.collectives import SMALLEST_BYTES
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Cause, Error, Phase
@@ -13,23 +16,28 @@ from oddfleet.config.local_syncs import LOCAL_SYNCS
 from oddfleet.config.options import Auto
 from oddfleet.config.plan import Plan
 from oddfleet.config.profile import Profile, agreed_profile
-from oddfleet.config.shares import Split
+from oddfleet.config.shares import Split, all_to
 from oddfleet.config.syncs import Exact, SyncOptions
 from oddfleet.config.topology import Topology
-from oddfleet.data.batch import Batch, MicrobatchLimit, free_caches
+from oddfleet.data.batch import Batch
+from oddfleet.data.limit import MicrobatchLimit, free_caches
+from oddfleet.data.loss import LossFunction, weighted_by
+from oddfleet.data.modes import generator_states, restore_generators
+from oddfleet.data.splitting import Level
 from oddfleet.data.stats import StepStats
+from oddfleet.data.terms import Terms, totals_of
 from oddfleet.engine.membership import Membership, NoLayout
+from oddfleet.engine.splitter import Splitter
 from oddfleet.engine.state import TrainingState
 from oddfleet.engine.telemetry import Inspection
 from oddfleet.layouts.base import LayoutView, layout_class
 from oddfleet.layouts.driver import Backprop, Context, Driver
 from oddfleet.planner.balancer import LoadBalancer
 from oddfleet.profiler.profiler import probe_all_reduce
+from oddfleet.state.buffers import Snapshot, buffer_slots
+from oddfleet.state.hooks import OutsideGradients
 from oddfleet.sync.replica_groups import make_sync
 
-# So many steps between two copies of the trained weights add a hundredth or two to the traffic.
-_REALIGN_STEPS = 100
-_REALIGN_LOSSY_STEPS = 5000
 _FORWARD_PART = 1 / 3  # Of a step's computing. Gradients can travel during the rest.
 
 
@@ -56,11 +64,9 @@ class Parallelism:
         if is_spare:
             sync = Exact()
         # Unlike devices round an update differently, and under these syncs nothing else pulls replicas together.
-        self._drifts = not round_alike(self.workers.members) and not isinstance(sync, tuple(LOCAL_SYNCS))
-        self._steps_since_failure = 0
-        self._failures = self.workers.failures
+        drifts = not round_alike(self.workers.members) and not isinstance(sync, tuple(LOCAL_SYNCS))
         first_in_fleet = group.rank if is_spare else topology.workers[first]
-        state.update.regroup(self.replica, first_in_fleet, self.workers if self._drifts else None)
+        state.update.regroup(self.replica, first_in_fleet, self.workers if drifts else None)
 
         objective = dataclasses.replace(state.objective, contexts=[])
         limit = MicrobatchLimit(state.settings.microbatch_size)
@@ -74,12 +80,16 @@ class Parallelism:
             shares=topology.shares,
             budgets=tuple(state.budgets[rank] for rank in topology.workers),
             may_move=not self.is_lossy or self.replica is self.workers,
+            splits_always=state.settings.split == "always",
         )
         self.layout = (NoLayout if is_spare else self._kind)(options, self.context)
         self.sync = make_sync(sync, self.workers, self.replica, self.layout)
         inspected = sync if is_spare else state.settings.sync
         self.inspection = Inspection(self.workers, self.replica, inspected, state.sharded_state, state.update)
         self.balancer = self._make_balancer()
+        steps_apart = self.sync.peers.size < self.workers.size
+        self.splitter = Splitter(self.context, self.layout, is_spare=is_spare, steps_apart=steps_apart)
+        self._whole_taker: int | None = None
 
         self.peers = group if topology.has_spares else self.sync.peers
         """The ranks that take a step together."""
@@ -97,21 +107,71 @@ class Parallelism:
     def samples_by_replica(self) -> bool:
         return self._kind.samples_by_replica
 
-    def driver(
-        self, phase: Phase, batch: Batch, *, among: Group | None = None, backprop: Backprop | None = None
-    ) -> Driver:
-        """For a batch that the whole fleet shares, or with `among` only this rank's peers."""
+    def terms(self, phase: Phase, batch: Batch, loss: LossFunction, among: Group | None = None) -> Terms:
+        """How this batch is split. On a loss's first batch, that is checked now."""
+        peers = self.sync.peers if phase == "training" or among else self.workers
+        return self.splitter.terms(phase, batch, loss, peers)
+
+    def run(
+        self,
+        phase: Phase,
+        terms: Terms,
+        loss: LossFunction,
+        among: Group | None = None,
+        backprop: Backprop | None = None,
+    ) -> tuple[Driver, StepStats]:
+        """One batch through the layout: of the whole fleet, or with `among` only of this rank's peers."""
+        with weighted_by(terms), self.splitter.reviewing(phase, terms, loss):
+            if self.splitter.needs_first_pass:
+                self._collect_totals(phase, terms, among)
+            driver = self._driver(phase, terms, among, backprop)
+            if phase == "prediction":
+                driver.objective = dataclasses.replace(driver.objective, loss=loss, contexts=[])
+            return driver, self.layout.run(driver)
+
+    @contextlib.contextmanager
+    def trying(self, batch: Batch) -> Iterator[Terms]:
+        """For dry runs of the loss on this batch, which leave no trace."""
+        terms = self.terms("training", batch, self._state.loss.function)
+        outside = OutsideGradients()
+        outside.include(terms.splitting.effects.trained)
+        try:
+            with terms.used_for("dry run"), weighted_by(terms), torch_compat.without_gradient_hooks(outside.tensors):
+                yield terms
+        finally:
+            outside.roll_back()
+
+    def _collect_totals(self, phase: Phase, terms: Terms, among: Group | None) -> None:
+        """A first pass, with the microbatches and the random numbers of the real one, and no backward."""
+        device = self.workers.device
+        states = generator_states(device)
+        buffers = Snapshot(buffer_slots(self._state.model))
+        driver = self._driver(phase, terms, among, None)
+        driver.phase = "evaluation"
+        with terms.used_for("first pass"), torch.set_grad_enabled(torch.is_grad_enabled() and not self.layout.captures):
+            own = self.layout.run(driver)
+        buffers.restore()
+        restore_generators(states, device)
+        # The peers have made their own first passes.
+        terms.totals = totals_of([StepStats(**fields) for fields in driver.peers.exchange("the sums", vars(own))])
+
+    def _driver(self, phase: Phase, terms: Terms, among: Group | None, backprop: Backprop | None) -> Driver:
+        batch = terms.batch
         split = self.split(batch.samples, training=phase == "training", among=among)
         loaded = batch.loaded[0].split if batch.loaded else ()
-        if len(loaded) == len(split) > 1:  # It was split when it was loaded, some steps ago.
-            if among and loaded != split:
-                raise Error(
-                    "With weights='local' each rank needs all rows. Pass what batches() returns, or whole batches."
-                )
+        if len(loaded) == len(split) > 1 and not among:  # It was split when it was loaded, some steps ago.
             split = loaded
-        peers = self.sync.peers if backprop or among else self.workers
+        if terms.splitting.level == Level.WHOLE:
+            largest = max(range(len(split)), key=split.__getitem__)
+            if self._whole_taker is None or among:  # Always the same one, which keeps whatever the loss remembers.
+                self._whole_taker = largest
+            split = all_to(self._whole_taker, batch.samples, len(split))
+        peers = self.sync.peers if phase == "training" or among else self.workers
         taker = self.balancer.taker
-        return Driver(phase, self.context, batch, split, taker, peers, profile=self.profile, backprop=backprop)
+        if peers.size < self.workers.size and taker is not None:
+            first = taker - (0 if self.samples_by_replica else peers.rank)
+            terms.samples = sum(split[first : first + (1 if self.samples_by_replica else peers.size)]) or 1
+        return Driver(phase, self.context, terms, split, taker, peers, profile=self.profile, backprop=backprop)
 
     def split(self, samples: int, *, training: bool, among: Group | None = None) -> Split:
         if among is None:
@@ -123,7 +183,10 @@ class Parallelism:
         state = self._state
         group = self._state.group
         group.exchange("the start of the dry run")
-        mine = self.layout.prepare(self.driver("training", batch))
+        with self.trying(batch) as terms:
+            driver = self._driver("training", terms, None, None)
+            driver.peers = self.workers
+            mine = self.layout.prepare(driver)
         own_bytes = sum(shard.tensor.nbytes for shard in state.sharded_state.trained() if len(shard.ranks) > 1)
         reports = group.exchange("the end of the dry run", [dataclasses.asdict(mine), batch.samples, own_bytes])
         dry_runs = [report[0] for report in reports]
@@ -131,14 +194,6 @@ class Parallelism:
         self.sample_bytes = max(dry_run["bytes_per_sample"] or 0 for dry_run in dry_runs)
         self.balancer.start(self.paces, reports[0][1])
         profile = agreed_profile([Profile(**dry_run["profile"]) for dry_run in dry_runs if dry_run["profile"]])
-        if profile.split_losses and group.rank == 0:
-            warnings.warn(
-                "On a few rows of the first batch the loss is {:.6g}, but {:.6g} when they are split, so training "
-                "will differ from one process's. Likely causes: the loss is no mean over rows, so return "
-                "(mean, count) with the number of its terms; rows depend on each other, so use oddfleet.all_rows; "
-                "or the first dimension is time, so put rows first.".format(*profile.split_losses),
-                stacklevel=4,
-            )
 
         link = None
         gradient_bytes = max(report[2] for report in reports)
@@ -154,18 +209,8 @@ class Parallelism:
 
     def recover(self, causes: set[Cause]) -> None:
         self.layout.recover(causes)
+        self.splitter.recover(causes)
         free_caches(self.workers.device)
-
-    def observe(self, rank_stats: Sequence[StepStats]) -> None:
-        """After an update, with all ranks' statistics of some step."""
-        self.balancer.observe(rank_stats)
-        if self._failures != self.workers.failures:  # A failure may have ended a step on some ranks only.
-            self._failures = self.workers.failures
-            self._steps_since_failure = 0
-        self._steps_since_failure += 1
-        every = _REALIGN_LOSSY_STEPS if self.is_lossy else _REALIGN_STEPS
-        if self._drifts and self._steps_since_failure % every == 0:
-            self._state.sharded_state.realign(self.workers)
 
     def change_shares(self, topology: Topology) -> bool:
         """Take up a topology that differs in its fixed shares alone, if no shard has to move for that."""
@@ -174,6 +219,7 @@ class Parallelism:
             return False
         self.topology = topology
         self.balancer = self._make_balancer()
+        self._whole_taker = None
         return True
 
     def catch_up_spares(self) -> None:

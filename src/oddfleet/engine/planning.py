@@ -14,13 +14,16 @@ from oddfleet.config.plan import Alternative, Plan, layout_text
 from oddfleet.config.settings import parse_layout
 from oddfleet.config.topology import Topology, layout_in
 from oddfleet.data.batch import Batch
+from oddfleet.data.splitting import Level
 from oddfleet.data.stats import StepStats
+from oddfleet.data.terms import Terms
 from oddfleet.engine.parallelism import Parallelism
 from oddfleet.engine.state import TrainingState
 from oddfleet.layouts.base import layout_class
 from oddfleet.layouts.driver import MOST_COPIES
 from oddfleet.planner.balancer import SlowdownWatch
 from oddfleet.profiler.survey import Identity
+from oddfleet.state.hooks import needs_the_whole_model
 
 if TYPE_CHECKING:
     from oddfleet.engine.measured_search import LayoutSearch
@@ -28,6 +31,9 @@ if TYPE_CHECKING:
 _SMALL_BYTES = 16_000_000  # Of weights and activations. Such a step takes milliseconds under any layout,
 _QUICK_SECONDS = 0.1  # unless its gradients take longer than this.
 _SLIGHT = "The model is so small, and the links so fast, that no other layout was weighed."
+_COUPLED = "The loss couples samples, so no other layout was weighed."
+_HOOKED = "The script's hooks may use any parameter, so every rank holds the whole model."
+_NO_GRAPH = "The loss needs sums over the whole batch, or trains a tensor outside the model."
 
 
 class Planner:
@@ -39,6 +45,8 @@ class Planner:
         self._identity = identity
         layout, self.is_open = self._first_layout()
         """Whether the first batch may still change the layout."""
+        self.fits_every_rank = isinstance(state.settings.layout, Auto) and isinstance(layout, Data) and not layout.ranks
+        """Whether any split of the model is oddfleet's own choice, for speed alone."""
         self.first_topology = self.topology_of(layout)
         self._search: LayoutSearch | None = None
         self._planned = self.first_topology
@@ -56,17 +64,30 @@ class Planner:
 
     def choose(self, present: Parallelism, batch: Batch) -> Topology:
         """On the first batch, of which `present` has made a dry run if its layout is `data`."""
-        if self._is_slight(present, batch.samples):
+        with present.trying(batch) as terms:
+            self._choose(present, terms)
+        self.is_open = False
+        return self._planned
+
+    def _choose(self, present: Parallelism, terms: Terms) -> None:
+        state = self._state
+        splitting = terms.splitting
+        is_plain = splitting.level == Level.COUNTS and not splitting.effects.trained
+        mine = [splitting.level, is_plain, needs_the_whole_model(state.sharded_state, state.update.optimizers)]
+        levels, are_plain, are_hooked = zip(*state.group.exchange("how far the batch is split", mine), strict=True)
+        is_whole = isinstance(present.topology.layout, Data)
+        if max(levels) >= Level.CALLS or (is_whole and any(are_hooked)):
+            self._planned = self.before_first_step(present.topology)
+            self._notes = (_COUPLED if max(levels) >= Level.CALLS else _HOOKED,)
+        elif self._is_slight(present, terms.batch.samples):
             self._planned = present.topology
             self._notes = (_SLIGHT,)
         else:
             from oddfleet.engine.measured_search import LayoutSearch
 
-            self._search = LayoutSearch(self._state)
-            self._planned = self.topology_of(self._search.choose(present, batch))
+            self._search = LayoutSearch(state, "" if all(are_plain) else _NO_GRAPH)
+            self._planned = self.topology_of(self._search.choose(present, terms.batch))
             self._forecast = self._search.plan
-        self.is_open = False
-        return self._planned
 
     def follow(self, topology_name: str) -> Topology:
         """That of a checkpoint, whose sync has state that fits no other."""

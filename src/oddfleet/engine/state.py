@@ -19,14 +19,16 @@ from oddfleet.config.errors import Error
 from oddfleet.config.settings import Settings
 from oddfleet.config.shares import Split
 from oddfleet.config.topology import Topology
-from oddfleet.data.batch import Batch, MicrobatchLimit
+from oddfleet.data.batch import Batch
 from oddfleet.data.batches import Positions
+from oddfleet.data.limit import MicrobatchLimit
 from oddfleet.data.loss import CurrentLoss, DefaultLoss, LossFunction, Objective, check_loss
 from oddfleet.data.modes import Modes, derive_seed, private_generators
 from oddfleet.data.stats import StepStats, accumulated, total_count
 from oddfleet.engine.telemetry import Meter
 from oddfleet.profiler.profiler import Profiler
 from oddfleet.state.buffers import Snapshot
+from oddfleet.state.hooks import OutsideGradients
 from oddfleet.state.materialize.filler import Filler
 from oddfleet.state.memory import measure_budgets
 from oddfleet.state.shard import Shard
@@ -43,6 +45,13 @@ class BackwardCall:
     modes: Modes | None = None
     """How the model stood, if the user's code has run since."""
     has_run: bool = False
+    is_sum: bool = False
+    """Whether its loss is a sum over the samples."""
+
+    @property
+    def term(self) -> object:
+        """Calls with an equal one accumulate as one batch, and the others add up, as sums do anyway."""
+        return id(self) if self.is_sum else self.loss
 
     def kept(self, model: nn.Module) -> "BackwardCall":
         return BackwardCall(self.batch.copied(), self.loss, Modes(model))
@@ -78,10 +87,15 @@ class PendingStep:
     """Of every microbatch's sum of losses."""
     buffers: Snapshot | None = None
     """As they were before the first call."""
+    undo_effects: list[Callable[[], None]] = field(default_factory=list)
+    """For whatever else the calls have changed."""
+    outside: OutsideGradients = field(default_factory=OutsideGradients)
+    shards: list[Shard] = field(default_factory=list)
+    """This rank's, of the trained parameters."""
     own: StepStats = field(default_factory=StepStats)
     rank_stats: list[StepStats] | None = None
     """The peers' sums over all calls, once the sync is finished."""
-    _put_aside: list[tuple[LossFunction, dict[Shard, Tensor]]] = field(default_factory=list)
+    _put_aside: list[tuple[object, dict[Tensor, Tensor]]] = field(default_factory=list)
     """The gradients of each loss but the latest."""
 
     @property
@@ -94,41 +108,41 @@ class PendingStep:
 
     @property
     def has_one_loss(self) -> bool:
-        return all(call.loss == self.calls[0].loss for call in self.calls)
+        return all(call.term == self.calls[0].term for call in self.calls)
 
-    def switch_loss(self, loss: LossFunction, shards: Sequence[Shard]) -> None:
+    def switch_loss(self, term: object, shards: Sequence[Shard]) -> None:
         """Before a call: leave only that loss's gradients on the shards, since each loss has a count of its own."""
         if not self.results:
             return
-        latest = self.calls[len(self.results) - 1].loss
-        if loss == latest:
+        latest = self.calls[len(self.results) - 1].term
+        if term == latest:
             return
-        resumed = next((gradients for each, gradients in self._put_aside if each == loss), {})
-        self._put_aside = [entry for entry in self._put_aside if entry[0] != loss]
-        self._put_aside.append((latest, _take_gradients(shards)))
-        for shard, gradient in resumed.items():
-            shard.tensor.grad = gradient
+        resumed = next((gradients for each, gradients in self._put_aside if each == term), {})
+        self._put_aside = [entry for entry in self._put_aside if entry[0] != term]
+        self._put_aside.append((latest, self._take_gradients(shards)))
+        for tensor, gradient in resumed.items():
+            tensor.grad = gradient
 
-    def combine_losses(self, shards: Sequence[Shard]) -> StepStats:
+    def combine_losses(self) -> StepStats:
         """Add the losses' gradients up, and return this rank's statistics of all calls.
 
         The update divides by the count C of all terms. So a loss with c terms is weighted by C / c, to give its mean.
         """
         counts = [total_count(result.rank_stats) for result in self.results]
 
-        def weight(loss: LossFunction) -> float:
-            own = sum(count for call, count in zip(self.calls, counts, strict=True) if call.loss == loss)
+        def weight(term: object) -> float:
+            own = sum(count for call, count in zip(self.calls, counts, strict=True) if call.term == term)
             return sum(counts) / own if own else 0
 
         if self._put_aside:
-            self._put_aside.append((self.calls[-1].loss, _take_gradients(shards)))
+            self._put_aside.append((self.calls[-1].term, self._take_gradients(self.shards)))
         while self._put_aside:
-            loss, gradients = self._put_aside.pop()
-            factor = weight(loss)
+            term, gradients = self._put_aside.pop()
+            factor = weight(term)
             while gradients:
-                shard, gradient = gradients.popitem()
-                _add_gradient(shard.tensor, gradient * factor)
-        return accumulated([result.own for result in self.results], [weight(call.loss) for call in self.calls])
+                tensor, gradient = gradients.popitem()
+                _add_gradient(tensor, gradient * factor)
+        return accumulated([result.own for result in self.results], [weight(call.term) for call in self.calls])
 
     def restore_buffers(self) -> None:
         if self.buffers:
@@ -137,16 +151,20 @@ class PendingStep:
 
     def roll_back(self) -> None:
         self.restore_buffers()
+        self.outside.roll_back()
+        while self.undo_effects:
+            self.undo_effects.pop()()
+        self.shards = []
         self.results = []
         self.rank_stats = None
         self._put_aside = []
 
-
-def _take_gradients(shards: Sequence[Shard]) -> dict[Shard, Tensor]:
-    gradients = {shard: shard.tensor.grad for shard in shards if shard.tensor.grad is not None}
-    for shard in gradients:
-        shard.tensor.grad = None
-    return gradients
+    def _take_gradients(self, shards: Sequence[Shard]) -> dict[Tensor, Tensor]:
+        tensors = [*(shard.tensor for shard in shards), *self.outside.tensors]
+        gradients = {tensor: tensor.grad for tensor in tensors if tensor.grad is not None}
+        for tensor in gradients:
+            tensor.grad = None
+        return gradients
 
 
 def _add_gradient(parameter: Tensor, gradient: Tensor) -> None:

@@ -25,6 +25,7 @@ from oddfleet.data.batches import Batches
 from oddfleet.data.loading import BatchSource, collate_samples
 from oddfleet.data.loss import LossFunction
 from oddfleet.engine.engine import Engine
+from oddfleet.engine.handover import Handover
 from oddfleet.engine.inference import Inference, WeightsName
 from oddfleet.engine.planning import Planner
 from oddfleet.engine.state import make_state
@@ -49,6 +50,8 @@ class Trainer:
         layout: Where parameters and work go: `"auto"`, `"data"`, `"sharded"`, `"pipeline"`, `"experts"`, `"spmd"`,
             a `Plan` or a plan's file. `"auto"` chooses the fastest exact plan that fits.
         sync: How replicas agree: `"exact"`, a lossy method such as `"powersgd:rank=4"`, or a `Reducer`.
+        split: `"safe"` splits a batch only as far as the result stays exact. `"always"` splits its samples
+            regardless, as DDP does, for negatives or BatchNorm statistics of each rank's own.
         shares: Each rank's fixed part of the work, such as `(3, 1, 0)`. Default: measured, and followed.
         scheduler: A scheduler, or a list of them, stepped after every update and saved in checkpoints.
         clip_norm: The most that the gradient's 2-norm may be.
@@ -71,6 +74,7 @@ class Trainer:
         *,
         layout: str | os.PathLike[str] | Options | Plan = "auto",
         sync: str | Options | Reducer = "exact",
+        split: Literal["safe", "always"] = "safe",
         shares: Sequence[float] | None = None,
         scheduler: Any = None,
         clip_norm: float | None = None,
@@ -90,12 +94,14 @@ class Trainer:
             undo.callback(group.close)
             with group.call("Trainer"):
                 layout = fetch_plan(layout, group.rank, group.exchange)
-                check_model(model, group.size)
+                check_model(model)
                 identity = Identity(group, model)
                 given = layout if isinstance(layout, Plan) else None
                 if given:
                     identity.check(given)
-                settings = read_settings(group.size, layout, sync, shares, clip_norm, clip_value, microbatch_size, ema)
+                settings = read_settings(
+                    group.size, layout, sync, shares, clip_norm, clip_value, microbatch_size, ema, split
+                )
                 state = self._state = make_state(
                     group,
                     undo,
@@ -120,6 +126,7 @@ class Trainer:
                 group.exchange("the end")  # So that no rank goes on if another has refused.
             self._undo = undo.pop_all()
             self._may_talk = True
+            self._handover = Handover(self._engine)
 
     @property
     def plan(self) -> Plan:
@@ -145,7 +152,7 @@ class Trainer:
 
         It is `backward(batch, loss=loss, last=True)` and then `update(optimizer)`.
         """
-        with self._group.call(self._name_of_call("step", optimizer)):
+        with self._handover.call(self._name_of_call("step", optimizer)):
             self._engine.backward(batch, loss, last=True, keep=False)
             return self._engine.update(optimizer)
 
@@ -156,13 +163,13 @@ class Trainer:
         `update` comes next, so that the sync can overlap this call.
         """
         pending = self._engine.pending
-        with self._group.call(f"backward {len(pending.calls) + 1 if pending else 1} of step {self.steps + 1}"):
+        with self._handover.call(f"backward {len(pending.calls) + 1 if pending else 1} of step {self.steps + 1}"):
             self._engine.backward(batch, loss, last=last, keep=True)
             return self._engine.latest_result()
 
     def update(self, optimizer: Optimizers | None = None) -> StepResult:
         """The second half: sync, clip, and step all optimizers or only these. The gradients stay readable."""
-        with self._group.call(self._name_of_call("update", optimizer)):
+        with self._handover.call(self._name_of_call("update", optimizer)):
             if len(self._state.update.optimizers) > 1:  # The call's name shows a rank that has chosen others.
                 self._engine.parallelism.sync.peers.exchange("the choice of optimizers")
             return self._engine.update(optimizer)
@@ -183,13 +190,13 @@ class Trainer:
 
         Their order and any augmentation depend on `seed` alone. With `epochs=None` they don't end.
         """
-        with self._group.call("batches"):
+        with self._handover.call("batches"):
             source = BatchSource(dataset, batch_size, shuffle, drop_last, seed, collate or collate_samples)
             return Batches(self._group, source, epochs, workers, self._state.positions, self._inference.portion)
 
     def evaluate(self, batches: Iterable[Any], *, weights: WeightsName = None) -> Evaluation:
         """The loss and metrics over every sample exactly once, in eval mode."""
-        with self._group.call("evaluate"):
+        with self._handover.call("evaluate"):
             self._recorder.begin(self._state.progress.run, self.steps)
             result = self._inference.evaluate(batches, weights)
             self._recorder.evaluation(self.steps, result, weights)
@@ -197,7 +204,7 @@ class Trainer:
 
     def predict(self, batch: Any, call: Callable[[Any, Any], Any] | None = None, *, weights: WeightsName = None) -> Any:
         """`call(model, batch)` for all samples in order, in eval mode, on every rank. Default: the model's output."""
-        with self._group.call("predict"):
+        with self._handover.call("predict"):
             return self._inference.predict(batch, call, weights)
 
     def state_dict(self, *, weights: WeightsName = None) -> dict[str, Any]:
@@ -205,19 +212,26 @@ class Trainer:
 
         Under gossip and DiLoCo it is the replicas' average, and with `weights="local"` each rank gets its own.
         """
-        with self._group.call("state_dict"), self._inference.using(weights):
+        with self._handover.call("state_dict"), self._inference.using(weights):
             if weights == "local":
                 return self._state.weights.own_state_dict()
             return self._state.weights.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Set the model's weights and buffers from the main rank's `state`."""
-        with self._group.call("load_state_dict"):
+        with self._handover.call("load_state_dict"):
             self._engine.discard_step()
             self._engine.require_whole()
             self._state.sharded_state.park()
             self._state.weights.load_state_dict(state)
             self._engine.parallelism.sync.load_state_dict({})
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """`with` this, on every rank, the model and the optimizers are whole and ordinary under any plan, if they fit.
+
+        The main rank's changes to the weights are kept.
+        """
+        return self._handover.gathered()
 
     def save(self, folder: Folder, extra: Any = None, *, background: bool = False, overwrite: bool = False) -> None:
         """Write a checkpoint, on two machines if they share no disk. The main rank's `extra` holds tensors and JSON.
@@ -225,7 +239,7 @@ class Trainer:
         With `background`, training goes on. `save`, `load`, `checkpoints`, `close` and the process's exit wait for it.
         With `overwrite`, it may replace another run's checkpoint.
         """
-        with self._group.call("save"):
+        with self._handover.call("save"):
             if self._engine.pending:
                 raise Error("save was called between backward and update, where a run can't resume. Save after update.")
             self._inference.settle()
@@ -238,7 +252,7 @@ class Trainer:
 
         With `only="weights"` it takes just the model, and this trainer stays a run of its own.
         """
-        with self._group.call("load"):
+        with self._handover.call("load"):
             self._engine.discard_step()
             if only is not None:
                 self._engine.require_whole()
@@ -250,7 +264,7 @@ class Trainer:
 
     def checkpoints(self, folder: Folder, pattern: str = "*") -> list[Path]:
         """The whole checkpoints inside `folder` on any machine, oldest first, of the run that saved last."""
-        with self._group.call("checkpoints"):
+        with self._handover.call("checkpoints"):
             self._inference.settle(reads_model=False)
             return self._checkpoints.find(Path(folder), pattern)
 
@@ -259,7 +273,7 @@ class Trainer:
 
         It removes only those whose names differ from the latest one's in their numbers alone.
         """
-        with self._group.call("prune"):
+        with self._handover.call("prune"):
             self._inference.settle(reads_model=False)
             self._checkpoints.prune(self._state.progress.run, Path(folder), keep, pattern, spare)
 
@@ -271,7 +285,7 @@ class Trainer:
         With `overwrite`, it may replace another run's export. The files in the folder `assets` go beside the weights.
         """
         beside = None if assets is None else Path(assets)
-        with self._group.call("export"), self._inference.using(weights):
+        with self._handover.call("export"), self._inference.using(weights):
             export_model(
                 self._group,
                 self._state.weights,
@@ -290,7 +304,7 @@ class Trainer:
 
         With `operators` it holds `torch.profiler`'s too. TensorBoard finds a file named `*.pt.trace.json`.
         """
-        with self._group.call("trace"):
+        with self._handover.call("trace"):
             self._tracer.request(file, steps=steps, warmup=warmup, operators=operators)
 
     def close(self) -> None:
@@ -299,10 +313,13 @@ class Trainer:
         A split model is first made whole again, on the CPU, unless it was built on the meta device or doesn't fit.
         """
         with self._undo:
-            self._engine.discard_step()
-            self._tracer.close()
             may_talk = self._may_talk
             self._may_talk = False
+            with contextlib.suppress(PeerError):
+                self._handover.take_back(may_talk=may_talk)
+            self._undo.callback(self._handover.close)
+            self._engine.discard_step()
+            self._tracer.close()
             if self._state.sharded_state.is_split and may_talk:
                 with contextlib.suppress(PeerError), self._group.call("close"):
                     self._engine.parallelism.catch_up_spares()

@@ -19,10 +19,11 @@ from oddfleet import torch_compat
 from oddfleet.accelerator import posing_as
 from oddfleet.config.errors import Error, NoGraph
 from oddfleet.config.profile import Profile
-from oddfleet.data.batch import Batch, leaves, map_leaves
+from oddfleet.data.batch import Batch
 from oddfleet.data.coupling import gathering, shared_by
 from oddfleet.data.loss import Loss, Objective, as_loss
 from oddfleet.data.modes import local_forward, private_generators, with_forwards
+from oddfleet.data.trees import leaves, map_leaves
 from oddfleet.graph.ir import Graph, GraphInput, Replay, is_value, needed
 from oddfleet.graph.symbol import NO_ADDRESS, Symbol, Unknown
 from oddfleet.graph.tracer import Tracer, showing_functions
@@ -111,7 +112,7 @@ def capture(objective: Objective, batch: Batch, samples: range, seed: int) -> Gr
                 posing_as(objective.least_capability),
                 tracing(tracer, model, objective.device if autocasts else None),
             ):
-                loss = as_loss(objective.answer(symbols))
+                loss = as_loss(objective.answer(symbols, samples))
             result = map_leaves(lambda _, x: tracer.value_of(x) if isinstance(x, Tensor) else x, loss)
     finally:
         replaced = _put_buffers_back(slots, buffers)
@@ -129,9 +130,7 @@ def capture(objective: Objective, batch: Batch, samples: range, seed: int) -> Gr
         [value for value in tracer.tensors if value in used],
         Loss(*result),
         {v: t for v, t in tracer.tensors.items() if v in used and v.source and v.source.kind in ("buffer", "constant")},
-        # A collate's lists have an entry a sample, and Python reads them unseen.
-        tracer.read_samples
-        or (bool(batch.loaded) and not all(isinstance(x, Tensor | None) for _, x in leaves(real, ""))),
+        tracer.read_samples or batch.has_lists,
         bool(couplings),
         bool(topics),
     )

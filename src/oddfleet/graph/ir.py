@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from oddfleet.accelerator import copies_in_background
-from oddfleet.data.batch import Batch, leaves
+from oddfleet.data.batch import Batch
 from oddfleet.data.loss import Loss
+from oddfleet.data.trees import leaves, tensors_in
 
 
 class TensorMeta(NamedTuple):
@@ -207,12 +208,6 @@ def filled(argument: Any, tensors: Mapping[int, Any]) -> Any:
     if kind is Value:
         return tensors[argument.index]
     return kind(filled(item, tensors) for item in argument) if kind is list or kind is tuple else argument
-
-
-def tensors_in(result: Any) -> list[Tensor]:
-    if isinstance(result, Tensor):
-        return [result]
-    return [tensor for item in result for tensor in tensors_in(item)] if isinstance(result, list | tuple) else []
 
 
 # The work of a node, counted from its shapes: in floating-point operations, with moving memory priced in them.

@@ -16,7 +16,8 @@ from torch.utils import checkpoint
 
 from oddfleet import torch_compat
 from oddfleet.config.errors import NoGraph
-from oddfleet.graph.ir import GraphInput, Node, Storage, TensorMeta, Value, filled, moved, tensors_in
+from oddfleet.data.trees import tensors_in
+from oddfleet.graph.ir import GraphInput, Node, Storage, TensorMeta, Value, filled, moved
 from oddfleet.graph.symbol import (
     DependsOnData,
     OutputMeta,

@@ -34,6 +34,10 @@ class Layout(Protocol):
     """Whether all ranks of a replica work on the same samples. A `Split` then has an entry for each replica."""
     captures: bool = False
     """Whether it runs a graph of the loss, and so may raise `NoGraph`."""
+    splits_calls: bool = False
+    """Whether it can run the loss on the whole batch, and split only the model's calls."""
+    splits_statistics: bool = False
+    """Whether it would cut the batch, unasked, into parts that each have their own BatchNorm statistics."""
     data_parallel: bool = True
     """Whether ranks of one replica that hold the same shard are replicas of it. If not, they hold parts of a sum."""
     offloaded: bool = False

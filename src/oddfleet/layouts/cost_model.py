@@ -157,8 +157,6 @@ class Estimate:
     """Of tensors."""
     waits_for: str
     """What the rest of the step goes to."""
-    in_parts: bool = False
-    """Whether a layer sees only a part of the batch at a time."""
     decided: Mapping[str, Any] = field(default_factory=dict)
     """Options that the layout chooses itself on a real fleet, and that a stored plan must name."""
     details: str = ""
@@ -222,7 +220,7 @@ class Situation:
             raise no_room(held_bytes[rank] + self.sample_bytes, self.room_bytes[rank])
 
         def seconds(rank: int, count: int) -> float:
-            if count > most[rank] and (not most[rank] or self.demands.splitting == "coupled"):
+            if count > most[rank] and (not most[rank] or self.demands.splitting != "free"):
                 return math.inf
             pace = self.paces[rank]
             passes = count and -(-count // most[rank])
@@ -234,7 +232,7 @@ class Situation:
         for dealt in range(0, samples, turn):
             finish, rank = queue[0]
             if finish == math.inf:
-                raise Error("all_rows needs the batch in one pass, and its activations don't fit.")
+                raise no_room_for_one_pass()
             counts[rank] += min(turn, samples - dealt)
             heapq.heapreplace(queue, (seconds(rank, counts[rank] + turn), rank))
         passes = [count and -(-count // each) for count, each in zip(counts, most, strict=True)]
@@ -307,7 +305,7 @@ class Subject:
 
     @property
     def few(self) -> int:
-        return min(FEW_SAMPLES, len(self.batch.held))
+        return len(self.batch.first(FEW_SAMPLES))
 
     def graph(self, samples: int) -> Graph:
         if self.refusal:
@@ -337,6 +335,10 @@ class Estimator(Protocol):
         return with_replicas(plain, situation)
 
     def estimate(self, options: Any, situation: Situation) -> Estimate: ...
+
+
+def no_room_for_one_pass() -> Error:
+    return Error("BatchNorm, a router or all_rows needs the batch in one pass, and its activations don't fit.")
 
 
 def with_replicas(plain: SplitOptions, situation: Situation) -> list[LayoutOptions]:

@@ -7,7 +7,6 @@ and cuts the samples, runs forward and backward, turns a lack of memory into a `
 import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -15,16 +14,19 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from oddfleet.comm.group import Group
-from oddfleet.config.errors import Error, Phase
+from oddfleet.config.errors import Error, Phase, UnsafeSplit
 from oddfleet.config.fleet import Collective, Fleet, Link
 from oddfleet.config.profile import DryRun, Profile
 from oddfleet.config.settings import MemoryBudget
 from oddfleet.config.shares import Split, cut, samples_of
 from oddfleet.config.units import format_bytes
-from oddfleet.data.batch import Batch, MicrobatchLimit, retry_if_full
+from oddfleet.data.batch import Batch, cut_tree, entries_by_sample
 from oddfleet.data.join import Part, detached
+from oddfleet.data.limit import MicrobatchLimit, retry_if_full
 from oddfleet.data.loss import Objective, Outcome, add_outcome, backward
+from oddfleet.data.splitting import Level, Splitting
 from oddfleet.data.stats import StepStats
+from oddfleet.data.terms import IMBALANCE, Terms
 from oddfleet.state.buffers import BufferChanges
 from oddfleet.state.shard import Shard
 from oddfleet.state.sharded_state import ShardedState
@@ -73,6 +75,8 @@ class Context:
     """The bytes that each rank may use on its device."""
     may_move: bool
     """Whether shards may move again after the first step. A lossy sync between replicas keeps state on them."""
+    splits_always: bool
+    """Whether the user has asked to split the samples even where that changes the result."""
 
     def by_place(self, values: Sequence[float]) -> list[Sequence[float]]:
         """For each place in a replica, the values of the ranks that have it."""
@@ -96,13 +100,14 @@ class Context:
 
 class Microbatch(NamedTuple):
     samples: range
-    is_dummy: bool
-    """Whether it runs only because other ranks wait for its collectives. Then it has no weight."""
+    own_samples: int
+    """How many count for this rank. Fewer, where all ranks run the whole batch and split only the model's calls."""
     last: bool
 
     @property
-    def own_samples(self) -> int:
-        return 0 if self.is_dummy else len(self.samples)
+    def is_dummy(self) -> bool:
+        """Whether it runs only because other ranks wait for its collectives. Then it has no weight."""
+        return not self.own_samples
 
 
 class GradientListener(Protocol):
@@ -121,6 +126,8 @@ class Backprop:
 
     factor: float
     """Of each microbatch's sum of losses."""
+    terms_per_sample: float
+    """The count that the factor expects."""
     trained: Sequence[Shard]
     buffers: BufferChanges
     listener: GradientListener | None
@@ -134,7 +141,7 @@ class Driver:
         self,
         phase: Phase,
         context: Context,
-        batch: Batch,
+        terms: Terms,
         split: Split,
         taker: int | None,
         peers: Group,
@@ -144,11 +151,13 @@ class Driver:
     ) -> None:
         """`taker` is the index in `split` of this rank's samples: its own, or its replica's. A spare has none."""
         self.phase = phase
+        self._sized_for = phase
+        """A first pass runs as an evaluation, in the microbatches of the real one."""
         self.objective = context.objective
-        self.split = split
-        self.samples = range(0) if taker is None else samples_of(split, taker)
-        """This rank's, or its replica's."""
-        self.batch = batch.holding(self.samples)
+        self.terms = terms
+        self.batch = terms.batch
+        self._taker = taker
+        self.use_split(split)
         self.peers = peers
         """The ranks whose samples make up the batch, for BatchNorm and `all_rows`."""
         self.profile = profile or Profile()
@@ -158,35 +167,68 @@ class Driver:
         """The carries or the predictions."""
         self.forward_time = context.group.stopwatch()
         self._busy_time = context.group.stopwatch().start()
+        self._imbalances: list[Tensor | float] = []
         self._group = context.group
         self._limit = context.limit
         self._in_last_backward = False
+        self.keeps_passes = terms.splitting.level == Level.WHOLE
+        """Whether smaller passes would change the result. A layout sets it where a layer takes statistics."""
+
+    def use_split(self, split: Split) -> None:
+        self.split = split
+        self.samples = range(0) if self._taker is None else samples_of(split, self._taker)
+        """This rank's, or its replica's."""
+        self.batch = self.batch.holding(self.samples)
 
     def count(self, *, cautious: bool = True) -> int:
         """The fewest microbatches that fit this rank's memory and the user's `microbatch_size`."""
-        return math.ceil(len(self.samples) / self._limit.samples(self.batch, self.phase, cautious=cautious))
+        most_samples = self._limit.samples(self.batch, self._sized_for, cautious=cautious)
+        if self.keeps_passes:
+            most_samples = self.chosen_size or self.batch.samples
+        return math.ceil(len(self.samples) / most_samples)
+
+    @property
+    def chosen_size(self) -> int | None:
+        """The user's, unless the batch must stay whole."""
+        return None if self.terms.splitting.level == Level.WHOLE else self._limit.microbatch_size
+
+    def require_room(self) -> None:
+        """For a layout that has no other way to fit the passes that it keeps."""
+        samples = min(len(self.samples), self.chosen_size or self.batch.samples)
+        if self.keeps_passes and self._limit.fitting(self.batch, self.phase, cautious=False) < samples:
+            raise too_large_for_one_pass(self.terms.splitting)
 
     def cut(self, count: int) -> list[Microbatch]:
         """With more microbatches than samples, the last ones are dummies."""
         parts = cut(self.samples, count) if count else []
         return [
-            Microbatch(samples or self.batch.held[:1], is_dummy=not samples, last=index == count - 1)
+            Microbatch(samples or self.batch.first(1), len(samples), last=index == count - 1)
             for index, samples in enumerate(parts)
         ]
 
     def guard(self, microbatch: Microbatch) -> contextlib.AbstractContextManager[None]:
         """If the microbatch doesn't fit, all ranks try again, and this one with smaller ones."""
-        shrink = functools.partial(self._limit.ran_out, self.batch, len(microbatch.samples), phase=self.phase)
+        learn = self._limit.ran_out_in_one_pass if self.keeps_passes else self._limit.ran_out
+        samples = min(max(microbatch.own_samples, 1), self._limit.samples(self.batch, self._sized_for, cautious=False))
+        shrink = functools.partial(learn, self.batch, samples, phase=self._sized_for)
         return retry_if_full(shrink, self.phase)
 
     def run(self, microbatch: Microbatch, forward: Callable[[], Outcome] | None = None) -> None:
         """Forward, by default through the model itself, and in training backward."""
         if self.phase == "prediction":
-            samples = self.batch.take(microbatch.samples, self.objective.device)
-            self.outputs.append((microbatch.own_samples, self.objective.answer(samples)))
+            answer = self.objective.answer(
+                self.batch.take(microbatch.samples, self.objective.device), microbatch.samples
+            )
+            # Where every rank has the whole answer, that of the first with samples counts.
+            counts = microbatch.own_samples == len(microbatch.samples) or (self.samples and not self.samples.start)
+            self.outputs.append((len(microbatch.samples) if counts and microbatch.own_samples else 0, answer))
             return
         with self.forward_time, self._group.span("forward", rows=microbatch.own_samples):
             outcome = forward() if forward else self.objective(self.batch, microbatch.samples)
+        if self.backprop and self.terms.splitting.needs_true_scale and outcome.weight:
+            outcome = outcome._replace(weight=self.batch.samples * self.backprop.terms_per_sample)
+        if 0 < microbatch.own_samples < len(microbatch.samples):
+            outcome = _part_of(outcome, self.samples, len(microbatch.samples))
         self.record(microbatch.own_samples, outcome)
         if self.backprop is None:
             return
@@ -199,6 +241,8 @@ class Driver:
 
     def record(self, own_samples: int, outcome: Outcome) -> None:
         """Keep a microbatch's result without its graph. It is read only at the end, as that waits for a GPU."""
+        if IMBALANCE in outcome.metrics:
+            self._imbalances.append(outcome.metrics.pop(IMBALANCE) * bool(own_samples))
         self.outcomes.append((own_samples, outcome._replace(mean=outcome.mean.detach(), carry=None)))
         if self.phase == "training" and outcome.carry is not None:
             self.outputs.append((own_samples, detached(outcome.carry)))
@@ -225,6 +269,8 @@ class Driver:
         for samples, outcome in self.outcomes:
             if samples:
                 add_outcome(stats, outcome)
+        self.terms.is_imbalanced = any(self._imbalances)
+        self._limit.has_failed = False
         stats.changed_buffers = list(self.backprop.buffers.sums) if self.backprop else []
         stats.growth = self._limit.growth(self.batch)
         stats.busy_seconds = self._busy_time.read()
@@ -237,25 +283,19 @@ class Driver:
         self.backprop.listener.add(shard, self._in_last_backward)
 
 
-def require_one_pass(count: int) -> None:
-    if count > 1:
-        raise Error(
-            f"all_rows needs the batch in one pass, and this one takes {count}. Raise microbatch_size or leave it "
-            "out; if memory is the limit, use fewer rows, or shares that spare the full device."
-        )
+def _part_of(outcome: Outcome, own: range, samples: int) -> Outcome:
+    """Of the whole batch's outcome."""
+    carry = cut_tree(outcome.carry, "", entries_by_sample(outcome.carry, "", samples), own)
+    return outcome._replace(weight=outcome.weight * len(own) / samples, carry=carry)
 
 
-class StatisticsWarning:
-    """Says once, on the main rank, that microbatches don't share their statistics."""
+ALL_ROWS = UnsafeSplit(Level.CALLS, "all_rows needs the batch in one pass")
 
-    def __init__(self, group: Group) -> None:
-        self._is_due = group.rank == 0
 
-    def __call__(self, topic: str, count: int) -> None:
-        if count > 1 and self._is_due:
-            self._is_due = False
-            warnings.warn(
-                f"The batch runs as {count} microbatches, and {topic} takes its statistics from each alone. For "
-                "those of the whole batch, use fewer rows, or more devices.",
-                stacklevel=3,
-            )
+def too_large_for_one_pass(splitting: Splitting) -> Error:
+    reason = splitting.reason if splitting.level == Level.WHOLE else "a layer takes statistics of the whole batch"
+    return Error(
+        f"The batch doesn't fit in the ranks' memory in one pass, and microbatches would change the result, since "
+        f"{reason}. Use fewer rows or more devices. To accept microbatches, pass "
+        f"{'split=' + repr('always') if splitting.level == Level.WHOLE else 'a microbatch_size'}."
+    )

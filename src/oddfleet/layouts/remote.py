@@ -37,6 +37,13 @@ _OF_THE_SHAPE = {*(getattr(Tensor, name).__get__ for name in _PROPERTIES), *(get
 _ROOM = 0.5  # Of what the budget leaves, for fetched weights. The rest is for the call's own tensors.
 
 
+def needs_one_caller(driver: Driver) -> bool:
+    """Any prediction; and an evaluation that draws noise, which must all come from one rank's generators."""
+    return driver.phase == "prediction" or (
+        driver.phase == "evaluation" and driver.terms.splitting.draws and driver.keeps_passes
+    )
+
+
 def predict_remotely(context: Context, driver: Driver) -> StepStats:
     """`Layout.run` in prediction, for a replica whose ranks all have its samples."""
     replica = context.replica
@@ -50,6 +57,7 @@ def predict_remotely(context: Context, driver: Driver) -> StepStats:
         sum(shard.tensor.nbytes for shard in context.sharded_state.shards) + context.sharded_state.bytes_to_come()
     )
     room_bytes = _ROOM * (context.budgets[context.group.rank] - held_bytes)
+    driver.require_room()
     with torch.compiler.set_stance("force_eager"), _RemoteWeights(context, room_bytes):
         for microbatch in driver.cut(driver.count()):
             with driver.guard(microbatch):

@@ -15,10 +15,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from oddfleet.accelerator import float64_device, widest_float
-from oddfleet.comm.collectives import DifferentiableSum
+from oddfleet.accelerator import widest_float
 from oddfleet.config.errors import Error
-from oddfleet.data.coupling import sharing
+from oddfleet.data.coupling import over_ranks, sharing
 from oddfleet.data.modes import uncompiled
 from oddfleet.nn.moe import MoE, fused_count, is_fused
 
@@ -115,19 +114,6 @@ class Routing:
                 f"The MoE {name} ran without gradients, so its balance loss would have no effect. If it is inside a "
                 "checkpoint, pass use_reentrant=False; if it isn't to be trained, freeze its router."
             )
-
-
-def over_ranks(topic: str, sums: Tensor) -> Tensor:
-    """Sums over this rank's rows, added up over all ranks' rows, with gradients."""
-    shared = sharing(topic)
-    if shared is None or shared.group.size == 1:
-        return sums
-    own = sums * (not shared.is_dummy)
-    if torch.is_grad_enabled() and not own.requires_grad:  # Another rank's may, and its backward would wait.
-        own.requires_grad_()
-    wide = own.to(float64_device(own.device)).double()  # One dtype on all ranks, whatever their devices have.
-    total: Tensor = DifferentiableSum.apply(wide, shared.group, topic)  # type: ignore[no-untyped-call]
-    return total.to(sums.dtype).to(sums.device)
 
 
 def _figures(layer: MoE, totals: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """Choosing a plan: a pure function of a fleet, a model's survey and the user's options.
 
-Every layout estimates itself on several sets of ranks, with and without replicas and recomputing. The fastest wins,
-but first comes any that keeps the statistics of the whole batch.
+Every layout estimates itself on several sets of ranks, with and without replicas and recomputing. The fastest wins.
 """
 
 import dataclasses
@@ -124,14 +123,13 @@ class Candidate:
     estimate: Estimate
     seconds: float
     doubt: float
-    changes_statistics: bool
 
     @property
     def options(self) -> LayoutOptions:
         return self.estimate.options
 
-    def order(self) -> tuple[bool, float]:
-        return self.changes_statistics, self.seconds * (1 + self.doubt)
+    def order(self) -> float:
+        return self.seconds * (1 + self.doubt)
 
     def options_text(self) -> str:
         return str(dataclasses.replace(self.options, **self.estimate.decided)).partition(":")[2]
@@ -198,17 +196,12 @@ def _runners_up(best: Candidate, found: Sequence[Candidate], size: int) -> list[
 
 
 def _runner_up(each: Candidate, best: Candidate, size: int) -> Alternative:
-    reason = ""
-    if each.changes_statistics and not best.changes_statistics:
-        reason = "Its microbatches would change a layer's statistics."
-    elif each.seconds < best.seconds:
-        reason = "It would gain less than the prediction's error."
     return Alternative(
         layout=each.options.name,
         options=each.options_text(),
         shares=each.by_rank(each.estimate.shares, size),
         predicted_seconds=each.seconds,
-        reason=reason,
+        reason="It would gain less than the prediction's error." if each.seconds < best.seconds else "",
     )
 
 
@@ -227,8 +220,6 @@ def _notes(best: Candidate, found: Sequence[Candidate], size: int, compressed: C
     if with_all and (idle := [str(rank) for rank in range(size) if rank not in best.workers]):
         who = f"Ranks {format_names(idle, 8)} stay" if len(idle) > 1 else f"Rank {idle[0]} stays"
         notes.append(f"{who} idle, since with all ranks a step would take {format_seconds(with_all.seconds)}.")
-    if best.changes_statistics:
-        notes.append("The batch fits only as microbatches, from each of which a layer takes its own statistics.")
     if compressed and compressed.seconds * _WORTH_COMPRESSING < best.seconds:
         notes.append(
             f"With sync=powersgd a step would take {format_seconds(compressed.seconds)}. That is lossy, so it is "
@@ -251,6 +242,7 @@ class PlanOptions:
     rooms: Sequence[MemoryBudget] | None = None
     """Default: each device's memory, less what a process needs for itself."""
     needs_main_rank: bool = False
+    splits_always: bool = False
     searched: Collection[str] | None = None
     """Of the layouts whose estimates take seconds, those to weigh. Default: all."""
 
@@ -310,7 +302,7 @@ class _Search:
             return
         for workers, situation in self._situations():
             best = min(self.found, key=Candidate.order, default=None)
-            to_beat = best.seconds if best and not best.changes_statistics else math.inf
+            to_beat = best.seconds if best else math.inf
             has_one = any(each.options.name == name for each in self.found)
             if situation.least_seconds > to_beat * (1 if has_one and len(workers) > 1 else _WORTH_A_LOOK):
                 continue
@@ -328,9 +320,8 @@ class _Search:
                     self.reasons.setdefault(name, first_sentence(error))
                     continue
                 straggling = _STRAGGLING * max(estimate.busy_seconds) * (len(workers) > 1)
-                changes = estimate.in_parts and situation.demands.splitting != "free"
                 doubt = estimator.doubt + _WITHOUT_MAIN * (0 not in workers)
-                self.found.append(Candidate(workers, estimate, estimate.seconds + straggling, doubt, changes))
+                self.found.append(Candidate(workers, estimate, estimate.seconds + straggling, doubt))
 
     @property
     def _needs_replicas(self) -> bool:
@@ -341,6 +332,9 @@ class _Search:
     def _situations(self) -> Iterator[tuple[list[int], Situation]]:
         requested = self._requested
         demands = self._survey.demands
+        has_asked = requested.microbatch_size or getattr(requested.layout, "microbatches", None)
+        if demands.splitting == "statistics" and (has_asked or requested.splits_always):
+            demands = dataclasses.replace(demands, splitting="free")
         allowed = requested.layout.working_ranks(len(self._paces))
         candidates = [list(allowed)]
         if isinstance(requested.layout, Auto) and not self._needs_replicas:

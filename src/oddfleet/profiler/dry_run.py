@@ -1,15 +1,13 @@
 """A dry run of the user's loss on a few samples of the first batch, each rank for itself.
 
-It shows the order of the gradients, the memory and the time that a sample takes, and whether the batch may be split.
+It shows the order of the gradients, and the memory and the time that a sample takes.
 Buffers are put back and gradients dropped. The caller keeps the random generators private.
 """
 
 import contextlib
-import dataclasses
 import functools
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -22,84 +20,18 @@ from oddfleet import torch_compat
 from oddfleet.accelerator import is_out_of_memory
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
-from oddfleet.config.profile import BufferRule, DryRun, Profile
-from oddfleet.data.batch import Batch, MicrobatchLimit, free_caches
+from oddfleet.config.profile import DryRun, Profile
+from oddfleet.data.batch import Batch
 from oddfleet.data.coupling import gathering, shared_by
-from oddfleet.data.loss import CHECKED_SAMPLES, Objective, Outcome, backward, gap, graph_nodes, tolerance_of
-from oddfleet.data.modes import drew_since, eval_mode, generator_states, local_forward, with_forwards
+from oddfleet.data.limit import MicrobatchLimit, free_caches
+from oddfleet.data.loss import Objective, Outcome, backward, graph_nodes
+from oddfleet.data.modes import local_forward, with_forwards
 from oddfleet.state.buffers import Snapshot, buffer_slots
 from oddfleet.state.optimizer import twin_of
 from oddfleet.state.shard import Shard
 from oddfleet.state.sharded_state import ShardedState
 from oddfleet.state.update import norms_of
 from oddfleet.timer import both_clocks
-from oddfleet.torch_compat import BatchNorm, Dropout
-
-
-class _Trial(NamedTuple):
-    samples: int
-    mean: float
-    weight: float
-    changes: dict[str, Tensor]
-
-
-def check_split(objective: Objective, batch: Batch, samples: range, profile: Profile) -> Profile:
-    """`profile` with what the trial adds. One that draws random numbers, or fails, proves nothing."""
-    model = objective.model
-    norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
-    dropouts = [module for module in model.modules() if isinstance(module, Dropout)]
-    coupled = profile.couples_samples or profile.shares_statistics
-    if len(samples) < 2 or coupled or any(norm.running_mean is None for norm in norms):
-        return profile
-    middle = (len(samples) - 1) // 2 or 1  # Unequal parts, so that a sum can't pass for a mean.
-    tolerance = tolerance_of(objective)
-    rules = dict[str, BufferRule | None]()
-    for quiet in ([*norms, *dropouts], [model]):
-        states = generator_states(objective.device)
-        try:
-            with eval_mode(quiet), warnings.catch_warnings(action="ignore"):  # They'd be about too few samples.
-                whole, *parts = (_try(objective, batch, part) for part in (samples, samples[:middle], samples[middle:]))
-        except Error:
-            raise
-        except Exception:
-            break
-        random = drew_since(states, objective.device)
-        for name in sorted({name for trial in (whole, *parts) for name in trial.changes}):
-            rules[name] = _rule(name, whole, parts, tolerance) or ("mean" if random else None)
-        if not random:
-            return dataclasses.replace(
-                profile,
-                buffer_rules=rules,
-                split_losses=gap(whole.mean, [(p.mean, p.weight) for p in parts], tolerance),
-            )
-    return dataclasses.replace(profile, buffer_rules=rules)
-
-
-def _try(objective: Objective, batch: Batch, samples: range) -> _Trial:
-    before = Snapshot(buffer_slots(objective.model))
-    try:
-        outcome = objective(batch, samples)
-        return _Trial(len(samples), float(outcome.mean.detach()), outcome.weight, before.changes())
-    finally:
-        before.restore()
-
-
-def _rule(name: str, whole: _Trial, parts: Sequence[_Trial], tolerance: float) -> BufferRule | None:
-    nothing = torch.zeros_like(next(trial.changes[name] for trial in (whole, *parts) if name in trial.changes))
-    wanted = whole.changes.get(name, nothing)
-    if not math.isfinite(whole.mean):
-        return "mean"
-    rules: dict[BufferRule, list[float]] = {
-        "mean": [part.samples / whole.samples for part in parts],
-        "sum": [1] * len(parts),
-    }
-    for rule, weights in rules.items():
-        got = sum(part.changes.get(name, nothing) * weight for part, weight in zip(parts, weights, strict=True))
-        # A change is known no better than the buffer's own rounding, which may be far larger than it.
-        if (got - wanted).abs().max() <= max(tolerance, 1e-3) * wanted.abs().max() + 1e-6:
-            return rule
-    return None
-
 
 T = TypeVar("T")
 
@@ -117,6 +49,8 @@ def dry_run(
     room_bytes: float,
 ) -> DryRun:
     """Learn what can be learnt, and set `limit`'s estimate so that a pass's activations fit in `room_bytes`."""
+    if batch.collation == "none":  # There are no few samples to try.
+        return DryRun()
     trained = sharded_state.trained()
     bytes_per_sample = None
 
@@ -129,11 +63,7 @@ def dry_run(
         profile, saved_bytes = _observe(objective, batch, samples, trained, sharded_state.shards)
         bytes_per_sample = (_PEAK_OVER_SAVED * saved_bytes + 1) / len(samples)
         limit.estimate = max(1.0, room_bytes / bytes_per_sample) * limit.growth(batch)
-        if group.size == 1 and limit.samples(batch) == batch.samples:
-            return profile
-        # Where a pass takes one sample, two still fit without gradients. Otherwise the loss may take gradients itself.
-        with torch.set_grad_enabled(limit.samples(batch) > 1):
-            return check_split(objective, batch, batch.held[: max(2, len(first(CHECKED_SAMPLES)))], profile)
+        return profile
 
     def time_of(samples: int) -> tuple[int, float]:
         return len(first(samples)), _time(group, objective, batch, first(samples), trained)

@@ -29,7 +29,8 @@ from oddfleet.config.fleet import UNEVEN_COLLECTIVES, Collective, Device, Fleet,
 from oddfleet.config.profile import DryRun
 from oddfleet.config.settings import MemoryBudget
 from oddfleet.config.version import __version__
-from oddfleet.data.batch import Batch, MicrobatchLimit
+from oddfleet.data.batch import Batch
+from oddfleet.data.limit import MicrobatchLimit
 from oddfleet.data.loss import Objective
 from oddfleet.profiler.dry_run import dry_run
 from oddfleet.state.memory import free_host_bytes, rank_memory, resident_bytes

@@ -11,7 +11,6 @@ from oddfleet.accelerator import float64_device
 from oddfleet.comm.collectives import summed
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import as_bytes
-from oddfleet.config.errors import Error
 from oddfleet.config.profile import BufferRule
 from oddfleet.state.shard import Shard
 from oddfleet.torch_compat import BatchNorm
@@ -76,12 +75,12 @@ class Snapshot:
     def __init__(self, slots: Collection[BufferSlot]) -> None:
         self._saved = [(slot, slot.tensor, slot.tensor.detach().clone()) for slot in slots if slot.tensor is not None]
 
-    def changes(self) -> dict[str, Tensor]:
-        """New minus old, in float64, for each changed buffer but BatchNorm's. An infinite start counts as 0."""
+    def changes(self, *, batch_norm: bool = False) -> dict[str, Tensor]:
+        """New minus old, in float64, for each changed buffer. An infinite start counts as 0."""
         return {
             slot.name: _difference(now, old)
             for slot, _, old, now in self._tracked()
-            if not slot.of_batch_norm and not torch.equal(as_bytes(now), as_bytes(old))
+            if (batch_norm or not slot.of_batch_norm) and not torch.equal(as_bytes(now), as_bytes(old))
         }
 
     def take_back(self, names: Collection[str]) -> dict[str, Tensor]:
@@ -130,29 +129,22 @@ class BufferChanges:
     """Keeps buffers as one process would have them, when one batch is cut into parts.
 
     Every part starts from the same values. The changes that the parts make are then added up, by the rule that the
-    dry run found for each buffer.
+    split check found for each buffer.
     """
 
-    def __init__(self, model: nn.Module, rules: Mapping[str, BufferRule | None]) -> None:
+    def __init__(self, model: nn.Module, rules: Mapping[str, BufferRule]) -> None:
         self._rules = rules
         self._slots = {slot.name: slot for slot in buffer_slots(model) if slot.persistent or slot.name in rules}
         self.before = Snapshot(self._slots.values())
         self.sums: dict[str, Tensor] = {}
 
-    def collect(self, fraction: float) -> None:
-        """After a part with this fraction of the batch's samples, in which BatchNorm's statistics were global."""
-        changes = self.before.changes()
+    def collect(self, fraction: float, *, with_norms: bool) -> None:
+        """After a part with this fraction of the batch's samples. `with_norms`, BatchNorm's statistics were its own."""
+        changes = self.before.changes(batch_norm=with_norms)
         for name, change in changes.items() if fraction else ():
-            rule = self._rules.get(name, "mean")
-            if rule is None and fraction < 1:
-                raise Error(
-                    f"The buffer {name} follows the rows of a batch in a way that is no mean or sum over them, so a "
-                    "split batch would leave it wrong. Update it from oddfleet.all_rows(x), or keep the batch whole: "
-                    "shares such as (1, 0), and no microbatches."
-                )
-            self.sums[name] = self.sums.get(name, 0) + change * (fraction if rule == "mean" else 1)
+            self.sums[name] = self.sums.get(name, 0) + change * (1 if self._rules.get(name) == "sum" else fraction)
         if changes:
-            self.before.restore(batch_norm=False)
+            self.before.restore(batch_norm=with_norms)
 
     def collect_statistics(self, names: Collection[str], fraction: float) -> None:
         """Of BatchNorm layers that only one rank of a replica has run, on this fraction of the batch's samples."""

@@ -1,6 +1,7 @@
 """What oddfleet must know of any optimizer: which parameters it stands for, how finely it may be cut, and its size."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,19 @@ from torch.optim import Optimizer
 
 from oddfleet.config.errors import Error
 from oddfleet.state.shard import Shard
+
+OUTSIDE = "outside the model."
+
+
+def parameters_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, nn.Parameter]:
+    """The model's, and those that its optimizers train beside them, such as a criterion's."""
+    own = dict(model.named_parameters())
+    known = set(own.values())
+    held = [tensor for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]]
+    if known.isdisjoint(held):  # The optimizer of another model, which `OptimizerBinding` refuses.
+        return own
+    others = dict.fromkeys(tensor for tensor in held if tensor not in known)
+    return own | {f"{OUTSIDE}{number}": tensor for number, tensor in enumerate(others)}
 
 
 class OptimizerBinding:
@@ -100,25 +114,43 @@ Granularity = Literal["elements", "tensors", "none"]
 """The smallest things that it updates independently of each other."""
 
 _STEPS = 12  # Some optimizers start as plain SGD.
+_LONGEST = (256, 16)  # Of a dimension that is tried: of a vector or a matrix, and of any other tensor.
+_OF_THE_PARAMETERS = ("params", "param_names")
+_ELEMENTWISE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.Adagrad)
 _OF_THE_DEVICE = {"fused": None, "foreach": None, "capturable": False}
 
 
-def finest_cut(optimizer: Optimizer) -> Granularity:
-    """One that can't be built anew from its own settings counts as "none"."""
+def finest_cut(optimizer: Optimizer, shapes: Sequence[Sequence[Sequence[int]]]) -> Granularity:
+    """`shapes` are those of each group's parameters. One that can't be built from its settings counts as "none"."""
+    if type(optimizer) in _ELEMENTWISE:
+        return "elements"
+    trials = {}
+    for group, own in zip(optimizer.param_groups, shapes, strict=True):
+        settings = {key: value for key, value in group.items() if key not in _OF_THE_PARAMETERS}
+        # A rule may go by a tensor's dimensions, or by its size. So the largest of each kind is tried.
+        for shape in {len(shape): shape for shape in sorted(own, key=math.prod) if math.prod(shape)}.values():
+            like = tuple(min(max(size, 2), _LONGEST[len(shape) > 2]) for size in shape or (2,))
+            trials[repr(settings | {"lr": 0, "initial_lr": 0}), like] = group, like
+    return min((_tried_cut(optimizer, *trial) for trial in trials.values()), key=CUTS.index, default="elements")
+
+
+def _tried_cut(optimizer: Optimizer, group: dict[str, Any], shape: tuple[int, ...]) -> Granularity:
     generator = torch.Generator().manual_seed(0)
     # Of two tensors: the first value, then a gradient a step. No two rows or columns have the same scale.
-    scales = torch.linspace(0.1, 3, 48, dtype=torch.float32, device="cpu").view(2, 1, 6, 4)
-    a, b = torch.randn(2, 1 + _STEPS, 6, 4, generator=generator, dtype=torch.float32, device="cpu") * scales
+    scales = torch.linspace(0.1, 3, 2 * math.prod(shape), dtype=torch.float32, device="cpu").view(2, 1, *shape)
+    a, b = torch.randn(2, 1 + _STEPS, *shape, generator=generator, dtype=torch.float32, device="cpu") * scales
+    top, rest = a.tensor_split([max(1, shape[0] // 3)], dim=1)
+    sides = rest.tensor_split([1], dim=2) if len(shape) > 1 else [rest]
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
-            together = _trained(optimizer, [a, b])
-            (alone,) = _trained(optimizer, [a])
+            together = _trained(optimizer, group, [a, b])
+            (alone,) = _trained(optimizer, group, [a])
             if torch.equal(alone, a[0]) or not _alike(together[0] - a[0], alone - a[0]):
                 return "none"
-            parts = _trained(optimizer, [a[:, :2], a[:, 2:, :1], a[:, 2:, 1:]])
+            parts = _trained(optimizer, group, [top, *sides])
     except Exception:
         return "none"
-    joined = torch.cat([parts[0], torch.cat(parts[1:], dim=1)])
+    joined = torch.cat([parts[0], torch.cat(parts[1:], dim=min(1, len(shape) - 1))])
     return "elements" if _alike(joined - a[0], alone - a[0]) else "tensors"
 
 
@@ -135,9 +167,9 @@ def state_per_element(optimizer: Optimizer) -> float:
     return sum(x.nbytes for x in twin.state[parameter].values() if isinstance(x, Tensor)) / parameter.nbytes
 
 
-def _trained(like: Optimizer, histories: Sequence[Tensor]) -> list[Tensor]:
+def _trained(like: Optimizer, group: dict[str, Any], histories: Sequence[Tensor]) -> list[Tensor]:
     parameters = [nn.Parameter(history[0].clone()) for history in histories]
-    optimizer = twin_of(like, parameters)
+    optimizer = twin_of(like, parameters, group)
     for step in range(1, 1 + _STEPS):
         for parameter, history in zip(parameters, histories, strict=True):
             gradient = history[step].clone() + history[1]  # With a trend, which step-size rules look for.
@@ -146,16 +178,17 @@ def _trained(like: Optimizer, histories: Sequence[Tensor]) -> list[Tensor]:
     return [parameter.detach() for parameter in parameters]
 
 
-def twin_of(like: Optimizer, parameters: list[nn.Parameter]) -> Optimizer:
-    """One of the same class and settings, for other parameters."""
-    settings: dict[str, Any] = {**like.defaults, **like.param_groups[0]}
+def twin_of(like: Optimizer, parameters: list[nn.Parameter], group: dict[str, Any] | None = None) -> Optimizer:
+    """One of the same class, with the settings of a group or of its first, for other parameters."""
+    given = {**like.defaults, **(group or like.param_groups[0])}
+    settings: dict[str, Any] = {key: value for key, value in given.items() if key not in _OF_THE_PARAMETERS}
     settings |= {key: value for key, value in _OF_THE_DEVICE.items() if key in settings}
     if settings.get("lr") is not None:  # A warm-up starts from 0.
         settings["lr"] = max(float(settings["lr"]), 0.01)
     accepted = inspect.signature(type(like).__init__).parameters
-    arguments = {key: value for key, value in settings.items() if key in accepted and key != "params"}
+    arguments = {key: value for key, value in settings.items() if key in accepted}
     twin = type(like)(parameters, **arguments)
-    twin.param_groups[0].update({key: settings[key] for key in like.defaults if key not in arguments})
+    twin.param_groups[0].update({key: value for key, value in settings.items() if key not in arguments})
     return twin
 
 
@@ -182,7 +215,7 @@ def sizes_of(model: nn.Module, optimizers: Sequence[Optimizer], *, averaged: boo
     parameters = dict(model.named_parameters())
     groups = OptimizerBinding(optimizers, parameters).groups()
     stored = stored_bytes(parameters, optimizers, groups, averaged)
-    return Sizes(stored, trained_names(parameters, groups), common_cut(optimizers))
+    return Sizes(stored, trained_names(parameters, groups), common_cut(optimizers, parameters, groups))
 
 
 def trained_names(parameters: Mapping[str, nn.Parameter], groups: Groups) -> set[str]:
@@ -205,6 +238,9 @@ def stored_bytes(
     }
 
 
-def common_cut(optimizers: Sequence[Optimizer]) -> Granularity:
+def common_cut(optimizers: Sequence[Optimizer], parameters: Mapping[str, nn.Parameter], groups: Groups) -> Granularity:
     """The smallest things that all of them update independently of each other."""
-    return min(map(finest_cut, optimizers), key=CUTS.index)
+    if any(name.startswith(OUTSIDE) for name in parameters):  # No layout has a place for those.
+        return "none"
+    shapes = [[[tuple(parameters[name].shape) for name in names] for names in own] for own in groups]
+    return min(map(finest_cut, optimizers, shapes), key=CUTS.index)

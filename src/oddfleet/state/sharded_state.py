@@ -13,24 +13,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oddfleet.comm.collectives import send
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
 from oddfleet.config.errors import Error
 from oddfleet.state.buffers import move_model
+from oddfleet.state.guard import require_present
 from oddfleet.state.optimizer import (
     CUTS,
+    OUTSIDE,
     Granularity,
     OptimizerBinding,
     Sizes,
     common_cut,
-    finest_cut,
+    parameters_of,
     stored_bytes,
     trained_names,
 )
 from oddfleet.state.serialization import decode, encode
 from oddfleet.state.shard import Box, Distribution, Places, Shard, box_shape, move, placeholder, whole_box
-from oddfleet.state.start import Guard
 from oddfleet.state.update import Average
 from oddfleet.system.limits import trim_heap
 
@@ -98,8 +98,8 @@ class ShardedState:
         average: Average | None,
         source: ValueSource,
     ) -> None:
-        self.parameters = dict(model.named_parameters())
-        """The model's own. Each is this rank's shard if it holds the whole, and else a placeholder."""
+        self.parameters = parameters_of(model, optimizers)
+        """The model's, and any others of the optimizers. One that this rank doesn't hold whole is a placeholder."""
         self.placement: dict[str, Places] = {}
         self.unfilled = set(source.names)
         self._group = group
@@ -112,7 +112,11 @@ class ShardedState:
         self._binding = OptimizerBinding(optimizers, self.parameters)
         self._strides = {name: torch.empty_like(p, device="meta").stride() for name, p in self.parameters.items()}
         self._shards: dict[str, list[Shard]] = {name: [] for name in self.parameters}
-        self._guard: Guard | None = None
+        self.lacking: dict[str, nn.Parameter] = {}
+        """The parameters that are placeholders on this rank."""
+        self._is_pointed = False
+        self._load_hook: Any = None
+        self._moves_gradients = False
         for name, places in self.everywhere().items():
             if name not in self.unfilled:
                 self.placement[name] = places
@@ -141,7 +145,7 @@ class ShardedState:
 
     def trained(self) -> list[Shard]:
         """This rank's shards of those."""
-        if self._guard:
+        if self._is_pointed:
             if self._binding.has_grown():
                 self._binding.point(self._shards)
             for shard in self.shards:
@@ -170,15 +174,20 @@ class ShardedState:
 
     def finest_cut(self) -> Granularity:
         """The smallest things that all optimizers update independently of each other."""
-        return common_cut(self._optimizers)
+        return common_cut(self._optimizers, self.parameters, self.groups())
 
     def drop_gradients(self) -> None:
         for shard in self.shards:
             shard.tensor.grad = None
 
     def require_cut(self, cut: Granularity, layout: str) -> None:
-        for optimizer in self._optimizers if self._replica.size > 1 else ():
-            found = finest_cut(optimizer)
+        if self._replica.size > 1 and any(name.startswith(OUTSIDE) for name in self.parameters):
+            raise Error(
+                f"The optimizer holds tensors that are not parameters of the model, and the layout {layout} places "
+                "only those. Make them part of the model, or use the layout data."
+            )
+        for optimizer, groups in zip(self._optimizers, self.groups(), strict=True) if self._replica.size > 1 else ():
+            found = common_cut([optimizer], self.parameters, [groups])
             if CUTS.index(found) < CUTS.index(cut):
                 joined = "the elements of a tensor"
                 others = "data or pipeline"
@@ -221,7 +230,7 @@ class ShardedState:
             wanted = {name: [box for box, ranks in placement[name].items() if replica.rank in ranks] for name in new}
             values: dict[str, dict[Box, Any]] = {name: {} for name in new}
             for name, box, tensor in self._source.fill(wanted):
-                values[name][box] = [tensor.to(device), None, [None] * len(self._optimizers)]
+                values[name][box] = [tensor.to(device), None, [None] * len(self._optimizers), None]
                 trim_heap(self.parameters[name].nbytes)
             for name in new:
                 self._adopt(name, placement[name], values.pop(name), device, apart)
@@ -274,18 +283,18 @@ class ShardedState:
         held = {shard.box: shard.tensor.detach() for shard in self._shards[name]}
         return move(self._replica, spread, held, {box: tuple(ranks)}).get(box)
 
-    def realign(self, working: Group) -> None:
-        """Give every holder of a trained box the values of its first. All ranks at work call it."""
-        replicas = [range(first, first + self._replica.size) for first in range(0, working.size, self._replica.size)]
-        trained = self.trained_names()
-        for name, places in sorted(_in_fleet(self.placement, replicas).items()):
-            held = {shard.box: shard.tensor for shard in self._shards[name]}
-            for box, ranks in sorted(places.items()) if name in trained else ():
-                send(working, held.get(box), ranks[0], ranks)
+    @contextlib.contextmanager
+    def moving_gradients(self) -> Iterator[None]:
+        """Within this, gradients go along with their shards."""
+        self._moves_gradients = True
+        try:
+            yield
+        finally:
+            self._moves_gradients = False
 
     @property
     def is_split(self) -> bool:
-        return self._guard is not None or self._has_idle
+        return self._is_pointed or self._has_idle
 
     def hand_back(self, free_bytes: int) -> None:
         """Make a split model whole again on every rank's CPU, if it came that way and there is room."""
@@ -298,8 +307,8 @@ class ShardedState:
             move_model(self._model, _CPU)
 
     def release(self) -> None:
-        if self._guard:
-            self._guard.abandon()
+        if self._load_hook and not self._is_pointed:
+            self._load_hook.remove()
 
     @property
     def _has_idle(self) -> bool:
@@ -329,7 +338,10 @@ class ShardedState:
 
     def _belongings(self, shard: Shard) -> list[Any]:
         average = self._average.tensors.get((shard.name, shard.box)) if self._average else None
-        return [shard.tensor.detach(), average, self._binding.states(shard.tensor)]
+        gradient = None
+        if self._moves_gradients and shard.tensor.requires_grad and shard.tensor.grad is not None:
+            gradient = shard.tensor.grad.to_dense()
+        return [shard.tensor.detach(), average, self._binding.states(shard.tensor), gradient]
 
     def _is_placed(self, name: str, places: Places, device: torch.device, apart: bool) -> bool:
         if places != self.placement[name]:
@@ -350,7 +362,7 @@ class ShardedState:
         parameter.data = placeholder(parameter.shape, parameter.dtype, self._group.device)
         self.placement[name] = dict(places)
         self._shards[name] = []
-        for box, (values, average, states) in arrived.items():
+        for box, (values, average, states, gradient) in arrived.items():
             tensor = parameter
             if apart or box != whole_box(parameter.shape):
                 tensor = nn.Parameter(values.to(device).contiguous(), parameter.requires_grad)
@@ -362,6 +374,7 @@ class ShardedState:
                 )
             self._shards[name].append(self._shard(name, box, places[box], tensor))
             self._binding.give_states(name, tensor, states)
+            tensor.grad = None if gradient is None else gradient.to(device)
             if self._average and average is not None:
                 self._average.tensors[name, box] = average.to(device)
 
@@ -370,16 +383,15 @@ class ShardedState:
         return Shard(name, tuple(self.parameters[name].shape), box, in_fleet, tensor)
 
     def _watch(self) -> None:
-        """Point the optimizers, and guard the model if any rank lacks some of it."""
+        """Point the optimizers at this rank's shards, if any rank lacks some of the model."""
         own = {id(shard.tensor) for shard in self.shards}
-        lacking = {id(p) for p in self.parameters.values()} - own
-        split = bool(lacking) or self.placement != self.everywhere()
-        if split or self._guard:
-            self._binding.point(self._shards, for_good=not split)
-        if self._guard:
-            self._guard.lift()
-        owners = [m for m in self._model.modules() if any(id(p) in lacking for p in m.parameters(recurse=False))]
-        self._guard = Guard(self._group, [self._model, *owners]) if split else None
+        self.lacking = {name: parameter for name, parameter in self.parameters.items() if id(parameter) not in own}
+        is_split = bool(self.lacking) or self.placement != self.everywhere()
+        if is_split or self._is_pointed:
+            self._binding.point(self._shards, for_good=not is_split)
+        self._is_pointed = is_split
+        if is_split and self._load_hook is None:
+            self._load_hook = self._model.register_load_state_dict_pre_hook(require_present)
 
 
 def _in_fleet(placement: Placement, copies: Copies) -> dict[str, Places]:

@@ -18,6 +18,7 @@ from oddfleet.config.options import Decay, Mean
 from oddfleet.state.shard import Box, Shard
 
 _CHUNK = 4096
+_SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps", "maximize")
 
 
 class Clipped(NamedTuple):
@@ -92,9 +93,21 @@ class Updater:
         """Whether this is the first rank of its replica to hold the shard."""
         return self._rank == next(rank for rank in shard.ranks if rank >= self._first_rank)
 
-    def step_optimizers(self, chosen: Sequence[int]) -> None:
-        for place in chosen:
-            self.optimizers[place].step()
+    def divide(self, shards: Sequence[Shard], divisor: float) -> None:
+        """Ahead of `clip`, for hooks that must see the gradient as it is."""
+        seen: set[int] = set()
+        if gradients := [_values(shard.tensor, seen) for shard in shards if shard.tensor.grad is not None]:
+            torch_compat.foreach_mul_(gradients, 1 / divisor)
+
+    def settings(self) -> dict[str, str]:
+        """Those that a script may change between steps."""
+        return {
+            f"{key} of group {number} of optimizer {index}": f"{value:.7g}" if isinstance(value, float) else str(value)
+            for index, optimizer in enumerate(self.optimizers)
+            for number, group in enumerate(optimizer.param_groups)
+            for key in _SETTINGS
+            if isinstance(value := group.get(key), float | int | tuple)
+        }
 
     def step_schedulers(self, chosen: Sequence[int]) -> None:
         """One that names no optimizer steps every time."""

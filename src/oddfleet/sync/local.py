@@ -22,7 +22,7 @@ from oddfleet.comm.collectives import make_buckets, require_same, summed
 from oddfleet.comm.communicator import Posted
 from oddfleet.comm.group import BLOCKING, Group
 from oddfleet.comm.raw import checksum, from_bytes, host_bytes
-from oddfleet.data.batch import require_same_batch
+from oddfleet.data.fingerprint import require_same_batch
 from oddfleet.data.stats import StepStats, mean_loss, mean_metrics, total_count
 from oddfleet.state.shard import Shard
 from oddfleet.sync.base import Sync

@@ -1,7 +1,6 @@
 """What the experts layout does beside being exact: where experts sit, what travels, and the trainer's other calls."""
 
 import math
-import warnings
 from functools import partial
 
 import pytest
@@ -171,14 +170,6 @@ def test_a_compiled_model_trains_alike():
     with trainer(model=lambda: torch.compile(mixtures.Mixture(capacity=1), backend="eager"), shares=(2, 1)) as fleet:
         losses = [fleet.step(mixtures.batch(step)).loss for step in range(2)]
     toy.assert_close(losses, in_one_process(2, partial(mixtures.Mixture, capacity=1))[1])
-
-
-@distributed(2)
-def test_microbatches_warn_that_the_balance_loss_is_their_own():
-    with trainer(shares=(1, 1), microbatch_size=3) as fleet, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fleet.step(mixtures.batch())
-    assert any("balance loss" in str(warning.message) for warning in caught) == (rank() == 0)
 
 
 @distributed(2)

@@ -57,7 +57,6 @@ test_a_pipeline_gets_what_one_process_gets = exactness_test(
     refused={
         "gradient penalty": ["takes a gradient itself", "table.py", "data and sharded"],
         "buffers that change": ["changes the buffer", "data and sharded"],
-        "late second term": ["all_rows needs the batch in one pass"],
     },
     jobs=_JOBS,
 )

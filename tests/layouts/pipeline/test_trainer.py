@@ -39,7 +39,7 @@ def test_a_rank_keeps_only_its_stage_and_the_model_is_guarded_until_close():
         assert "begins at" in str(trainer.plan)
         for direct in (
             lambda: model(toy.batch()[0]),
-            lambda: model[0](toy.batch()[0]) if rank() != 1 else model(0),
+            lambda: model[0 if rank() != 1 else 6](toy.batch()[0]),
             model.state_dict,
         ):
             with pytest.raises(oddfleet.Error, match=r"trainer\.predict.*trainer\.state_dict"):
@@ -143,14 +143,13 @@ def test_a_random_value_is_drawn_once_for_all_stages():
 
 
 @distributed(2)
-def test_batch_norm_in_microbatches_warns_and_reaches_all_ranks():
+def test_batch_norm_in_microbatches_that_were_asked_for_reaches_all_ranks():
     model = toy.model(torch.nn.BatchNorm1d(8))
     reference = copy.deepcopy(model)
     for part in toy.batch()[0].chunk(2):
         reference(part)
     trainer = toy.trainer(model, layout="pipeline:microbatches=2", shares=(1, 1))
-    with pytest.warns(UserWarning, match="BatchNorm") if rank() == 0 else torch.enable_grad():
-        trainer.step(toy.batch())
+    trainer.step(toy.batch())
     toy.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
 
 
@@ -165,10 +164,9 @@ def test_batch_norm_takes_its_running_statistics_where_a_replica_gets_a_single_r
             first = torch.func.functional_call(model.eval(), alone, x[:1]) if tracks else model[2:](model[1].bias[None])
             return torch.nn.functional.mse_loss(torch.cat([first, model.train()(x[1:])]), y)
 
-        with toy.trainer(model, layout="pipeline:replicas=2", shares=(1, 1, 3, 3)) as trainer:
+        with toy.trainer(model, layout="pipeline:replicas=2", shares=(1, 1, 3, 3), split="always") as trainer:
             (batch,) = trainer.batches(toy.dataset(4), 4, shuffle=False)
-            with pytest.warns(UserWarning, match="BatchNorm") if rank() == 0 else torch.enable_grad():
-                toy.assert_close([trainer.step(batch).loss], toy.plain(reference, [None], loss))
+            toy.assert_close([trainer.step(batch).loss], toy.plain(reference, [None], loss))
         toy.assert_close([*model.parameters()], [*reference.parameters()])
         assert all(buffer.isfinite().all() for buffer in model.buffers())
 
@@ -220,13 +218,6 @@ def test_a_first_evaluation_of_the_average_leaves_the_weights(tmp_path):
     with toy.trainer(model, ema=0.9, shares=(1, 5), layout="pipeline") as trainer:
         trainer.load(tmp_path)
         toy.assert_close((trainer.evaluate(iter([toy.batch()]), weights="ema").loss, trainer.state_dict()), expected)
-
-
-@distributed(2)
-def test_a_loss_that_changes_when_it_is_split_warns():
-    trainer = toy.trainer(models.deep(), lambda m, b: m(b[0]).square().sum(), layout="pipeline", shares=(1, 1))
-    with pytest.warns(UserWarning, match="when they are split") if rank() == 0 else torch.enable_grad():
-        trainer.step(toy.batch())
 
 
 @distributed(2)

@@ -19,7 +19,7 @@ from oddfleet.data.loss import graph_nodes
 from oddfleet.layouts.sharded import rounds
 from oddfleet.state import memory
 from tests import hf_models as hf
-from tests import mixtures, toy
+from tests import inside, mixtures, toy
 from tests.layouts.sharded import models
 from tests.ranks import assert_refused, attempt, distributed, rank
 
@@ -61,7 +61,8 @@ def gathered_blocks(keep, frozen):
         weights.append(StorageWeakRef(layer.weight.untyped_storage()))
 
     def count(*_):
-        counts.append(sum(not weight.expired() for weight in weights))
+        if not inside.is_a_trial():
+            counts.append(sum(not weight.expired() for weight in weights))
 
     def loss(model, batch):
         weights.clear()

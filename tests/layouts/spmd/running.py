@@ -9,8 +9,8 @@ from torch import nn
 from oddfleet.comm.transfer import Uneven
 from oddfleet.data.batch import read_batch
 from oddfleet.data.loss import Objective
+from oddfleet.data.trees import tensors_in
 from oddfleet.graph.capture import capture
-from oddfleet.graph.ir import tensors_in
 from oddfleet.layouts.spmd.calls import read_graph
 from oddfleet.layouts.spmd.cost import ideal_collectives
 from oddfleet.layouts.spmd.lower import cut_of, lower

@@ -237,7 +237,6 @@ def test_what_goes_wrong_is_named_on_every_rank():
     refused("same batch", toy.batch(rows=5 + rank()))
     refused("another batch", toy.batch(rank()))
     refused("Adafactor", layout="spmd:stored=always", optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
-    refused("all_rows needs", loss=lambda model, batch: oddfleet.all_rows(model(batch[0])).mean(), microbatch_size=2)
 
     with warnings.catch_warnings(record=True) as seen, toy.trainer(layout=f"{SPLIT},search_seconds=0") as trainer:
         warnings.simplefilter("always")

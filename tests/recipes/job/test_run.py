@@ -16,6 +16,7 @@ from oddfleet.recipes.job.folder import checkpoint_at, saved_steps
 from oddfleet.recipes.job.request import JobRequest
 from oddfleet.recipes.job.start import run_job
 from oddfleet.recipes.tasks.load import load_task
+from tests import inside
 from tests.recipes.job.running import contents, crash, job, lines, losses, terminate
 from tests.recipes.tasks.running import batch_of, load, mean_loss
 
@@ -77,7 +78,7 @@ def test_a_signal_cuts_an_evaluation_short(out, text_file, monkeypatch):
     evaluated = []
 
     def interrupt(model, loss):
-        if not model.training and (out / "metrics.jsonl").stat().st_size:
+        if not model.training and not inside.is_a_trial() and (out / "metrics.jsonl").stat().st_size:
             evaluated.append(signal.raise_signal(signal.SIGINT))
         return loss
 

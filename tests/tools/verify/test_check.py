@@ -8,7 +8,6 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from oddfleet import Error
@@ -31,8 +30,8 @@ def script(name, model=toy.model, loss=toy.loss, batch=toy.batch, optimizer=toy.
     SCRIPTS[name] = run, orders or {}
 
 
-def masked(model, batch):
-    return (model(batch[0]) - batch[1])[batch[1] > -0.3].square().mean()
+def coupled(model, batch):
+    return (model(batch[0]) @ batch[1].T).logsumexp(1).mean()
 
 
 def floats(step):
@@ -63,8 +62,10 @@ def own_dataset(make_trainer):
 
 def two_trainers(make_trainer):
     nets = [toy.model(), toy.model()]
-    pairs = zip(nets, (toy.loss, masked), strict=True)
-    trainers = [make_trainer(net, toy.sgd(net), loss, layout="data", shares=(2, 1)) for net, loss in pairs]
+    pairs = zip(nets, (toy.loss, coupled), strict=True)
+    trainers = [
+        make_trainer(net, toy.sgd(net), loss, layout="data", shares=(2, 1), split="always") for net, loss in pairs
+    ]
     for step in range(100):
         trainers[step % 3 == 2].step(toy.batch(step))
 
@@ -72,7 +73,7 @@ def two_trainers(make_trainer):
 script("plain")
 script("sharded", layout="sharded")
 script("idle", layout="sharded:ranks=1", shares=None)
-script("idle and wrong", loss=masked, shares=(1, 0))
+script("idle and wrong", loss=coupled, shares=(1, 0), split="always")
 script(
     "noisy adam",  # A bias before BatchNorm has no gradient but for rounding, which Adam scales up.
     lambda: toy.model(nn.BatchNorm1d(8)).float(),
@@ -86,9 +87,8 @@ script("made exact", sync="topk", orders={"sync": "exact"})
 script("unseeded_model", lambda: toy.model(seed=unseeded()))
 script("unseeded_data", batch=lambda step: toy.batch(unseeded()))
 script("random_layers", lambda: toy.model(nn.Dropout()))
-script("count", loss=masked)
-script("sum", loss=lambda model, batch: F.mse_loss(model(batch[0]), batch[1], reduction="sum") / 9)
-script("coupled", loss=lambda model, batch: (model(batch[0]) @ batch[1].T).logsumexp(1).mean())
+script("coupled", loss=coupled, split="always")
+script("coupled and safe", loss=coupled)
 script("microbatch_statistics", lambda: toy.model(nn.BatchNorm1d(8)), microbatch_size=4, shares=(3, 1))
 script("lossy_sync", sync="topk")
 script("buffer", lambda: toy.model(Peak()))
@@ -140,7 +140,9 @@ def verdict(tmp_path_factory):
     return verdict
 
 
-@pytest.mark.parametrize("name", ["plain", "sharded", "noisy adam", "bf16", "nan", "dropout off", "made exact"])
+@pytest.mark.parametrize(
+    "name", ["plain", "sharded", "noisy adam", "bf16", "nan", "dropout off", "made exact", "coupled and safe"]
+)
 def test_a_sound_script_passes(verdict, name):
     found = verdict(name)
     assert found.same, str(found)
@@ -155,7 +157,7 @@ def test_a_sound_script_passes(verdict, name):
     ("name", "step", "tensor"),
     [
         ("unseeded_model", 0, "0.weight"),
-        *((name, 1, "0.weight") for name in ("random_layers", "count", "sum", "coupled", "lossy_sync", "update")),
+        *((name, 1, "0.weight") for name in ("random_layers", "coupled", "lossy_sync", "update")),
         ("microbatch_statistics", 1, "0.weight"),
         ("buffer", 1, "1.peak"),
     ],
@@ -182,7 +184,7 @@ def test_idle_ranks_prove_nothing_so_each_gets_a_share(verdict):
 
 def test_every_trainer_of_a_script_is_checked(verdict):
     (check,) = verdict("two trainers").checks
-    assert (check.first_difference.trainer, [cause.name for cause in check.causes]) == (1, ["count"])
+    assert (check.first_difference.trainer, [cause.name for cause in check.causes]) == (1, ["coupled"])
     assert len(check.steps) == 6
 
 

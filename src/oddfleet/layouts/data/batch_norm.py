@@ -28,13 +28,21 @@ def uses_batch(layer: BatchNorm) -> bool:
     return layer.training or layer.running_mean is None
 
 
-def global_statistics(group: Group, layers: Mapping[str, BatchNorm], is_dummy: bool) -> AbstractContextManager[None]:
-    """Within this, the layers normalise over the group's ranks. A dummy's samples don't enter the statistics."""
+def global_statistics(
+    group: Group | None, layers: Mapping[str, BatchNorm], is_dummy: bool = False
+) -> AbstractContextManager[None]:
+    """Within this, the layers normalise over the group's ranks, if there is one. A dummy's samples don't count."""
     forwards: dict[nn.Module, Callable[..., Any]] = {layer: local_forward(layer) for layer in layers.values()}
-    for name, layer in layers.items() if group.size > 1 else ():
-        mode = InPlaceOfBatchNorm(functools.partial(global_batch_norm, Site(group, f"the BatchNorm {name}", is_dummy)))
-        forwards[layer] = functools.partial(_uncompiled(_under), mode, forwards[layer])
+    if group and group.size > 1:
+        for name, layer in layers.items():
+            function = functools.partial(global_batch_norm, Site(group, f"the BatchNorm {name}", is_dummy))
+            forwards[layer] = in_place_of_batch_norm(function, forwards[layer])
     return with_forwards(forwards)
+
+
+def in_place_of_batch_norm(function: Callable[..., Tensor], forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer's forward, which calls `function` where it would take statistics."""
+    return functools.partial(_uncompiled(_under), InPlaceOfBatchNorm(function), forward)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from oddfleet.config.errors import Error
 from oddfleet.config.options import Experts
 from oddfleet.config.shares import normalise
-from oddfleet.data.batch import leaves
+from oddfleet.data.trees import leaves
 from oddfleet.layouts.cost_model import Estimate, Estimator, Situation, Subject, no_room
 from oddfleet.layouts.data.layout import last_backward_seconds
 from oddfleet.layouts.experts.layers import Layer, NoExperts, find_layers
@@ -78,7 +78,6 @@ class ExpertsEstimator(Estimator):
             [own + each for own, each in zip(dealt.seconds, serving, strict=True)],
             [own + each for own, each in zip(held, dealt.activation_bytes, strict=True)],
             "the tokens' trips to their experts",
-            in_parts=max(dealt.passes) > 1,
             details=f"Experts by rank: {', '.join(f'{seat:.0%}' for seat in seats)}",
         )
 
@@ -104,7 +103,7 @@ def _choices(subject: Subject, layer: Layer) -> int:
 
 def _tokens_in_a_sample(subject: Subject) -> int:
     """Ids are tokens, and so are the vectors of a tensor of floats."""
-    sample = subject.batch.take(subject.batch.held[:1], torch.device("cpu"), copy=False)
+    sample = subject.batch.take(subject.batch.first(1), torch.device("cpu"), copy=False)
     tensors = [leaf for _, leaf in leaves(sample, "") if isinstance(leaf, torch.Tensor) and leaf.dim()]
     return max((x.shape[:-1] if x.is_floating_point() else x.shape).numel() for x in tensors)
 

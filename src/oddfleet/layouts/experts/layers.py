@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from oddfleet import torch_compat
 from oddfleet.config.errors import Error, NeedsExpertWeights, Phase, Replan
 from oddfleet.nn.moe import ExpertList, fused_count, is_fused, run_fused
+from oddfleet.state.guard import Keeper
 from oddfleet.state.shard import Box, box_shape, whole_box
 from oddfleet.state.sharded_state import ShardedState
-from oddfleet.state.start import Keeper
 from oddfleet.torch_compat import BatchNorm
 
 
@@ -190,15 +190,10 @@ class NotHere(Keeper):
         )
 
 
-def lacking(sharded_state: ShardedState) -> dict[str, nn.Parameter]:
-    held = {id(shard.tensor) for shard in sharded_state.shards}
-    return {name: parameter for name, parameter in sharded_state.parameters.items() if id(parameter) not in held}
-
-
 @contextlib.contextmanager
 def gathered(sharded_state: ShardedState, names: list[str], ranks: int) -> Iterator[None]:
     """Give these parameters their values on every rank of a replica, for a while."""
-    placeholders = {name: parameter.data for name, parameter in lacking(sharded_state).items()}
+    placeholders = {name: parameter.data for name, parameter in sharded_state.lacking.items()}
     try:
         for name in names:
             whole = sharded_state.whole(name, range(ranks))

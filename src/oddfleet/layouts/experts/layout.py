@@ -24,18 +24,19 @@ from oddfleet.data.stats import StepStats
 from oddfleet.layouts.base import LayoutView
 from oddfleet.layouts.data.layout import DataLayout
 from oddfleet.layouts.driver import Context, Driver, Microbatch
-from oddfleet.layouts.experts.layers import Checks, ExpertSlice, NotHere, find_layers, gathered, lacking
+from oddfleet.layouts.experts.layers import Checks, ExpertSlice, NotHere, find_layers, gathered
 from oddfleet.layouts.experts.placement import ExpertCosts, ExpertPlacement
 from oddfleet.layouts.experts.service import Service
 from oddfleet.state.buffers import move_model
+from oddfleet.state.guard import absent
 from oddfleet.state.shard import Places
-from oddfleet.state.start import absent
 
 _WORTH_MEASURING_BYTES = 1_000_000  # Of all experts. Smaller ones start evenly spread, and the steps' timings follow.
 _USUAL_BYTES_PER_SECOND = {"gloo": 1e8, "nccl": 1e10}
 
 
 class ExpertsLayout(DataLayout):
+    splits_calls = False
     lockstep = True
 
     def __init__(self, options: Experts, context: Context) -> None:
@@ -64,7 +65,7 @@ class ExpertsLayout(DataLayout):
         finally:
             self._gathers = False
         if driver.phase == "training":
-            self._checks.after_passes([*driver.profile.buffer_rules, *stats.changed_buffers])
+            self._checks.after_passes([*driver.terms.splitting.buffer_rules, *stats.changed_buffers])
             effort = self._service.effort
             effort.seconds = self._service.stopwatch.read()
             stats.loads = dict(vars(effort))
@@ -180,7 +181,7 @@ class ExpertsLayout(DataLayout):
     def _during(self, phase: Phase, microbatch: Microbatch) -> Iterator[None]:
         with (
             with_forwards(self._service.forwards(phase == "training", microbatch.is_dummy)),
-            absent({} if self._gathers else lacking(self._sharded_state), NotHere(phase)),
+            absent({} if self._gathers else self._sharded_state.lacking, NotHere(phase)),
         ):
             yield
 

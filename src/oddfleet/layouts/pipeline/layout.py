@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -12,26 +11,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oddfleet.comm.transfer import Channels
-from oddfleet.config.errors import Cause, Error, NoGraph, OutOfMemory
+from oddfleet.config.errors import Cause, Error, NoGraph, OutOfMemory, Replan, UnsafeSplit
 from oddfleet.config.options import Pipeline
 from oddfleet.config.profile import DryRun
-from oddfleet.data.batch import Batch, fingerprint, require_same_batch, retry_if_full
 from oddfleet.data.coupling import sharing
-from oddfleet.data.loss import CHECKED_SAMPLES, gap, tolerance_of
-from oddfleet.data.modes import eval_mode
+from oddfleet.data.fingerprint import fingerprint, require_same_batch
+from oddfleet.data.limit import retry_if_full
+from oddfleet.data.splitting import Level
 from oddfleet.data.stats import StepStats
 from oddfleet.graph.capture import capture, profile_of
 from oddfleet.graph.ir import Graph
 from oddfleet.layouts.activations import repeated_blocks
 from oddfleet.layouts.base import Layout, LayoutView
 from oddfleet.layouts.data.batch_norm import InPlaceOfBatchNorm, refuse_single_value, unchecked_batch_norm
-from oddfleet.layouts.driver import Backprop, Context, Driver
+from oddfleet.layouts.driver import ALL_ROWS, Backprop, Context, Driver
 from oddfleet.layouts.pipeline import planning
 from oddfleet.layouts.pipeline.program import Captured, Recomputing, StagedGraph
 from oddfleet.layouts.pipeline.runtime import ScheduleRunner, TiedWeights, channels_between
 from oddfleet.layouts.pipeline.schedule import Action, Schedule
 from oddfleet.layouts.pipeline.stages import schedule_for
-from oddfleet.layouts.remote import predict_remotely
+from oddfleet.layouts.remote import needs_one_caller, predict_remotely
 from oddfleet.nn.routing import GlobalBalanceLoss
 from oddfleet.state.buffers import buffer_slots, move_buffers
 from oddfleet.state.shard import whole_box
@@ -49,10 +48,12 @@ class Microbatches:
         self._replica = context.replica
         self._recomputing = recomputing
         self._programs: dict[Hashable, StagedGraph] = {}
-        self._warned = False
         norms = {name: m for name, m in context.objective.model.named_modules() if isinstance(m, BatchNorm)}
         self._cumulative = {name: m for name, m in norms.items() if m.momentum is None and m.track_running_stats}
         self._met_single_value = False
+        sizes = context.group.exchange("the sizes of microbatches", context.limit.microbatch_size)
+        self.is_unasked = (options.microbatches or 1) == 1 and not any(sizes)
+        """Whether it is oddfleet's own choice that there are several."""
         if norms:
             context.objective.contexts.append(lambda: InPlaceOfBatchNorm(self._batch_norm))
 
@@ -73,7 +74,8 @@ class Microbatches:
         if count > 1 and not self._options.microbatches:  # They keep the size that fits, and is worth its overhead.
             count = max(round(count * len(samples) / stage_plan.chain.rows), 1)
         count = min(max(round(count / room**0.5), -(-len(samples) // min(limits))), len(samples))
-
+        if driver.keeps_passes:
+            count = min(count, 1)
         microbatches: list[Captured] = []
         for some, _, _ in driver.cut(count):
             if (
@@ -85,26 +87,9 @@ class Microbatches:
                 continue
             self._met_single_value = False
             graph = capture(self._context.objective, driver.batch, some, seeds[0])
-            self._check(graph, count > 1 or peers.size > self._replica.size)
+            self._check(graph, len(some) < driver.terms.samples)
             microbatches.append(Captured(some, graph, self._program(graph)))
         return microbatches
-
-    def for_the_split_check(self, batch: Batch) -> list[Captured]:
-        """A few samples, and then two unequal parts of them. None if their losses need not agree."""
-        samples = batch.held[:CHECKED_SAMPLES]
-        try:
-            graphs = {
-                some: capture(self._context.objective, batch, some, 0)
-                for some in (samples, samples[:2], samples[2:])
-                if some
-            }
-        except Error:  # In eval mode the loss may be another, or need more samples.
-            return []
-        if len(graphs) < 3 or any(
-            g.couples_samples or planning.takes_statistics(g) or any(n.random for n in g.nodes) for g in graphs.values()
-        ):
-            return []
-        return [Captured(some, graph, self._program(graph)) for some, graph in graphs.items()]
 
     def _batch_norm(self, x: Tensor, mean: Tensor | None, variance: Tensor | None, **settings: Any) -> Tensor:
         """A microbatch with one value a channel has no statistics of its own, so it takes the running ones."""
@@ -122,21 +107,13 @@ class Microbatches:
         if self._met_single_value and not in_parts:
             refuse_single_value("a BatchNorm")
         if graph.couples_samples and in_parts:
-            raise Error(
-                "all_rows needs the batch in one pass, and this pipeline has several microbatches or replicas. Use "
-                "microbatches=1 and one replica, or the layout data or sharded."
-            )
+            raise Replan(ALL_ROWS)
+        if in_parts and self.is_unasked and not self._context.splits_always and planning.takes_statistics(graph):
+            raise Replan(UnsafeSplit(Level.WHOLE, "BatchNorm or a router takes statistics of the whole batch"))
         if in_parts and (name := next((n for n, norm in self._cumulative.items() if norm.training), None)):
             raise Error(
                 f"The BatchNorm {name} has momentum=None, which a pipeline can follow only with the batch in one "
                 "pass. Give it a momentum, or use microbatches=1, or the layout data or sharded."
-            )
-        if in_parts and not self._warned and self._context.group.rank == 0 and planning.takes_statistics(graph):
-            self._warned = True
-            warnings.warn(
-                "The batch runs as several microbatches, and BatchNorm or a balance loss takes its statistics from "
-                "each alone. For those of the whole batch, use microbatches=1 and one replica, or the layout sharded.",
-                stacklevel=2,
             )
 
     def _program(self, graph: Graph) -> StagedGraph:
@@ -177,6 +154,8 @@ class PipelineLayout(Layout):
         self._is_final = False
         self._microbatches = Microbatches(options, context, self._recomputing)
         self._room = 1.0
+        is_one_pass = options.microbatches == 1 and self._replica.size == context.group.size
+        self.splits_statistics = self._microbatches.is_unasked and not is_one_pass and context.group.size > 1
 
     def prepare(self, driver: Driver) -> DryRun:
         group = self._context.group
@@ -185,17 +164,16 @@ class PipelineLayout(Layout):
         if not self._is_final:
             self._plan(driver)
             self._is_final = True
-        samples = batch.held[:2]
-        profile = profile_of(capture(self._context.objective, batch, samples, 0), batch, samples)
-        return DryRun(dataclasses.replace(profile, split_losses=self._check_split(driver)))
+        samples = batch.first(2)
+        return DryRun(profile_of(capture(self._context.objective, batch, samples, 0), batch, samples))
 
     def run(self, driver: Driver) -> StepStats:
-        if driver.phase == "prediction":
+        if needs_one_caller(driver):
             return predict_remotely(self._context, driver)
         if driver.backprop:
             return self._train(driver, driver.backprop)
         if self._stage_plan is None:
-            with torch.enable_grad():
+            with torch.enable_grad(), driver.terms.used_for("dry run"):
                 self._plan(driver)
         self._infer(driver, self._microbatches.of(driver, self._room))
         return driver.stats()
@@ -272,14 +250,6 @@ class PipelineLayout(Layout):
             changed = {name for microbatch in microbatches for name in microbatch.program.changed_buffers}
             backprop.buffers.collect_statistics(changed, fraction)
         return dataclasses.replace(driver.stats(), loads={"count": count, "size": size})
-
-    def _check_split(self, driver: Driver) -> tuple[float, float] | None:
-        """The last stage finds out."""
-        objective = self._context.objective
-        with eval_mode([objective.model]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            self._infer(driver, self._microbatches.for_the_split_check(driver.batch))
-        losses = [(float(outcome.mean), outcome.weight) for _, outcome in driver.outcomes]
-        return gap(losses[0][0], losses[1:], tolerance_of(objective)) if losses else None
 
     def _infer(self, driver: Driver, microbatches: list[Captured]) -> None:
         chunks = [chunk for chunk, rank in enumerate(self._planned().stages.ranks) if rank == self._replica.rank]

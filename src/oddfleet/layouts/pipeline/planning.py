@@ -218,7 +218,7 @@ def plan_stages(options: Pipeline, context: Context, recomputing: Recomputing, b
     order = read_order(options, context)
     names = read_cuts(options, context.objective.model, len(order))
     limit = min(group.exchange("the most rows in a pass", context.limit.samples(batch)))
-    few, many = (min(max(2, samples // parts), max(limit, 2), len(batch.held)) for parts in _TRIALS)
+    few, many = (len(batch.first(min(max(2, samples // parts), max(limit, 2)))) for parts in _TRIALS)
     flow = Flow(capture(context.objective, batch, batch.held[:few], 0))
     of_parameter = group.exchange("the levels", rank_parameters(flow, context.sharded_state.parameters))[0]
     trials = [Trial(SplitPoints(flow, of_parameter), batch, batch.held[:few])]
@@ -232,7 +232,7 @@ def plan_stages(options: Pipeline, context: Context, recomputing: Recomputing, b
 
     chain = make_chain(context, trials, samples, of_parameter, recomputing)
     counts = _counts(options, context, flow.graph, samples, -(-samples // limit), len(order))
-    counts = group.exchange("the numbers of microbatches", counts)[0]
+    counts = group.exchange("the numbers of microbatches", [1] if batch.collation == "none" else counts)[0]
     wanted = Stages(options.schedule, order, cuts, warmup=options.warmup)
     any_order = not (options.order or context.shares or names)
     any_cuts = not names
@@ -293,14 +293,14 @@ class PipelineEstimator(Estimator):
         size = situation.size // options.replicas
         replicas = options.replicas
         check_stage_count(self._levels, size)
-        if demands.splitting == "coupled" and replicas > 1:
-            raise Error("all_rows needs the batch in one pass.")
+        if demands.splitting != "free" and replicas > 1:
+            raise Error("A replica would see only its own rows.")
         samples = -(-demands.samples // replicas)
         chain = self._chain(situation, size, samples)
         if sum(chain.stored_bytes) > sum(chain.budgets):
             raise no_room(sum(chain.stored_bytes) / size, sum(chain.budgets) / size)
         fewest = -(-samples // int(min(situation.most_samples, samples)))
-        counts = microbatch_counts(fewest, 1 if demands.splitting == "coupled" else samples, size)
+        counts = microbatch_counts(fewest, samples if demands.splitting == "free" else 1, size)
         counts = [options.microbatches] if options.microbatches else counts
         wanted = Stages(options.schedule, tuple(range(size)), (), warmup=options.warmup)
         stages, _ = choose_stages(chain, wanted, True, True, counts, situation.seconds_to_beat)
@@ -332,7 +332,6 @@ class PipelineEstimator(Estimator):
             [busy[rank % size] + own for rank, own in enumerate(besides)],
             [each + demands.largest_bytes for each in peak_bytes(chain, stages)] * replicas,
             "the pipeline's bubble and its transfers",
-            in_parts=stages.microbatches > 1 or replicas > 1,
             decided=decided_options(stages),
             details=stage_plan.text,
         )

@@ -54,9 +54,6 @@ def deferring(node: Node, tasks: Tasks) -> Callable[..., Tensor]:
         else:
             layer = _Convolution(_CONVOLUTIONS[node.op], *args[3:]) if node.op in _CONVOLUTIONS else _Linear()
             x, weight, bias = (*args, None)[:3]
-        # The user's hooks on a gradient run only if autograd brings it.
-        if any(each is not None and torch_compat.has_gradient_hooks(each) for each in (weight, bias)):
-            return node.op(*args)
         return _Deferred.apply(layer, tasks, x, weight, bias)  # type: ignore[no-untyped-call]
 
     return operator

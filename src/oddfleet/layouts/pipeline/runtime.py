@@ -12,8 +12,8 @@ from torch import Tensor
 from oddfleet import torch_compat
 from oddfleet.comm.group import Group
 from oddfleet.comm.transfer import Arrival, Channel, Channels, Kinds
-from oddfleet.data.batch import map_leaves
 from oddfleet.data.loss import checked, propagate
+from oddfleet.data.trees import map_leaves
 from oddfleet.graph.ir import is_value
 from oddfleet.layouts.driver import Driver
 from oddfleet.layouts.pipeline.program import Captured, Tasks, accumulate

@@ -221,7 +221,6 @@ class ShardedEstimator(Estimator):
             dealt.seconds,
             [own + each for own, each in zip(held * options.replicas, dealt.activation_bytes, strict=True)],
             "gathering weights and scattering gradients",
-            in_parts=passes > 1,
             details=f"{len(self._units)} units, keep={keep}",
         )
 

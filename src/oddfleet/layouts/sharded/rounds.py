@@ -22,8 +22,8 @@ from oddfleet.config.errors import Error
 from oddfleet.config.options import Keep, Prefetch
 from oddfleet.layouts.sharded.transfers import Gather, Gradients, Reduce, ShardedParameter
 from oddfleet.layouts.sharded.unsharded import Unit, UnshardedParameters
+from oddfleet.state.guard import changed_in_a_pass
 from oddfleet.state.shard import Shard
-from oddfleet.state.start import changed_in_a_pass
 
 # One rank's way through the transfers of one pass, which all ranks of a replica start in the same order.
 #

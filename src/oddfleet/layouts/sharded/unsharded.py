@@ -25,8 +25,8 @@ from oddfleet.config.errors import Error
 from oddfleet.config.options import Keep
 from oddfleet.data.modes import uncompiled, with_forwards
 from oddfleet.layouts.activations import repeated_blocks
+from oddfleet.state.guard import Absent, Keeper, absent, changed_in_a_pass
 from oddfleet.state.materialize.initial import Kept, kept_tensors
-from oddfleet.state.start import Absent, absent, changed_in_a_pass
 from oddfleet.torch_compat import TorchDispatchMode
 
 # Keeping autograd from holding on to gathered weights.
@@ -181,7 +181,7 @@ def _owners(parameters: Collection[Kept]) -> list[nn.Module]:
     return list(dict.fromkeys(slot.path[-1] for kept in parameters for slot in kept.slots))
 
 
-class UnshardedParameters:
+class UnshardedParameters(Keeper):
     def __init__(self, units: Sequence[Unit], keep: Keep, expect: Callable[[int, list[str]], None]) -> None:
         """`expect` hears, in backward, which parameters of a unit are about to get their gradients."""
         self.values: dict[int, list[Tensor]] = {}

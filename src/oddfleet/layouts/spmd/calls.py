@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from oddfleet import torch_compat
-from oddfleet.data.batch import leaves
+from oddfleet.data.trees import leaves
 from oddfleet.graph.ir import Graph, Node, Storage, Value, is_value
 from oddfleet.layouts.spmd.problem import PARTIAL, WHOLE, TensorPlacement
 

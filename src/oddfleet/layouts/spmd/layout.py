@@ -12,22 +12,23 @@ from typing import Any
 import torch
 
 from oddfleet.comm.group import Group
-from oddfleet.config.errors import Cause, Error
+from oddfleet.config.errors import Cause, Replan, UnsafeSplit
 from oddfleet.config.options import SPMD
 from oddfleet.config.profile import DryRun
 from oddfleet.config.shares import Split
 from oddfleet.data.batch import Batch
 from oddfleet.data.loss import Outcome, checked
 from oddfleet.data.modes import derive_seed
+from oddfleet.data.splitting import Level
 from oddfleet.data.stats import StepStats
 from oddfleet.graph.capture import capture, profile_of
 from oddfleet.graph.ir import Graph
 from oddfleet.layouts.activations import resident
 from oddfleet.layouts.base import Layout, LayoutView
 from oddfleet.layouts.data.batch_norm import InPlaceOfBatchNorm, unchecked_batch_norm, uses_batch
-from oddfleet.layouts.driver import Context, Driver, Microbatch, StatisticsWarning, require_one_pass
+from oddfleet.layouts.driver import ALL_ROWS, Context, Driver, Microbatch
 from oddfleet.layouts.rebalancing import PaceWindow, SampleBalancer
-from oddfleet.layouts.remote import predict_remotely
+from oddfleet.layouts.remote import needs_one_caller, predict_remotely
 from oddfleet.layouts.spmd.cost import written_speeds
 from oddfleet.layouts.spmd.planning import Decisions
 from oddfleet.layouts.spmd.problem import FULL
@@ -109,7 +110,6 @@ class SPMDLayout(Layout):
         self._latest: Program | None = None
         self._description: tuple[Program | None, str] = (None, "")
         self._norms = [module for module in context.objective.model.modules() if isinstance(module, BatchNorm)]
-        self._warn = StatisticsWarning(context.group)
         self._seed = 0
         """For what the loss draws in Python. It is the same on all ranks, and moves on with each batch."""
         self._evaluated = 0
@@ -121,14 +121,15 @@ class SPMDLayout(Layout):
             self._plan(driver)
             self._settled = True
         batch = driver.batch
-        samples = driver.samples[: self._context.limit.samples(batch)] or batch.held[:1]
+        samples = batch.first(min(max(len(driver.samples), 1), self._context.limit.samples(batch)))
         return DryRun(profile_of(self._capture(batch, samples), batch, samples))
 
     def run(self, driver: Driver) -> StepStats:
-        if driver.phase == "prediction":
+        if needs_one_caller(driver):
             return predict_remotely(self._context, driver)
         if self._programs.decisions is None:
-            self._plan(driver)
+            with driver.terms.used_for("dry run"):
+                self._plan(driver)
         count = self._count(driver)
         if driver.phase == "training":
             self._latest_count = count
@@ -185,7 +186,10 @@ class SPMDLayout(Layout):
         seeds, counts = zip(*self._group.exchange("the rows", [torch.initial_seed(), len(mine)]), strict=True)
         self._seed = seeds[0]
         leader = counts.index(max(counts))
-        decisions = self._programs.plan(lambda n: self._capture(batch, mine[:n]), samples, leader, norms_span)
+        if self._keeps_passes(driver):
+            samples = min(max(len(mine), 1), driver.chosen_size or batch.samples)
+        fewest = samples if driver.keeps_passes else 1
+        decisions = self._programs.plan(lambda n: self._capture(batch, mine[:n]), samples, fewest, leader, norms_span)
         if any(strategy.timed_out for strategy in decisions.strategies.values()) and self._group.rank == 0:
             warnings.warn(
                 f"The search for a program reached its limit of {self._options.search_seconds:g} s, and the best so "
@@ -205,12 +209,13 @@ class SPMDLayout(Layout):
         """A replica agrees once for each size of batch, so that later steps can begin without waiting."""
         samples = len(driver.samples)
         growth = self._context.limit.growth(driver.batch)
-        key = driver.phase, samples, growth
+        key = driver.phase, samples, growth, self._keeps_passes(driver)
+        driver.require_room()
         if key not in self._counts:
             if len(self._counts) > _MOST_COUNTS:
                 self._counts.clear()
             planned = self._programs.decisions and self._programs.decisions.most_rows
-            by_plan = math.ceil(samples / max(int(planned / growth), 1)) if planned else 0
+            by_plan = math.ceil(samples / max(int(planned / growth), 1)) if planned and not driver.keeps_passes else 0
             self._counts[key] = max(self._replica.exchange("the number of passes", max(driver.count(), by_plan)))
         if self._norms_span(driver.peers):
             return int(max(driver.peers.exchange("the start of the passes", self._counts[key])))
@@ -224,12 +229,17 @@ class SPMDLayout(Layout):
         around.is_dummy = microbatch.is_dummy
         with driver.guard(microbatch):
             graph = self._capture(driver.batch, samples)
-            self._check_apart(graph, count, driver.peers)
+            self._check_apart(graph, driver, len(samples))
             program = self._programs.get(graph, len(samples), self._rebalancer.split(len(samples)), norms_span)
             around.meet = self._programs.check_alike(program.graph)
             driver.run(microbatch, functools.partial(self._forward, graph, program, driver.batch, samples))
         around.meet()
         return program
+
+    def _keeps_passes(self, driver: Driver) -> bool:
+        takes_statistics = driver.terms.splitting.takes_statistics or any(map(uses_batch, self._norms))
+        driver.keeps_passes |= takes_statistics and not self._context.splits_always
+        return driver.keeps_passes
 
     def _norms_span(self, peers: Group) -> bool:
         """Whether BatchNorm takes in the samples of other replicas."""
@@ -239,7 +249,7 @@ class SPMDLayout(Layout):
         seed = derive_seed(self._seed, self._evaluated, self._group.rank // self._replica.size, samples.start)
         few = len(samples) < 2 and self._norms_span(self._group)  # Other replicas bring more.
         with InPlaceOfBatchNorm(unchecked_batch_norm) if few else contextlib.nullcontext():
-            return capture(self._context.objective, batch, samples or batch.held[:1], seed)
+            return capture(self._context.objective, batch, samples or batch.first(1), seed)
 
     def _forward(self, graph: Graph, program: Program, batch: Batch, samples: range) -> Outcome:
         bound = graph.bind(batch, samples, self._replica.device)
@@ -250,14 +260,13 @@ class SPMDLayout(Layout):
         with resident(shard.tensor for shard in self._context.sharded_state.shards):
             return checked(program(graph.result, sources), len(samples))
 
-    def _check_apart(self, graph: Graph, count: int, peers: Group) -> None:
+    def _check_apart(self, graph: Graph, driver: Driver, samples: int) -> None:
         """A graph holds one pass of one replica, and sees no other samples."""
-        if peers.size > self._replica.size and (graph.couples_samples or graph.shares_statistics):
-            raise Error(
-                f"The loss {'calls all_rows' if graph.couples_samples else 'takes statistics of the whole batch'}, and "
-                "under spmd a replica sees only its own rows. Use replicas=1, or the layout data or sharded."
-            )
-        if graph.couples_samples:
-            require_one_pass(count)
-        if graph.shares_statistics or any(map(uses_batch, self._norms)):
-            self._warn("BatchNorm or a balance loss", count)
+        if graph.couples_samples and samples < driver.terms.samples and driver.samples:
+            raise Replan(ALL_ROWS)
+        if (
+            graph.shares_statistics
+            and 0 < len(driver.samples) < driver.terms.samples
+            and not self._context.splits_always
+        ):
+            raise Replan(UnsafeSplit(Level.WHOLE, "a router takes statistics of the whole batch"))

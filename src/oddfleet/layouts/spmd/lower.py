@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from oddfleet import torch_compat
 from oddfleet.comm.transfer import Cut, Uneven
 from oddfleet.config.options import Activations
-from oddfleet.graph.ir import tensors_in
+from oddfleet.data.trees import tensors_in
 from oddfleet.layouts.activations import run_unit
 from oddfleet.layouts.spmd.calls import Blank, Call, Calls, Operand, Traced, mapped
 from oddfleet.layouts.spmd.cost import ShardingStrategy

@@ -17,7 +17,7 @@ from oddfleet.config.options import SPMD
 from oddfleet.config.shares import normalise
 from oddfleet.config.units import format_bytes
 from oddfleet.layouts.activations import repeated_blocks
-from oddfleet.layouts.cost_model import Estimate, Estimator, Situation, Subject, no_room
+from oddfleet.layouts.cost_model import Estimate, Estimator, Situation, Subject, no_room, no_room_for_one_pass
 from oddfleet.layouts.spmd.calls import Call, Calls, read_graph
 from oddfleet.layouts.spmd.cost import ShardingStrategy, Weight, allowed, cost_model, find_strategies
 from oddfleet.layouts.spmd.problem import (
@@ -203,8 +203,8 @@ class SPMDEstimator(Estimator):
         own_samples = -(-demands.samples // replicas)
         fitting = (sum(situation.room_bytes) / replicas - demands.stored_bytes) / (situation.sample_bytes or 1)
         passes = -(-own_samples // max(1, int(min(situation.most_samples, fitting, own_samples))))
-        if passes > 1 and demands.splitting == "coupled":
-            raise Error("all_rows needs the batch in one pass, and its activations don't fit.")
+        if passes > 1 and demands.splitting != "free":
+            raise no_room_for_one_pass()
         rows = -(-own_samples // passes)
 
         blocks = [] if options.activations == "keep" else list(repeated_blocks(self._subject.model)) or [""]
@@ -240,7 +240,6 @@ class SPMDEstimator(Estimator):
             ((passes * loads + updates) / numpy.array(figures.flops_per_second)).tolist() * replicas,
             [each + demands.largest_bytes for each in found.memory_bytes] * replicas,
             "the program's collectives",
-            in_parts=passes > 1,
         )
 
     @staticmethod

@@ -17,8 +17,8 @@ from oddfleet.config.errors import NoGraph
 from oddfleet.config.options import SPMD
 from oddfleet.config.shares import Split, normalise
 from oddfleet.config.units import format_bytes, format_flops, format_table
-from oddfleet.data.batch import map_leaves
 from oddfleet.data.loss import Loss
+from oddfleet.data.trees import map_leaves
 from oddfleet.graph.ir import Graph, counted_work, is_value
 from oddfleet.layouts.activations import repeated_blocks
 from oddfleet.layouts.driver import Context
@@ -114,8 +114,8 @@ class Programs:
         self._read = functools.partial(read_graph, blocks=set(blocks), offload=options.activations == "offload")
         self._kept: dict[Hashable, Program] = {}
 
-    def plan(self, capture: Callable[[int], Graph], rows: int, leader: int, norms_span: bool) -> Decisions:
-        """All ranks of the fleet call it, and get what `leader` finds for a pass of `rows`, or of fewer."""
+    def plan(self, capture: Callable[[int], Graph], rows: int, fewest: int, leader: int, norms_span: bool) -> Decisions:
+        """All ranks of the fleet call it, and get what `leader` finds for a pass of `rows`, or down to `fewest`."""
         context = self._context
         graph = capture(rows)
         calls = self._read(graph)
@@ -128,7 +128,7 @@ class Programs:
         if context.group.rank == leader:
             shares = context.shares and normalise([sum(values) for values in context.by_place(context.shares)])
             planning = Planning(self._options, self._weights(calls, {}), norms_span)
-            fewest = rows if graph.couples_samples else 1
+            fewest = rows if graph.couples_samples else fewest
             found = planning.first(
                 lambda n: calls if n == rows else self._read(capture(n)), rows, fewest, figures, shares
             )

@@ -28,8 +28,8 @@ from oddfleet.config.errors import Error
 from oddfleet.config.local_syncs import LOCAL_SYNCS
 from oddfleet.config.results import Evaluation
 from oddfleet.config.settings import parse_sync
-from oddfleet.data.batch import leaves
 from oddfleet.data.batches import Batches
+from oddfleet.data.trees import leaves
 from oddfleet.engine.inference import WeightsName
 from oddfleet.engine.trainer import Trainer
 from oddfleet.recipes.job import events

@@ -16,7 +16,7 @@ from oddfleet.comm.coroutines import open_process_group
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
 from oddfleet.config.syncs import Custom, ReducerOptions
-from oddfleet.data.batch import leaves, map_leaves
+from oddfleet.data.trees import leaves, map_leaves
 from oddfleet.sync.reducers.base import Reduced, Reducer, Reduction, as_matrix, compare_ranks, compressible
 from oddfleet.sync.reducers.registry import make_reducer
 

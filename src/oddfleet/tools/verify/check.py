@@ -17,7 +17,7 @@ from torch import Tensor
 
 from oddfleet.config.errors import Error
 from oddfleet.config.units import format_table
-from oddfleet.data.batch import alike
+from oddfleet.data.fingerprint import alike
 from oddfleet.launch.local import run_local
 from oddfleet.tools.verify.record import LOW_PRECISIONS, ROUNDINGS, Record, WatchedRun, WatchOrders
 
@@ -239,15 +239,7 @@ _ADVICE = {
         "The loss is random, as with dropout, and each rank draws other numbers. That does no harm. If it is dropout, "
         "check the rest with --no-dropout."
     ),
-    "sum": "The loss is a sum over rows. Return their mean.",
-    "count": (
-        "The loss is a mean over terms of which rows have different numbers, such as labelled tokens. Return "
-        "(mean, count) with the number of its terms."
-    ),
-    "coupled": (
-        "Rows depend on each other in the loss, or it adds means with different counts: use oddfleet.all_rows. Or the "
-        "first dimension is time: put rows first."
-    ),
+    "coupled": "The script passes split='always', so each rank takes the loss of its own rows. Leave that out.",
     "microbatch_statistics": (
         "The batch runs in microbatches, and BatchNorm or a balance loss takes its statistics from each alone. Run it "
         "in one pass, or use GroupNorm or LayerNorm."
@@ -270,14 +262,13 @@ def likely_causes(alone: Record, ranks: Sequence[Record], differences: Sequence[
     first = [gap for gap in differences if gap.step == differences[0].step]
     steps = len(alone.batches) if not first else max(1, first[0].step)  # Later batches may follow from a difference.
     other_data = any(has_other_data(alone, rank, steps) for rank in ranks)
-    warned = [text for record in (alone, *ranks) for text in record.warnings]
     found = {"unseeded_model": bool(first) and first[0].step == 0, "unseeded_data": other_data}
     if first:
         found |= {
             "lossy_sync": alone.is_lossy,
             "random_layers": alone.is_random,
-            alone.flaw: bool(alone.flaw),
-            "microbatch_statistics": any("statistics from each alone" in text for text in warned),
+            "coupled": alone.splits_always,
+            "microbatch_statistics": alone.has_own_statistics,
         }
     if first and not any(found.values()):
         found = {
@@ -364,7 +355,6 @@ def _check(alone: WatchedRun, run: WatchedRun, failure: str, ranks: int, noise: 
             theirs = [records[trainer] for records in by_rank if trainer < len(records)]
             causes += likely_causes(record, theirs, [gap for gap in differences if gap.trainer == trainer])
     notes += [f"Both runs resumed from {record.loaded}." for record in ours if record.loaded]
-    notes += [f"Warning: {text}" for record in by_rank[0] for text in record.warnings]
     return Check(
         same=not differences and not failure,
         steps=_rows(ours, by_rank[0], gaps),

@@ -16,8 +16,6 @@ from oddfleet import torch_compat
 Role = Literal["alone", "nudged", "fleet", "spread"]
 """One plain process; the same with its first weights moved by a rounding error; the ranks as the script has them;
 and the ranks with a share for each."""
-Flaw = Literal["", "sum", "count", "coupled"]
-"""Why the losses of a batch's parts don't add up to that of the whole."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +55,10 @@ class Record:
     steps: list[WatchedStep] = field(default_factory=list)
     changed: list[list[str]] = field(default_factory=list)
     """The tensors that the main rank stored: all at the start, and after each step those that it changed."""
-    warnings: list[str] = field(default_factory=list)
     is_random: bool = False
-    flaw: Flaw = ""
+    splits_always: bool = False
+    has_own_statistics: bool = False
+    """Whether the script asks for microbatches, of a model with BatchNorm or a router."""
     loaded: str = ""
     has_saved: bool = False
 

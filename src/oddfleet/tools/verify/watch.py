@@ -4,14 +4,13 @@ import builtins
 import contextlib
 import inspect
 import io
-import math
 import os
 import shutil
 import stat
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +28,22 @@ from oddfleet.config.plan import layout_text
 from oddfleet.config.results import BackwardResult, StepResult
 from oddfleet.config.settings import parse_layout, parse_sync
 from oddfleet.config.syncs import Exact
-from oddfleet.data.batch import Batch, LoadedBatch, is_loaded, leaves, read_batch
-from oddfleet.data.loss import DefaultLoss, LossFunction, Objective, gap, tolerance_of
-from oddfleet.data.modes import eval_mode, private_generators
+from oddfleet.data.batch import Batch, LoadedBatch, is_loaded, read_batch
+from oddfleet.data.loss import DefaultLoss, LossFunction, Objective, tolerance_of
+from oddfleet.data.modes import private_generators
+from oddfleet.data.trees import leaves
 from oddfleet.engine.trainer import Trainer
+from oddfleet.nn.moe import MoE
 from oddfleet.state.buffers import Snapshot, buffer_slots
 from oddfleet.tools.verify.record import (
     ROUNDINGS,
-    Flaw,
     Record,
     WatchedRun,
     WatchedStep,
     WatchOrders,
     coarsest_precision,
 )
-from oddfleet.torch_compat import Dropout
+from oddfleet.torch_compat import BatchNorm, Dropout
 
 # Trials on a script's model, loss and data, which may later explain a difference.
 
@@ -93,50 +93,21 @@ def switch_off_dropout(model: nn.Module) -> None:
                 vars(module)[name] = 0.0
 
 
-def try_loss(objective: Objective, batch: Batch, most_samples: int | None) -> tuple[bool, Flaw]:
-    """Whether the loss is random, and what keeps it from being split. A trial that fails proves nothing."""
+def is_random(objective: Objective, batch: Batch, most_samples: int | None) -> bool:
+    """Whether the loss follows the seed. A trial that fails proves nothing."""
     samples = range(min(batch.samples, most_samples or _MOST_SAMPLES, _MOST_SAMPLES))
-    tolerance = tolerance_of(objective)
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            first, second = (_loss(objective, batch, samples, seed)[0] for seed in (0, 1))
-            is_random = abs(first - second) > tolerance / 100 * abs(first)
-            with eval_mode([objective.model]):
-                return is_random, _flaw(objective, batch, samples, tolerance) if len(samples) > 2 else ""
-    except Exception:
-        return False, ""
-
-
-def _flaw(objective: Objective, batch: Batch, samples: range, tolerance: float) -> Flaw:
-    i = max(1, len(samples) // 5)
-    j = max(2, len(samples) // 2)
-    whole, ab, bc = (_loss(objective, batch, part)[0] for part in (samples, samples[:j], samples[i:]))
-    parts = [_loss(objective, batch, part) for part in (samples[:i], samples[i:j], samples[j:])]
-    found = gap(whole, parts, tolerance)
-    if found is None:
-        return ""
-    a, b, c = (mean for mean, _ in parts)
-    if math.isclose(a + b + c, whole, rel_tol=10 * tolerance):
-        return "sum"
-    if math.isnan(a + b + c) or ab in (a, b) or bc in (b, c):  # A part has no terms.
-        return "count"
-    # If it is a mean with other weights, two pairs of parts give those away, and they must then predict the whole.
-    of_a = (b - ab) / (ab - a)
-    of_c = (b - bc) / (bc - c)
-    fits = (
-        min(of_a, of_c) > 0 and abs((of_a * a + b + of_c * c) / (of_a + 1 + of_c) - whole) < abs(found[1] - whole) / 50
-    )
-    return "count" if fits else "coupled"
-
-
-def _loss(objective: Objective, batch: Batch, samples: range, seed: int = 0) -> tuple[float, float]:
+    batch = batch.holding(samples)
     before = Snapshot(buffer_slots(objective.model))
+    losses = []
     try:
-        with private_generators(seed, objective.device):
-            outcome = objective(batch, samples)
-        return float(outcome.mean), outcome.weight
-    finally:
+        for seed in (0, 1):
+            with warnings.catch_warnings(action="ignore"), torch.no_grad(), private_generators(seed, objective.device):
+                losses.append(float(objective(batch, samples).mean))
+            before.restore()
+    except Exception:
         before.restore()
+        return False
+    return abs(losses[0] - losses[1]) > tolerance_of(objective) / 100 * abs(losses[0])
 
 
 # Keeps a script from changing the files of its real runs.
@@ -262,14 +233,14 @@ class _Watched(Trainer):
         watch.write()
 
     def step(self, batch: Any, *, loss: LossFunction | None = None, optimizer: Any = None) -> StepResult:
-        with self._watch_call(batch, loss):
-            result = super().step(batch, loss=loss, optimizer=optimizer)
+        self._watch_call(batch, loss)
+        result = super().step(batch, loss=loss, optimizer=optimizer)
         self._watch_update(result)
         return result
 
     def backward(self, batch: Any, *, loss: LossFunction | None = None, last: bool = False) -> BackwardResult:
-        with self._watch_call(batch, loss):
-            return super().backward(batch, loss=loss, last=last)
+        self._watch_call(batch, loss)
+        return super().backward(batch, loss=loss, last=last)
 
     def update(self, optimizer: Any = None) -> StepResult:
         result = super().update(optimizer)
@@ -302,12 +273,10 @@ class _Watched(Trainer):
     def prune(self, *args: Any, **kwargs: Any) -> None:
         return
 
-    @contextlib.contextmanager
-    def _watch_call(self, batch: Any, loss: LossFunction | None) -> Iterator[None]:
-        """Around whatever takes a batch. A step has one mark for all of its batches."""
+    def _watch_call(self, batch: Any, loss: LossFunction | None) -> None:
+        """Before whatever takes a batch. A step has one mark for all of its batches."""
         record = self._watched_record
         if len(record.steps) >= self._watch.orders.steps:
-            yield
             return
         if not record.changed:
             self._watch_start()
@@ -315,10 +284,6 @@ class _Watched(Trainer):
         batches = [each for each, _ in self._watched_batches]
         record.batches[len(record.steps) :] = [mark_of(batches if len(batches) > 1 else batch)]
         self._watch.write()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            yield
-        record.warnings += [str(each.message) for each in caught if each.category is UserWarning]
 
     def _watch_update(self, result: StepResult) -> None:
         self._watched_calls += 1
@@ -338,6 +303,10 @@ class _Watched(Trainer):
         given = self._watched_arguments
         model = torch_compat.uncompiled_module(given["model"])
         record.buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
+        takes_statistics = any(isinstance(module, BatchNorm | MoE) for module in model.modules())
+        has_microbatches = given.get("microbatch_size") or "microbatches=" in str(given.get("layout"))
+        record.has_own_statistics = takes_statistics and bool(has_microbatches)
+        record.splits_always = given.get("split") == "always"
         record.precision = coarsest_precision(model, given.get("precision"), choose_device().type == "cuda")
         if self._watch.orders.role == "nudged":
             generator = torch.Generator().manual_seed(0)
@@ -358,11 +327,10 @@ class _Watched(Trainer):
         self._watch_weights()
         record.steps.append(WatchedStep(result.loss, result.grad_norm, layout_text(plan), list(plan.shares), rows))
         for batch, loss in calls:
-            if self._watch.orders.role == "alone" and not record.flaw:
+            if self._watch.orders.role == "alone" and not record.is_random:
                 device = next(given["model"].parameters()).device
                 objective = Objective(given["model"], loss or given.get("loss") or DefaultLoss(), device, None)
-                is_random, record.flaw = try_loss(objective, batch, given.get("microbatch_size"))
-                record.is_random |= is_random
+                record.is_random = is_random(objective, batch, given.get("microbatch_size"))
 
     def _watch_weights(self) -> None:
         tensors = {name: plain(value) for name, value in self.state_dict().items() if isinstance(value, Tensor)}
