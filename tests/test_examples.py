@@ -15,7 +15,7 @@ from oddfleet.launch.local import run_local
 from tests.ranks import on_ranks
 
 ROOT = Path(__file__).parent.parent
-OTHERS = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"quickstart", "pipeline"})
+OTHERS = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"quickstart", "pipeline", "fine_tune"})
 SETUP = """
 import torch
 torch.manual_seed(0)
@@ -26,9 +26,9 @@ def loss(model, batch):
 """
 
 
-def printed_by(name, folder):
+def printed_by(name, folder, *arguments):
     os.chdir(folder)
-    sys.argv = [str(ROOT / "examples" / f"{name}.py")]
+    sys.argv = [str(ROOT / "examples" / f"{name}.py"), *arguments]
     warnings.filterwarnings("error", category=UserWarning)
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(sys.argv[0], run_name="__main__")
@@ -58,6 +58,21 @@ def test_the_pipeline_learns_in_the_order_of_zb_h1(tmp_path):
 @pytest.mark.parametrize("name", OTHERS)
 def test_an_example_runs_and_shows_its_figures(name, tmp_path):
     assert re.search(r"\d\.\d{3}", run(name, tmp_path))
+
+
+def fine_tuned(folder):
+    from tests.hf import scripts
+
+    model = folder / os.environ["RANK"]
+    scripts.causal_model().float().save_pretrained(model)
+    scripts.tokenizer().save_pretrained(model)
+    return printed_by("fine_tune", folder, str(model))
+
+
+def test_the_trl_script_trains_and_saves_its_adapter(tmp_path):
+    main, other = on_ranks(2, fine_tuned, tmp_path)
+    assert ("eval_loss" in main, "eval_loss" in other) == (True, False)
+    assert (tmp_path / "runs/sums/adapter_model.safetensors").exists()
 
 
 def twice(name, folder):

@@ -99,8 +99,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "nn":
-            return import_module("oddfleet.nn")
+        if name in ("hf", "nn"):
+            return import_module(f"oddfleet.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'oddfleet' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"oddfleet.{_MODULES[name]}"), name)

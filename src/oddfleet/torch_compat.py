@@ -78,6 +78,10 @@ def uncompiled_module(module: nn.Module) -> nn.Module:
     return getattr(module, COMPILED_CHILD, module)
 
 
+COMPILED_CALL = "_compiled_call_impl"
+"""What `module.compile()` puts in place of the module's call, hooks and all."""
+
+
 def is_compiled_frame(frame: FrameType) -> bool:
     """Whether it is that of torch.compile's wrapper around a function."""
     return frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == "torch._dynamo.eval_frame"

@@ -68,3 +68,18 @@ def test_the_same_script_trains_under_torchrun_on_two_hosts(tmp_path):
     for rank in range(2):
         losses = json.loads((tmp_path / f"losses{rank}").read_text())
         assert losses == pytest.approx([*losses_of_one_process()], abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("imports", "is_noticed"),
+    [
+        ("from trl import SFTTrainer", True),
+        ("import transformers; transformers.Trainer", True),
+        ("from transformers import Trainer; import oddfleet.hf", False),
+        ("from transformers import TrainerCallback", False),
+    ],
+)
+def test_a_plain_trainer_gets_a_notice_that_it_is_only_ddp(oddfleet, tmp_path, imports, is_noticed):
+    script = write_script(tmp_path, f"def unused(): {imports}")
+    status, _, err = oddfleet("run", "--devices", "cpu,cpu", script)
+    assert (status, err.count("only DDP")) == (0, is_noticed)

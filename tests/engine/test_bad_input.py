@@ -96,7 +96,7 @@ MISTAKES = {
         "needs the argument 'closure'",
     ),
     "a scheduler with an argument": (
-        lambda: with_scheduler(torch.optim.lr_scheduler.ReduceLROnPlateau),
+        lambda: with_scheduler(lambda optimizer: torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max")),
         "needs the argument 'metrics'",
     ),
     "another optimizer's scheduler": (

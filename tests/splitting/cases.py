@@ -559,6 +559,20 @@ def an_optimizers_hook_that_clamps():
 
 
 @case(refused_by=GRAPHS)
+def products_into_one_buffer():
+    """As a fused head goes through its vocabulary."""
+
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            tile, total = x.new_empty(len(x), 3), x.new_zeros(len(x), 1)
+            for rows in self.weight.detach().split(3):
+                total += torch.mm(x.detach(), rows.T, out=tile).square().sum(1, keepdim=True)
+            return super().forward(x) / (1 + total)
+
+    return Script(nn.Sequential(Scaled(6, 6), nn.Linear(6, 3)), batches=labelled(16))
+
+
+@case(refused_by=GRAPHS)
 def an_optimizers_hook_that_reads_a_count():
     class Routed(nn.Module):
         def __init__(self):

@@ -18,7 +18,7 @@ FLEETS = {
     "auto": ("auto", None, {}),
     "replicas of a pipeline": ("pipeline:replicas=2", (3, 3, 1, 1), {}),
 }
-QUICK = list(FLEETS)[:4]
+QUICK = ["data", "pipeline"]
 
 
 def names_for(fleet):

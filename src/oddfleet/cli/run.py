@@ -1,7 +1,9 @@
 """The commands that start a user's script: `run`, `emulate` and `verify`."""
 
+import ast
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -39,12 +41,32 @@ def run(
     if not Path(script).is_file():
         raise Error(f"There is no file {script}. Name a Python script, as in: oddfleet run --ranks 2 train.py")
     program = [script, *(arguments or [])]
+    if ranks != 1 and os.environ.get("RANK", "0") == "0" and (name := _plain_trainer(Path(script))):
+        typer.echo(
+            f"Warning: {script} uses the plain {name}, so this is only DDP: equal shares, and a larger global batch. "
+            "To plan for unequal machines, import it from oddfleet.hf, or use oddfleet.hf.wrap.",
+            err=True,
+        )
     if fleet.are_given:
         fleet.launch(context, program)
     if flags.join_ranks(ranks, devices, backend):
         command = python_command(program)
         os.execv(command[0], command)
     flags.exit_with(context, run_local(program, choose_devices(ranks, devices, backend), backend=backend))
+
+
+def _plain_trainer(script: Path) -> str | None:
+    """The trainer of transformers or TRL that the script names, unless it also uses oddfleet."""
+    try:
+        nodes = list(ast.walk(ast.parse(script.read_bytes())))
+    except (SyntaxError, ValueError):  # The ranks will say so.
+        return None
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [f"{node.module}.{x.name}" for node in nodes if isinstance(node, ast.ImportFrom) for x in node.names]
+    names += [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
+    if any(name.partition(".")[0] == "oddfleet" for name in names):
+        return None
+    return next((name for name in names if re.fullmatch(r"(transformers|trl)\.[\w.]*Trainer", name)), None)
 
 
 _STANDARD_ERROR = 2

@@ -53,6 +53,15 @@ def choose_device(present: torch.device | None = None) -> torch.device:
     return accelerator.use(name)
 
 
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def own_rank() -> int:
+    """Before any group is open."""
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
 def limit_threads() -> None:
     """torch counts the machine's cores, whatever the quota, and threads beyond a quota stall each other."""
     if "OMP_NUM_THREADS" not in os.environ and core_count() < torch.get_num_threads():
@@ -111,7 +120,7 @@ _SYSTEMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 def connect(timeout_seconds: float = 600, present: torch.device | None = None) -> Group:
     """A new group of all ranks, each of which must call this. `present` is the device that the model is on now."""
     limit_threads()
-    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    size = world_size()
     asked = os.environ.get("ODDFLEET_BACKEND", "")
     problem = ""
     try:

@@ -55,8 +55,15 @@ class LoadedBatch:
     """Where the stream stands after this batch."""
     items: Items = field(repr=False, compare=False)
 
+    is_given: bool = False
+    """Whether the user's own loader has made it, on every rank. The ranks then compare its data."""
+
     def __len__(self) -> int:
         return sum(self.split)
+
+
+class Microbatches(list[Any]):
+    """A batch whose samples are the user's own microbatches, as in gradient accumulation. A pass takes one of them."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,10 @@ class Batch:
     @property
     def form(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return tuple(sorted(self.shapes)), self.uncut
+
+    @property
+    def holds_microbatches(self) -> bool:
+        return isinstance(self.tree, Microbatches)
 
     @property
     def has_lists(self) -> bool:
@@ -153,6 +164,8 @@ def is_loaded(leaf: Any) -> bool:
 
 
 def read_batch(tree: Any) -> Batch:
+    if isinstance(tree, Microbatches):
+        return Batch(tree, len(tree), range(len(tree)), (), {"batch": None}, (), {"batch": _elements(tree) / len(tree)})
     found = dict(leaves(tree, "batch", is_loaded))
     loaded = {path: leaf for path, leaf in found.items() if is_loaded(leaf)}
     if len({part.split for part in loaded.values()}) > 1:

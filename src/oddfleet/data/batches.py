@@ -5,6 +5,7 @@ import itertools
 import math
 import warnings
 import weakref
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from numbers import Integral
 from typing import Any
@@ -12,7 +13,15 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+)
 
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
@@ -28,8 +37,10 @@ from oddfleet.data.loading import (
     Portion,
     Read,
     alike,
+    as_sampled,
     from_indexed,
     from_iterable,
+    in_order,
     mark_of,
 )
 from oddfleet.data.trees import leaves
@@ -218,6 +229,8 @@ class Positions:
         self._first_epochs: dict[str, int] = {}
         """With which each stream's latest loop began."""
         self._ends: dict[str, Position] = {}
+        self.sampled_epochs = Counter[str]()
+        """How many each stream's sampler has drawn in this process."""
         self.marks: dict[str, DatasetMarks] = {}
         """Of each indexed stream's data, from the first save on."""
         self._sources = weakref.WeakValueDictionary[str, BatchSource]()
@@ -314,10 +327,16 @@ class Batches:
         workers: int,
         positions: Positions,
         split: Callable[[str, int, bool], Portion],
+        batch_sampler: Any = None,
     ) -> None:
         self._indexed = _check(source, epochs, workers)
+        self._sampler = batch_sampler
+        if batch_sampler is not None and not self._indexed:
+            raise Error("A sampler needs a dataset that can be indexed. Leave it out for one that is only iterated.")
         self._size = len(source.dataset) if isinstance(source.dataset, Sized) else None
         self._stream = f"{self._size} rows, seed {source.seed}{', shuffled' * source.shuffle}"
+        if batch_sampler is not None:
+            self._stream += f", by a {type(getattr(batch_sampler, 'sampler', batch_sampler)).__name__}"
         settings = {"the dataset": self._stream, "batch_size": source.batch_size, "drop_last": source.drop_last}
         facts = {name: str(value) for name, value in {**settings, "epochs": epochs}.items()}
         facts["the checksum of its subset's indices"] = str(_subset_checksum(source.dataset))
@@ -345,6 +364,8 @@ class Batches:
         """The number of batches in all epochs, from the very start."""
         if self._size is None or self._epochs is None:
             raise TypeError("These batches have no length: the dataset has none, or the epochs don't end.")
+        if self._sampler is not None:
+            return self._epochs * len(self._sampler)
         whole, rest = divmod(self._size, self._source.batch_size)
         return self._epochs * (whole + (rest > 0 and not self._source.drop_last))
 
@@ -371,7 +392,7 @@ class Batches:
 
     def _ends_an_epoch(self, sample: int) -> bool:
         fewest = self._source.batch_size if self._source.drop_last else 1
-        return self._size is not None and self._size - sample < fewest
+        return self._sampler is None and self._size is not None and self._size - sample < fewest
 
     def _check_resumed(self, first: Position, stop: int | None) -> None:
         stored = self._positions.marks.get(self._stream) if self._stream in self._positions.to_resume else None
@@ -394,12 +415,48 @@ class Batches:
 
         try:
             if self._indexed:
-                yield from from_indexed(source, starts, split, self._workers, self._most_workers)
+                places = (place for start in starts for place in self._places(source, start, training=training))
+                yield from from_indexed(source, places, split, self._workers, self._most_workers)
             else:
                 yield from from_iterable(source, starts, split)
         except Exception as error:  # A sample that only this rank loads may be broken.
             self._group.fail(error)
             raise
+
+    def _places(self, source: BatchSource, start: Position, *, training: bool) -> Iterator[tuple[Position, int]]:
+        sampler = self._sampler
+        if sampler is None:
+            return in_order(source, start)
+        if not training:
+            whole = BatchSampler(sampler.sampler, sampler.batch_size, False) if type(sampler) is BatchSampler else None
+            return as_sampled(sampler if whole is None else whole, source.seed, start)
+        # After a resume, a sampler with a generator of its own first goes through the epochs that it has missed.
+        for epoch in range(self._positions.sampled_epochs[self._stream], start.epoch):
+            deque(as_sampled(sampler, source.seed, Position(self._stream, epoch, 0)), maxlen=0)
+        self._positions.sampled_epochs[self._stream] = start.epoch + 1
+        return as_sampled(sampler, source.seed, start)
+
+
+def batch_sampler_of(sampler: Any, batch_sampler: Any, batch_size: int | None, drop_last: bool) -> Any:
+    """One for either argument of `Trainer.batches`, or None."""
+    if batch_sampler is not None and (sampler is not None or batch_size is not None or drop_last):
+        raise Error("A batch_sampler makes the batches itself. Leave sampler, batch_size and drop_last out.")
+    for each in (sampler, batch_sampler, getattr(batch_sampler, "sampler", None)):
+        refuse_distributed(each)
+    for name, each in {"sampler": sampler, "batch_sampler": batch_sampler}.items():
+        if each is not None and (not isinstance(each, Iterable) or isinstance(each, Iterator)):
+            raise Error(
+                f"{name} must be a list, or have an __iter__ that starts afresh, unlike a {type(each).__name__}."
+            )
+    if sampler is None:
+        return batch_sampler
+    check_positive("batch_size", batch_size or 0, whole=True)
+    return BatchSampler(sampler, int(batch_size or 0), drop_last)
+
+
+def refuse_distributed(sampler: object) -> None:
+    if isinstance(sampler, DistributedSampler):
+        raise Error("Remove the DistributedSampler. Every rank sees the whole batch, and oddfleet shares its rows out.")
 
 
 def for_evaluation(batches: Iterable[Any]) -> Iterator[Any]:

@@ -34,7 +34,8 @@ def _marks(batch: Batch) -> list[Any]:
     exact = 0
     projections = []
     # Sorted, since the order of a dict that was built from a set differs between processes.
-    for path, leaf in sorted(leaves(batch.tree, "", is_loaded), key=lambda item: item[0]):
+    given = [loaded.data for loaded in batch.loaded if loaded.is_given]
+    for path, leaf in sorted(leaves(given or batch.tree, "", is_loaded), key=lambda item: item[0]):
         if isinstance(leaf, LoadedBatch):
             exact = zlib.crc32(f"{path}{leaf.split}{leaf.end}".encode(), exact)
         elif isinstance(leaf, str | int | float):

@@ -33,6 +33,12 @@ def join_parts(group: Group, what: str, parts: Sequence[Part], padding: int = 0)
     parts = [part for part in parts if part[0]]
     if group.size == 1 and len(parts) == 1:
         return detached(parts[0][1])
+    every, like = gather_parts(group, what, parts, like)
+    return _join(what, like, [tree for _, tree in every], [samples for samples, _ in every], padding) if every else None
+
+
+def gather_parts(group: Group, what: str, parts: Sequence[Part], like: Any = None) -> tuple[list[Part], Any]:
+    """All ranks' parts, in plain containers. Also a tree that shows their true types: `like`, or another rank's."""
     tensors: list[Tensor] = []
     outlines = [[samples, _outline(tree, what, tensors)] for samples, tree in parts]
     kinds = [[dtype_name(tensor.dtype), list(tensor.shape)] for tensor in tensors]
@@ -45,7 +51,7 @@ def join_parts(group: Group, what: str, parts: Sequence[Part], padding: int = 0)
         blanks = [torch.empty(shape, dtype=dtype_named(dtype), device="meta") for dtype, shape in kinds]
         arrived = iter(split_bytes(data, blanks) if blanks else ())
         every += [(samples, _filled(outline, arrived)) for samples, outline in listed]
-    return _join(what, like, [tree for _, tree in every], [samples for samples, _ in every], padding) if every else None
+    return every, like
 
 
 def detached(tree: Any) -> Any:

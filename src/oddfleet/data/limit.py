@@ -48,7 +48,11 @@ class MicrobatchLimit:
     def samples(self, batch: Batch, phase: Phase = "training", *, cautious: bool = True) -> int:
         """Without caution, only a limit that was set or hit counts."""
         fitting = self.fitting(batch, phase, cautious=cautious)
-        return max(1, min(fitting, self.microbatch_size or fitting))
+        return max(1, min(fitting, self.chosen(batch) or fitting))
+
+    def chosen(self, batch: Batch) -> int | None:
+        """The most that the user allows."""
+        return 1 if batch.holds_microbatches else self.microbatch_size
 
     def fitting(self, batch: Batch, phase: Phase, *, cautious: bool) -> int:
         """By memory alone. It may be 0."""

@@ -145,6 +145,7 @@ def _weights() -> NDArray[numpy.float64]:
 
 
 _CPU = torch.device("cpu")
+_SAMPLED_BATCHES = 256
 _PREFETCH = 2  # Batches a worker.
 
 CHANGED_DATA = (
@@ -160,6 +161,13 @@ class Read(Position):
     checksum: int
     """The mark's exact part. A step compares it between the ranks, as it does the rest of the place."""
     mark: Mark = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Drawn(Position):
+    """A place in a sampler's order, with the indices of the batch beside it. A step compares them between the ranks."""
+
+    indices: tuple[Any, ...]
 
 
 class Portion(NamedTuple):
@@ -258,6 +266,8 @@ class BatchSource(Dataset[LoadedBatch]):
         """One item of the batch that begins at `start`."""
         position = start.sample + sample
         seed_generators(derive_seed(self.seed, start.epoch, position), _CPU)
+        if isinstance(start, Drawn):
+            return self.dataset[start.indices[sample]]
         if self.shuffle:
             position = shuffled_index(position, len(self.dataset), derive_seed(self.seed, start.epoch))
         return self.dataset[position]
@@ -267,16 +277,44 @@ class BatchSource(Dataset[LoadedBatch]):
         return Items(size, (self.seed, start.epoch, start.sample), fetch, self.collate, fetched)
 
 
-def from_indexed(
-    source: BatchSource, starts: Iterable[Position], split: Callable[[int], Portion], workers: int, most_workers: int
-) -> Iterator[LoadedBatch]:
-    """`starts` gives the place at which each epoch begins."""
+def in_order(source: BatchSource, start: Position) -> Iterator[tuple[Position, int]]:
+    """The place and the size of each batch, to the end of the epoch."""
     size = len(source.dataset)
-    requests = (
-        LoadRequest(Position(start.stream, start.epoch, sample), split(min(source.batch_size, size - sample)))
-        for start in starts
-        for sample in range(start.sample, size - (source.batch_size - 1) * source.drop_last, source.batch_size)
-    )
+    for sample in range(start.sample, size - (source.batch_size - 1) * source.drop_last, source.batch_size):
+        yield Position(start.stream, start.epoch, sample), min(source.batch_size, size - sample)
+
+
+def as_sampled(batch_sampler: Any, seed: int, start: Position) -> Iterator[tuple[Position, int]]:
+    """The same for a sampler. If it draws from the global generators, its order follows the seed and the epoch."""
+    for sampler in (batch_sampler, getattr(batch_sampler, "sampler", None)):
+        if hasattr(sampler, "set_epoch"):
+            cast(Any, sampler).set_epoch(start.epoch)
+    batches: Iterator[Any] | None = None
+    sample = 0
+    for chunk in itertools.count():  # Not all at once, since it may never end.
+        with private_generators(derive_seed(seed, start.epoch, "sampler", chunk), _CPU):
+            batches = batches or iter(batch_sampler)
+            some = [tuple(map(_plain, indices)) for indices in itertools.islice(batches, _SAMPLED_BATCHES)]
+        if not some:
+            return
+        for indices in some:
+            if indices and sample >= start.sample:
+                yield Drawn(start.stream, start.epoch, sample, indices), len(indices)
+            sample += len(indices)
+
+
+def _plain(index: Any) -> Any:
+    return index.item() if isinstance(index, Tensor | numpy.generic) else index
+
+
+def from_indexed(
+    source: BatchSource,
+    places: Iterable[tuple[Position, int]],
+    split: Callable[[int], Portion],
+    workers: int,
+    most_workers: int,
+) -> Iterator[LoadedBatch]:
+    requests = (LoadRequest(start, split(size)) for start, size in places)
     # Shares change, so all ranks must split a batch at the same moment: when the most eager of them needs it.
     early = _ahead(requests, _PREFETCH * (most_workers - workers))
     if not workers:

@@ -40,17 +40,17 @@ def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    own = {module: vars(module).get("forward") for module in forwards}
+def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]], name: str = "forward") -> Iterator[None]:
+    own = {module: vars(module).get(name) for module in forwards}
     try:
         for module, forward in forwards.items():
-            vars(module)["forward"] = forward
+            vars(module)[name] = forward
         yield
     finally:
         for module, earlier in own.items():
-            vars(module).pop("forward", None)
+            vars(module).pop(name, None)
             if earlier is not None:
-                vars(module)["forward"] = earlier
+                vars(module)[name] = earlier
 
 
 def uncompiled(function: FunctionT) -> FunctionT:

@@ -105,7 +105,7 @@ def reduction_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 # Whose code a frame runs. Torch's frames are looked through, and what oddfleet does by itself is no term of the loss.
 
-_WITH_LOSSES = ("oddfleet.recipes", "oddfleet.tools", "oddfleet.nn", "oddfleet.data.loss")
+_WITH_LOSSES = ("oddfleet.recipes", "oddfleet.tools", "oddfleet.nn", "oddfleet.hf", "oddfleet.data.loss")
 _owners: dict[int, tuple[str, CodeType]] = {}  # The code is held, so that its id stays its own.
 
 
@@ -148,9 +148,12 @@ class Watch(TorchFunctionMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        blocks = self._outline.blocks
-        forwards = {block: functools.partial(self._block, type(block), block.forward) for block in blocks}
-        with with_forwards(forwards), self:
+        forwards: dict[nn.Module, Callable[..., Any]] = {}
+        calls: dict[nn.Module, Callable[..., Any]] = {}
+        for block in self._outline.blocks:  # Around what is compiled, and never inside it.
+            call = vars(block).get(torch_compat.COMPILED_CALL)
+            (calls if call else forwards)[block] = functools.partial(self._block, type(block), call or block.forward)
+        with with_forwards(forwards), with_forwards(calls, torch_compat.COMPILED_CALL), self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -198,6 +201,8 @@ IMBALANCE = "\0 imbalance"
 """A metric that is above 0 if a part's counts are out of proportion. As a metric it gets through any layout."""
 TOTAL = "\0 total "
 """So do a first pass's sums, element by element."""
+UNCHECKED = "\0 unchecked "
+"""Begins the name of a metric that is known to be a mean, and may be all rounding, as a reward is at first."""
 _OUT_OF_ORDER = "the loss takes some of its sums for some samples only"
 
 

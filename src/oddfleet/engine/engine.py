@@ -79,13 +79,18 @@ class Engine:
         self._unaudited: BackwardCall | None = None
         """The latest, unless the ranks' losses have been compared since."""
 
-    def backward(self, batch: Any, loss: LossFunction | None, *, last: bool, keep: bool) -> None:
-        """Add a batch's gradients to the step's. With `keep`, the user's code runs again before the update."""
+    def backward(self, batch: Any, loss: LossFunction | None, *, last: bool, keep: bool, alone: bool = False) -> None:
+        """Add a batch's gradients to the step's. With `keep`, the user's code runs again before the update.
+
+        With `alone`, its loss is added as it is, where it would else form one mean with the function's other calls.
+        """
         with self._working_on_step() as step:
             if step.rank_stats is not None:
                 raise Error("backward was called after one with last=True. Call update() first, or leave last out.")
             check_loss(loss)
-            call = BackwardCall(read_batch(batch), self.state.loss.default if loss is None else loss)
+            call = BackwardCall(
+                read_batch(batch), self.state.loss.default if loss is None else loss, stands_alone=alone
+            )
             self.state.positions.check(call.batch)
             step.calls.append(call.kept(self.state.model) if keep else call)
             self._run_until_agreed(step, finish_sync=last)

@@ -17,7 +17,7 @@ from oddfleet.config.results import Evaluation
 from oddfleet.data.batch import Batch, read_batch
 from oddfleet.data.batches import Batches, for_evaluation
 from oddfleet.data.fingerprint import fingerprint, require_same_batch
-from oddfleet.data.join import join_parts, padding_of
+from oddfleet.data.join import gather_parts, join_parts, padding_of
 from oddfleet.data.loading import Portion
 from oddfleet.data.loss import LossFunction
 from oddfleet.data.modes import drew_since, eval_mode, generator_states, restore_generators
@@ -181,26 +181,24 @@ class Inference:
         if drawers:
             share_generators(peers, drawers[0])
         if not parallelism.membership.is_spare:
-            working = [
-                StepStats(samples=n)
-                for n, _ in (reports if self._among else [reports[r] for r in parallelism.topology.workers])
-            ]
+            of_workers = reports if self._among else [reports[rank] for rank in parallelism.topology.workers]
+            working = [StepStats(samples=samples) for samples, _ in of_workers]
             parallelism.splitter.share_effects(terms, driver.peers, working)
         return driver, stats
 
 
 def _joined(driver: Driver, padding: int) -> Any:
     """What the split check couldn't foresee, such as a count after `generate`, is made again on the whole batch."""
+    if driver.batch.holds_microbatches:
+        parts, _ = gather_parts(driver.peers, "prediction", [part for part in driver.outputs if part[0]])
+        return [entry for _, entries in parts for entry in entries]
     splitting = driver.terms.splitting
     is_split = splitting.level < Level.CALLS and any(
         0 < samples < driver.batch.samples for samples, _ in driver.outputs
     )
     results = (leaf for _, tree in driver.outputs for _, leaf in leaves(tree, "", lambda x: isinstance(x, list)))
-    if (
-        is_split
-        and not splitting.is_watched
-        and any(isinstance(x, Number) or getattr(x, "ndim", 1) == 0 for x in results)
-    ):
+    has_total = any(isinstance(x, Number) or getattr(x, "ndim", 1) == 0 for x in results)
+    if is_split and has_total and not splitting.is_watched:
         raise Replan(UnsafeSplit(Level.WHOLE, "the prediction holds a number for the whole batch"))
     return join_parts(driver.peers, "prediction", driver.outputs, padding)
 

@@ -136,7 +136,12 @@ class Parallelism:
         outside = OutsideGradients()
         outside.include(terms.splitting.effects.trained)
         try:
-            with terms.used_for("dry run"), weighted_by(terms), torch_compat.without_gradient_hooks(outside.tensors):
+            with (
+                terms.used_for("dry run"),
+                weighted_by(terms),
+                torch_compat.without_gradient_hooks(outside.tensors),
+                torch.compiler.set_stance("force_eager"),  # Or each number of samples would cost a graph.
+            ):
                 yield terms
         finally:
             outside.roll_back()

@@ -40,6 +40,7 @@ _MOST_REVISIONS = 4  # A loss that keeps changing is split a level less.
 _MOST_PATHS = 16  # After so many, only a place that is new counts, and not a new choice among the known ones.
 _MOST_BLOCK_SIZES = 4
 _MOST_REPLAYS = 8  # Of a path that a generator outside torch, numpy and Python's own may have chosen.
+_LARGE_MODEL = 50e6  # Parameters. Its check takes as long as some steps, so it has fewer samples and is rarer.
 _MOST_UNSHOWN = 4  # Batches on which the check could show nothing.
 
 
@@ -89,12 +90,16 @@ class Splitter:
         self._is_spare = is_spare
         self._steps_apart = steps_apart
         model = context.objective.model
-        compiled = [module for module in model.modules() if hasattr(module, torch_compat.COMPILED_CHILD)]
+        marks = (torch_compat.COMPILED_CHILD, torch_compat.COMPILED_CALL)
+        compiled = [module for module in model.modules() if any(getattr(module, x, None) is not None for x in marks)]
         inside = {inner for module in compiled for inner in module.modules() if inner is not module}
         blocks = [
             block for block in dict.fromkeys([*compiled, *repeated_blocks(model).values()]) if block not in inside
         ]
         self._outline = ModelOutline(blocks, {id(each) for each in context.sharded_state.parameters.values()})
+        is_large = sum(each.numel() for each in context.sharded_state.parameters.values()) > _LARGE_MODEL
+        self._checked_samples = 3 if is_large else CHECKED_SAMPLES
+        self._first_recheck = 16 if is_large else 4
         self._known: dict[Hashable, _Known] = {}
         self._key: Hashable = None
         self._demand: UnsafeSplit | None = None
@@ -107,8 +112,11 @@ class Splitter:
     def terms(self, phase: Phase, batch: Batch, loss: LossFunction, peers: Group) -> Terms:
         """Before a batch runs."""
         device = self._context.group.device
-        if self._is_spare:
-            return Terms(Splitting(is_watched=False), self._outline, batch, device)
+        # Each of the user's own microbatches gets a prediction for itself.
+        if self._is_spare or (phase == "prediction" and batch.holds_microbatches):
+            level = Level.WHOLE if self._demand and not self._is_spare else Level.COUNTS
+            self._key = self._demand = None
+            return Terms(Splitting(level, is_watched=False), self._outline, batch, device)
         streams = [loaded.end.stream for loaded in batch.loaded]
         form = tuple(path for path, _ in leaves(batch.tree, "", is_loaded)) if streams else batch.form
         self._key = phase, _code_of(loss), *streams, form
@@ -150,7 +158,7 @@ class Splitter:
         known.batches += 1
         if not known.sizes:  # A layout adds nodes of its own, so the first real passes show what is usual.
             known.sizes = set().union(*(each.sizes for each in terms.passes))
-        is_due = not known.splitting.is_proven and math.log(known.batches, 4).is_integer() and known.batches > 1
+        is_due = not known.splitting.is_proven and known.batches in (self._first_recheck * 4**n for n in range(12))
         for each in terms.passes:
             if is_due or self._is_new(known, each):
                 is_due = False
@@ -259,7 +267,7 @@ class Splitter:
         before: _Known | None,
     ) -> Finding | None:
         """If memory runs out, it does with fewer samples and without gradients. None if not even one fits."""
-        most = max(2, min(CHECKED_SAMPLES, self._context.limit.microbatch_size or CHECKED_SAMPLES))
+        most = max(2, min(self._checked_samples, self._context.limit.chosen(batch) or CHECKED_SAMPLES))
         for is_tight, samples in ((False, most), (True, 2), (True, 1)):
             if witness and is_tight:
                 witness = witness._replace(samples=witness.samples[:samples])
@@ -375,7 +383,7 @@ class Splitter:
         return False
 
     def _tell(self, splitting: Splitting, batch: Batch, peers: Group) -> None:
-        limit = self._context.limit.microbatch_size
+        limit = self._context.limit.chosen(batch)
         costs = peers.size > 1 or (limit or math.inf) < batch.samples
         if splitting.level < Level.WHOLE or not costs or batch.samples < 2 or self._has_spoken:
             return

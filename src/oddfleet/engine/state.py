@@ -47,14 +47,20 @@ class BackwardCall:
     has_run: bool = False
     is_sum: bool = False
     """Whether its loss is a sum over the samples."""
+    stands_alone: bool = False
+    """Whether its loss is added to the others' as it is, though they are of the same function."""
 
     @property
     def term(self) -> object:
         """Calls with an equal one accumulate as one batch, and the others add up, as sums do anyway."""
-        return id(self) if self.is_sum else self.loss
+        return id(self) if self.is_added else self.loss
+
+    @property
+    def is_added(self) -> bool:
+        return self.is_sum or self.stands_alone
 
     def kept(self, model: nn.Module) -> "BackwardCall":
-        return BackwardCall(self.batch.copied(), self.loss, Modes(model))
+        return BackwardCall(self.batch.copied(), self.loss, Modes(model), stands_alone=self.stands_alone)
 
     @contextlib.contextmanager
     def as_made(self, current: CurrentLoss) -> Iterator[None]:
@@ -97,6 +103,8 @@ class PendingStep:
     """The peers' sums over all calls, once the sync is finished."""
     _put_aside: list[tuple[object, dict[Tensor, Tensor]]] = field(default_factory=list)
     """The gradients of each loss but the latest."""
+    _added: dict[Tensor, Tensor] = field(default_factory=dict)
+    """The sum of those to which no call can contribute any more, each divided by its count."""
 
     @property
     def samples(self) -> int:
@@ -119,7 +127,14 @@ class PendingStep:
             return
         resumed = next((gradients for each, gradients in self._put_aside if each == term), {})
         self._put_aside = [entry for entry in self._put_aside if entry[0] != term]
-        self._put_aside.append((latest, self._take_gradients(shards)))
+        gradients = self._take_gradients(shards)
+        if self.calls[len(self.results) - 1].is_added:
+            count = total_count(self.results[-1].rank_stats)
+            while gradients:
+                tensor, gradient = gradients.popitem()
+                self._added[tensor] = _sum(self._added.get(tensor), gradient * (1 / count if count else 0))
+        else:
+            self._put_aside.append((latest, gradients))
         for tensor, gradient in resumed.items():
             tensor.grad = gradient
 
@@ -134,14 +149,14 @@ class PendingStep:
             own = sum(count for call, count in zip(self.calls, counts, strict=True) if call.term == term)
             return sum(counts) / own if own else 0
 
-        if self._put_aside:
-            self._put_aside.append((self.calls[-1].term, self._take_gradients(self.shards)))
-        while self._put_aside:
-            term, gradients = self._put_aside.pop()
-            factor = weight(term)
+        scaled = [(weight(term), gradients) for term, gradients in self._put_aside] + [(sum(counts), self._added)]
+        if not self.has_one_loss:
+            scaled.append((weight(self.calls[-1].term), self._take_gradients(self.shards)))
+        self._put_aside = []
+        for factor, gradients in reversed(scaled):
             while gradients:
                 tensor, gradient = gradients.popitem()
-                _add_gradient(tensor, gradient * factor)
+                tensor.grad = _sum(tensor.grad, gradient * factor)
         return accumulated([result.own for result in self.results], [weight(call.term) for call in self.calls])
 
     def restore_buffers(self) -> None:
@@ -158,6 +173,7 @@ class PendingStep:
         self.results = []
         self.rank_stats = None
         self._put_aside = []
+        self._added = {}
 
     def _take_gradients(self, shards: Sequence[Shard]) -> dict[Tensor, Tensor]:
         tensors = [*(shard.tensor for shard in shards), *self.outside.tensors]
@@ -167,13 +183,11 @@ class PendingStep:
         return gradients
 
 
-def _add_gradient(parameter: Tensor, gradient: Tensor) -> None:
-    if parameter.grad is None:
-        parameter.grad = gradient
-    elif parameter.grad.is_sparse:  # torch adds a sparse tensor to a dense one, but not the other way round.
-        parameter.grad = gradient + parameter.grad
-    else:
-        parameter.grad.add_(gradient)
+def _sum(total: Tensor | None, gradient: Tensor) -> Tensor:
+    if total is None:
+        return gradient
+    # torch adds a sparse tensor to a dense one, but not the other way round.
+    return gradient + total if total.is_sparse else total.add_(gradient)
 
 
 @dataclass(frozen=True)

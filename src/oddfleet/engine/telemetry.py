@@ -26,6 +26,7 @@ from oddfleet.config.stored import write_whole
 from oddfleet.config.syncs import SyncOptions
 from oddfleet.config.units import format_names
 from oddfleet.data.stats import StepStats
+from oddfleet.report.history import STEP_KEYS
 from oddfleet.report.run import METRICS, REPORT, RecordedRun
 from oddfleet.report.run_folder import RunFolder
 from oddfleet.state.shard import Shard
@@ -128,10 +129,6 @@ class Ledger:
 
 
 _SUMMARY_STEPS = 100
-_OWN_KEYS = {
-    *("step", "rows", "between_seconds", "start", "predicted_seconds", "shares", "ranks"),
-    *StepResult.__annotations__,
-}
 
 
 class Recorder:
@@ -212,7 +209,7 @@ class Recorder:
             raise Error(f"log takes a dict of figures, not a {type(figures).__name__}.")
         numbers = {}
         for name, value in figures.items():
-            if not isinstance(name, str) or name in _OWN_KEYS:
+            if not isinstance(name, str) or name in STEP_KEYS:
                 raise Error(f"A step's record can't take a figure named {name!r}. Choose another name.")
             try:
                 numbers[name] = float(value)

@@ -21,7 +21,7 @@ from oddfleet.config.plan_file import fetch_plan
 from oddfleet.config.results import BackwardResult, Evaluation, StepResult
 from oddfleet.config.settings import check_timeout, read_settings
 from oddfleet.config.syncs import Exact
-from oddfleet.data.batches import Batches
+from oddfleet.data.batches import Batches, batch_sampler_of
 from oddfleet.data.loading import BatchSource, collate_samples
 from oddfleet.data.loss import LossFunction
 from oddfleet.engine.engine import Engine
@@ -54,6 +54,7 @@ class Trainer:
             regardless, as DDP does, for negatives or BatchNorm statistics of each rank's own.
         shares: Each rank's fixed part of the work, such as `(3, 1, 0)`. Default: measured, and followed.
         scheduler: A scheduler, or a list of them, stepped after every update and saved in checkpoints.
+            `ReduceLROnPlateau` is stepped by the first `evaluate` after an update.
         clip_norm: The most that the gradient's 2-norm may be.
         clip_value: The most that any element of the gradient may be, after `clip_norm`.
         precision: `"bf16"` or `"fp16"` for autocast, the latter with loss scaling. Default: the model's own.
@@ -177,7 +178,7 @@ class Trainer:
     def batches(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         epochs: int | None = 1,
         shuffle: bool = True,
@@ -185,14 +186,19 @@ class Trainer:
         seed: int = 0,
         collate: Callable[[list[Any]], Any] | None = None,
         workers: int = 0,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
     ) -> Batches:
         """Global batches of which each rank loads only its samples. They resume from a checkpoint.
 
-        Their order and any augmentation depend on `seed` alone. With `epochs=None` they don't end.
+        Their order and any augmentation depend on `seed` alone. With `epochs=None` they don't end. A `sampler` or a
+        `batch_sampler` sets the order as it does for a `DataLoader`, in place of `shuffle`.
         """
         with self._handover.call("batches"):
-            source = BatchSource(dataset, batch_size, shuffle, drop_last, seed, collate or collate_samples)
-            return Batches(self._group, source, epochs, workers, self._state.positions, self._inference.portion)
+            order = batch_sampler_of(sampler, batch_sampler, batch_size, drop_last)
+            size = 1 if batch_sampler is not None else batch_size or 0
+            source = BatchSource(dataset, size, shuffle and order is None, drop_last, seed, collate or collate_samples)
+            return Batches(self._group, source, epochs, workers, self._state.positions, self._inference.portion, order)
 
     def evaluate(self, batches: Iterable[Any], *, weights: WeightsName = None) -> Evaluation:
         """The loss and metrics over every sample exactly once, in eval mode."""
@@ -200,6 +206,8 @@ class Trainer:
             self._recorder.begin(self._state.progress.run, self.steps)
             result = self._inference.evaluate(batches, weights)
             self._recorder.evaluation(self.steps, result, weights)
+            if weights != "local":  # Each replica has another loss then.
+                self._state.update.step_plateau_schedulers(result.loss)
         return result
 
     def predict(self, batch: Any, call: Callable[[Any, Any], Any] | None = None, *, weights: WeightsName = None) -> Any:

@@ -190,7 +190,7 @@ class Driver:
     @property
     def chosen_size(self) -> int | None:
         """The user's, unless the batch must stay whole."""
-        return None if self.terms.splitting.level == Level.WHOLE else self._limit.microbatch_size
+        return None if self.terms.splitting.level == Level.WHOLE else self._limit.chosen(self.batch)
 
     def require_room(self) -> None:
         """For a layout that has no other way to fit the passes that it keeps."""

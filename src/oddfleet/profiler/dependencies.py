@@ -107,6 +107,8 @@ class Dependencies(BareDispatchMode):
         if not self.is_on:
             return result
         name = _name(func)
+        outs = {argument.name for argument in torch_compat.schema(func).arguments if argument.is_out}
+        kwargs = {key: value for key, value in kwargs.items() if key not in outs}  # What they held is of no account.
         inputs = tensors_in([args, list(kwargs.values())])
         if func.is_view or torch.Tag.inplace_view in func.tags or name.startswith("new_") or name == "_unsafe_view":
             return result

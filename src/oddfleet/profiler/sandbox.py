@@ -85,7 +85,8 @@ class Sandbox(BareDispatchMode):
         self._parameters = {id(parameter): parameter for parameter in model.parameters()}
         self._holders: dict[int, object] = {id(module): module for module in model.modules()}
         self._snapshots: list[Attributes] = []
-        self._loss = getattr(loss, "__self__", loss)
+        function = loss.func if isinstance(loss, functools.partial) else loss
+        self._loss = getattr(function, "__self__", function)
         self._fresh = weakref.WeakSet[Any]()
         self._kept = weakref.WeakSet[Any]()
         self._overwritten: dict[Any, tuple[Tensor, Tensor]] = {}

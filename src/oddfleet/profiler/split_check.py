@@ -136,7 +136,9 @@ class SplitCheck:
         candidates = list(self._candidates(batch, followed, base, level))
         self.plain = self.plain or candidates[0]
         candidates = candidates[1:]
-        self._require_apart(followed)
+        if not batch.holds_microbatches:
+            _require_apart(followed)
+        self._require_no_effects(followed)
         if len(few) < 2 or followed.is_cut_short:
             return dataclasses.replace(self.plain if len(few) < 2 else base, is_proven=False)
 
@@ -149,7 +151,7 @@ class SplitCheck:
         in_the_loss = [place.text for place in doubts if not place.is_in_model]
         if batch.has_lists and batch.collation != "apart" and self._seeing_length:
             in_the_loss.append("a division by a number of Python's")
-        if in_the_loss and followed.outcome and self.is_cautious:
+        if in_the_loss and followed.outcome and self.is_cautious and not batch.holds_microbatches:
             with contextlib.suppress(Unsafe):
                 return self._by_calls(batch.using("whole"), f"{in_the_loss[0]} can't be followed", may_descend=False)
 
@@ -173,10 +175,7 @@ class SplitCheck:
                     )
         raise problem or Unsafe(self._obstacle)
 
-    def _require_apart(self, followed: Trial) -> None:
-        for what, tags in followed.tags.items():
-            if mixed := sorted(tag.about.text for tag in tags if tag.kind == "mixed"):
-                raise Unsafe(f"{mixed[0]} brings different samples together, and {what} follows that")
+    def _require_no_effects(self, followed: Trial) -> None:
         if followed.misplaced:
             raise Unsafe(f"{followed.misplaced[0]} follows the samples, but is no sum or mean and has no row for each")
         if followed.effects.written:
@@ -207,13 +206,14 @@ class SplitCheck:
         fractions = sites("numerator") | sites("divisor")
         all_sums = {site for site in used if facts[site].kind == "sum"}
         read_sums = sites("term", inspector.read) & all_sums - fractions
-        self._seeing_length = self._divided_by_length(batch, followed, sites("term") & all_sums)
+        divided = set() if batch.holds_microbatches else sites("term") & all_sums
+        self._seeing_length = self._divided_by_length(batch, followed, divided)
         sums = sites("term", of_outcome) & all_sums - self._seeing_length - read_sums
         counted = {site for site in used if facts[site].is_counted} | sites("divisor")
         bent = sites("bent")
         if inspector.dependencies.has_inexact_count and not followed.returns_count:
             bent |= fractions
-        if followed.outcome is None:
+        if followed.outcome is None or batch.holds_microbatches:  # Whose sums and means are their own.
             yield from (base, base)
             return
         if followed.returns_count and len(counted) == 1 and is_hidden(counted):  # Its count stands for that.
@@ -500,6 +500,12 @@ class SplitCheck:
             self.error = error
             cause = (str(error).strip().splitlines() or [""])[0].rstrip(".")
             raise Uncuttable(f"on some of the samples the loss raises {type(error).__name__}: {cause}") from None
+
+
+def _require_apart(followed: Trial) -> None:
+    for what, tags in followed.tags.items():
+        if mixed := sorted(tag.about.text for tag in tags if tag.kind == "mixed"):
+            raise Unsafe(f"{mixed[0]} brings different samples together, and {what} follows that")
 
 
 def _collates_apart(whole: Batch) -> bool:

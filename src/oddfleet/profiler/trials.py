@@ -36,7 +36,7 @@ from oddfleet.data.loss import (
 )
 from oddfleet.data.modes import generator_states, local_forward, private_generators, with_forwards
 from oddfleet.data.splitting import SideEffects, Site
-from oddfleet.data.terms import ModelOutline, Reduction, Watch
+from oddfleet.data.terms import UNCHECKED, ModelOutline, Reduction, Watch
 from oddfleet.data.trees import leaves
 from oddfleet.layouts.data.batch_norm import in_place_of_batch_norm, uses_batch
 from oddfleet.nn.routing import GlobalBalanceLoss
@@ -128,11 +128,16 @@ class Inspector(Watch):
     def _place(self) -> Place:
         frame, function = self._latest or (sys._getframe(), None)
         name = getattr(function, "__name__", "an operator").strip("_")
-        is_in_model = any(
-            each.f_code.co_name == "_call_impl" and id(each.f_locals.get("self")) in self._modules
-            for each in _callers(sys._getframe())
+        called = (
+            each.f_locals.get("self") for each in _callers(sys._getframe()) if each.f_code.co_name == "_call_impl"
         )
+        is_in_model = any(id(module) in self._modules or _is_a_network(module) for module in called)
         return Place(f"`{name}` at line {frame.f_lineno} of {Path(frame.f_code.co_filename).name}", is_in_model)
+
+
+def _is_a_network(module: Any) -> bool:
+    """As a teacher or a reference model is, unlike a criterion."""
+    return isinstance(module, nn.Module) and any(isinstance(inner, nn.ModuleList) for inner in module.modules())
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
@@ -383,7 +388,8 @@ def difference(whole: Trial, parts: Sequence[Trial], tolerance: float) -> str | 
         "the loss": (whole.outcome.mean, [outcome.mean for _, outcome in weighted])
     }
     for name, value in whole.outcome.metrics.items():
-        figures[f"the metric {name}"] = value, [outcome.metrics.get(name, value) for _, outcome in weighted]
+        if not name.startswith(UNCHECKED):
+            figures[f"the metric {name}"] = value, [outcome.metrics.get(name, value) for _, outcome in weighted]
     for what, (value, values) in figures.items() if total else ():
         wanted = float(value)
         got = sum(float(each) * outcome.weight for each, (_, outcome) in zip(values, weighted, strict=True)) / total

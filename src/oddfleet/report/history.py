@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from oddfleet.config.results import StepResult
+
 T = TypeVar("T")
 
 _MOST_BUCKETS = 256
@@ -75,12 +77,23 @@ class Stretch:
             self.common_wait_seconds += number(entry.get("common_wait_seconds")) or 0
 
 
+STEP_KEYS = {
+    *("step", "rows", "between_seconds", "start", "predicted_seconds", "shares", "ranks"),
+    *StepResult.__annotations__,
+}
+_OF_EVALUATIONS = ("eval_loss", "eval_ema_loss", "eval_local_loss")
+_MOST_LOGGED = 512
+
+
 class RunHistory:
     def __init__(self) -> None:
         self.buckets: list[StepBucket] = []
         self.position = RunPosition()
         self.evaluations: dict[str, dict[RunPosition, float]] = {}
         """Of `eval_loss`, `eval_ema_loss` and `eval_local_loss`."""
+        self.logged: dict[str, dict[RunPosition, float]] = {}
+        """The figures of `Trainer.log`. Of one that is logged very often, ever fewer are kept."""
+        self._strides: dict[str, int] = {}
         self.distances: dict[RunPosition, float] = {}
         self.restarts: list[RunPosition] = []
         self.start: Mapping[str, Any] = {}
@@ -104,13 +117,26 @@ class RunHistory:
         if "loss" in line:
             self._add_step(step, line)
         at = RunPosition(step, *self.position[1:])
-        for name in ("eval_loss", "eval_ema_loss", "eval_local_loss"):
+        for name in _OF_EVALUATIONS:
             if name in line and (loss := number(line[name])) is not None:
                 self.evaluations.setdefault(name, {})[at] = loss
         for name in ("diagnostics", "eval_diagnostics"):
             distance = number(_table(line, name).get("consensus_distance"))
             if distance is not None:
                 self.distances[at] = distance
+        for name, value in line.items():
+            if name not in STEP_KEYS and name not in _OF_EVALUATIONS and (figure := number(value)) is not None:
+                self._add_logged(name, at, figure)
+
+    def _add_logged(self, name: str, at: RunPosition, figure: float) -> None:
+        points = self.logged.setdefault(name, {})
+        stride = self._strides.get(name, 0)
+        if not points or at.step - next(reversed(points)).step >= stride:
+            points[at] = figure
+        if len(points) > _MOST_LOGGED:
+            kept = list(points)[::2]
+            self.logged[name] = {place: points[place] for place in kept}
+            self._strides[name] = int(kept[-1].step - kept[0].step) // len(kept)
 
     def _add_step(self, step: float, line: Mapping[str, Any]) -> None:
         if start := _table(line, "start"):

@@ -296,13 +296,17 @@ class ShardedState:
     def is_split(self) -> bool:
         return self._is_pointed or self._has_idle
 
-    def hand_back(self, free_bytes: int) -> None:
-        """Make a split model whole again on every rank's CPU, if it came that way and there is room."""
+    def may_hand_back(self, free_bytes: int) -> bool:
+        """Whether the model came whole, and this rank's host has room for it."""
         trained = self.trained_names()
         needed_bytes = sum(p.nbytes * (3 if name in trained else 1) for name, p in self.parameters.items())
+        return not self._source.names and needed_bytes < free_bytes
+
+    def hand_back(self, free_bytes: int) -> None:
+        """Make a split model whole again on every rank's CPU, if all may."""
         if self._has_idle:
             self._widen()
-        if all(self._replica.exchange("the end", not self._source.names and needed_bytes < free_bytes)):
+        if all(self._replica.exchange("the end", self.may_hand_back(free_bytes))):
             self.place(self.everywhere(), device=_CPU)
             move_model(self._model, _CPU)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oddfleet import torch_compat
 from oddfleet.comm.group import Group
@@ -18,6 +19,7 @@ from oddfleet.config.options import Decay, Mean
 from oddfleet.state.shard import Box, Shard
 
 _CHUNK = 4096
+_AWAITS_EVALUATION = "awaits_evaluation"  # An attribute of the scheduler, so that its state_dict has it.
 _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps", "maximize")
 
 
@@ -113,8 +115,19 @@ class Updater:
         """One that names no optimizer steps every time."""
         stepped = [self.optimizers[place] for place in chosen]
         for scheduler in self.schedulers:
-            if getattr(scheduler, "optimizer", stepped[0]) in stepped:
+            if getattr(scheduler, "optimizer", stepped[0]) not in stepped:
+                continue
+            if isinstance(scheduler, ReduceLROnPlateau):
+                vars(scheduler)[_AWAITS_EVALUATION] = True
+            else:
                 scheduler.step()
+
+    def step_plateau_schedulers(self, loss: float) -> None:
+        """A second evaluation of the same weights, as on test data, doesn't count."""
+        for scheduler in self.schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau) and vars(scheduler).get(_AWAITS_EVALUATION):
+                vars(scheduler)[_AWAITS_EVALUATION] = False
+                scheduler.step(loss)
 
 
 def _values(parameter: Tensor, seen: set[int]) -> Tensor:
@@ -181,10 +194,11 @@ def _check_schedulers(schedulers: Sequence[Any], optimizers: Sequence[Any]) -> N
         kind = type(scheduler).__name__
         if not hasattr(scheduler, "step"):
             raise Error(f"scheduler must be a torch scheduler or a list of them, not {kind}.")
-        if needed := _needed_arguments(scheduler):
+        follows_the_loss = isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode == "min"
+        if not follows_the_loss and (needed := _needed_arguments(scheduler)):
             raise Error(
-                f"The step of the scheduler {kind} needs the argument '{needed[0]}'. Leave it out of the trainer, "
-                "and call its step yourself on every rank."
+                f"The step of the scheduler {kind} needs the argument '{needed[0]}', and the trainer has only a loss "
+                "to lower. Leave it out of the trainer, and call its step yourself on every rank."
             )
         if getattr(scheduler, "optimizer", optimizers[0]) not in optimizers:
             raise Error(f"The scheduler {kind} belongs to another optimizer. Build it on the trainer's.")

@@ -4,10 +4,12 @@ Forward exchanges each rank's count, mean and variance. Backward exchanges Σ dy
 values a channel in all: dx = γ / σ · (dy − Σ dy / N − x̂ · Σ dy · x̂ / N). Ioffe and Szegedy, 2015.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -24,20 +26,30 @@ from oddfleet.torch_compat import BatchNorm
 _uncompiled = functools.cache(uncompiled)  # Or torch.compile would trace its way into the sockets.
 
 
+_SETTINGS = ("weight", "bias", "training", "momentum", "eps")
+
+
 def uses_batch(layer: BatchNorm) -> bool:
     return layer.training or layer.running_mean is None
 
 
-def global_statistics(
-    group: Group | None, layers: Mapping[str, BatchNorm], is_dummy: bool = False
-) -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def global_statistics(group: Group | None, layers: Mapping[str, BatchNorm], is_dummy: bool = False) -> Iterator[None]:
     """Within this, the layers normalise over the group's ranks, if there is one. A dummy's samples don't count."""
     forwards: dict[nn.Module, Callable[..., Any]] = {layer: local_forward(layer) for layer in layers.values()}
+    eager = {}
     if group and group.size > 1:
         for name, layer in layers.items():
             function = functools.partial(global_batch_norm, Site(group, f"the BatchNorm {name}", is_dummy))
-            forwards[layer] = in_place_of_batch_norm(function, forwards[layer])
-    return with_forwards(forwards)
+            eager[layer] = in_place_of_batch_norm(function, forwards[layer])
+            forwards[layer] = eager[layer] if "forward" in vars(layer) else MethodType(_eager_or_traced, layer)
+            _traced_site[:] = [Site(group, "a compiled BatchNorm", is_dummy)]
+    token = _eager_forwards.set(_eager_forwards.get({}) | eager)
+    try:
+        with with_forwards(forwards):
+            yield
+    finally:
+        _eager_forwards.reset(token)
 
 
 def in_place_of_batch_norm(function: Callable[..., Tensor], forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,8 +77,10 @@ class InPlaceOfBatchNorm(TorchFunctionMode):
         self._function = function
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.batch_norm and kwargs["training"]:
-            return self._function(*args, **kwargs)
+        if func is F.batch_norm:  # Dynamo passes its settings by place, and torch by name.
+            settings = {**dict(zip(_SETTINGS, args[3:], strict=False)), **(kwargs or {})}
+            if settings["training"]:
+                return self._function(*args[:3], **settings)
         return func(*args, **(kwargs or {}))
 
 
@@ -187,6 +201,61 @@ def _twice_differentiable(ctx: Any, dy: Tensor, x: Tensor, weight: Tensor) -> tu
         _by_channel(weight, x) * inverse_deviation * (dy - part * (global_mean(dy) + normal * global_mean(dy * normal)))
     )
     return dx.to(x.dtype), (dy * normal).sum(dims), dy.sum(dims)
+
+
+# Under torch.compile it is plain operators around one opaque sum over the ranks, so the graph doesn't break.
+
+_traced_site: list[Site] = []
+"""The latest. A graph outlives a step, and can hold no group."""
+
+
+_eager_forwards: ContextVar[dict[Any, Callable[..., Any]]] = ContextVar("eager_forwards")
+
+
+def _eager_or_traced(layer: BatchNorm, *args: Any, **kwargs: Any) -> Any:
+    """A method, since Dynamo would compile anew for each step's closure."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _eager_forwards.get()[layer](*args, **kwargs)
+    kind: Any = BatchNorm if isinstance(layer, nn.SyncBatchNorm) else type(layer)
+    with InPlaceOfBatchNorm(_traced_batch_norm):
+        return kind.forward(layer, *args, **kwargs)
+
+
+def _traced_batch_norm(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **settings: Any) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    dims = [0, *range(2, x.dim())]
+    sums = _sum_over_ranks(torch.cat([wide.sum(dims), wide.new_ones(1) * (x.numel() // x.shape[1])]), True)
+    count = sums[-1].detach()
+    mean = sums[:-1] / count
+    centred = wide - _by_channel(mean, x)
+    variance = _sum_over_ranks(centred.square().sum(dims), False) / count
+    if running_mean is not None and running_var is not None:
+        running_mean.lerp_(mean.detach().to(running_mean), settings["momentum"])
+        running_var.lerp_((variance.detach() * count / (count - 1)).to(running_var), settings["momentum"])
+    normal = centred * _by_channel((variance + settings["eps"]).rsqrt(), x)
+    if settings["weight"] is not None:
+        normal = normal * _by_channel(settings["weight"], x)
+    return (normal if settings["bias"] is None else normal + _by_channel(settings["bias"], x)).to(x.dtype)
+
+
+@torch.library.custom_op("oddfleet::sum_over_ranks", mutates_args=())
+def _sum_over_ranks(own: Tensor, ends_with_count: bool) -> Tensor:
+    (site,) = _traced_site
+    total = summed(site.group, site.topic, torch.zeros_like(own) if site.is_dummy else own.clone())
+    if ends_with_count and total[-1] < 2:
+        refuse_single_value(site.topic)
+    return total.clone()
+
+
+@torch.library.custom_op("oddfleet::sum_over_ranks_backward", mutates_args=())
+def _gradient_of_the_sum(gradient: Tensor) -> Tensor:
+    (site,) = _traced_site
+    return summed(site.group, f"the gradient of {site.topic}", gradient.clone()) * (not site.is_dummy)
+
+
+_sum_over_ranks.register_fake(lambda own, _: torch.empty_like(own))
+_sum_over_ranks.register_autograd(lambda _, gradient: (_gradient_of_the_sum(gradient), None))
+_gradient_of_the_sum.register_fake(torch.empty_like)
 
 
 def _by_channel(vector: Tensor, x: Tensor) -> Tensor:

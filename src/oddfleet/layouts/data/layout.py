@@ -162,6 +162,8 @@ class DataLayout(Layout):
             global_statistics(None, shared),
             self._during(driver.phase, whole),
             calls.installed(),
+            # A loss that is itself compiled would trace its way into the calls' collectives.
+            contextlib.nullcontext() if splitting.is_watched else torch.compiler.set_stance("force_eager"),
             DrawOnHost() if draws_unlike else contextlib.nullcontext(),  # type: ignore[no-untyped-call]
         ):
             driver.run(whole)

@@ -58,6 +58,13 @@ def figures_section(runs: Sequence[RecordedRun]) -> Html:
     for name in list(names)[:_MOST_METRICS]:
         series = [over_steps(run, name, run.name, index) for index, run in enumerate(runs)]
         cards.append(html.card(f"{name.removeprefix('metrics/')}, by step", chart(series, "steps", "number")))
+    for name in list(dict.fromkeys(name for run in runs for name in run.history.logged))[:_MOST_METRICS]:
+        series = [
+            Series(run.name, colour(index), points, "line" if len(points) > _MOST_DOTS else "dots")
+            for index, run in enumerate(runs)
+            if (points := _placed(run.history.logged.get(name, {}), 0, _MOST_POINTS))
+        ]
+        cards.append(html.card(f"{name}, by step", chart(series, "steps", "number")))
     return html.section("Other figures", *cards)
 
 

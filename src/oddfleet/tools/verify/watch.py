@@ -247,7 +247,7 @@ class _Watched(Trainer):
         self._watch_update(result)
         return result
 
-    def batches(self, dataset: Any, batch_size: int, **options: Any) -> Any:
+    def batches(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Any:
         self._watched_record.datasets.append(mark_of_dataset(dataset, batch_size, options.get("seed", 0)))
         self._watch.write()
         return super().batches(dataset, batch_size, **options)
