@@ -22,6 +22,11 @@ def test_what_contradicts_oddfleet_is_refused_before_any_update(tmp_path):
         def training_step(self, model, inputs, num_items_in_batch=None):
             self.accelerator.backward(self.compute_loss(model, inputs))
 
+    class OwnTerm(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            model(**inputs).logits.square().mean().backward()
+            return super().training_step(model, inputs, num_items_in_batch)
+
     class OwnLoop(transformers.Trainer):
         def _inner_training_loop(self, *_, **__): ...
 
@@ -41,6 +46,7 @@ def test_what_contradicts_oddfleet_is_refused_before_any_update(tmp_path):
         return lambda kind: functools.partial(make, kind)
 
     refused("OwnStep calls backward itself", kind=OwnStep)
+    refused("OwnTerm calls backward itself", kind=OwnTerm)
     refused("OwnLoop replaces _inner_training_loop", kind=OwnLoop)
     refused("Remove the DistributedSampler", kind=OwnSampler)
     refused("Remove auto_find_batch_size", auto_find_batch_size=True)

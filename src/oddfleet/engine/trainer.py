@@ -163,8 +163,7 @@ class Trainer:
         Calls with the same loss function accumulate as one batch, and different losses add up. `last` says that
         `update` comes next, so that the sync can overlap this call.
         """
-        pending = self._engine.pending
-        with self._handover.call(f"backward {len(pending.calls) + 1 if pending else 1} of step {self.steps + 1}"):
+        with self._handover.call(self._name_of_backward()):
             self._engine.backward(batch, loss, last=last, keep=True)
             return self._engine.latest_result()
 
@@ -341,6 +340,10 @@ class Trainer:
         if isinstance(error, Exception):
             self._group.fail(error)
         self.close()
+
+    def _name_of_backward(self) -> str:
+        pending = self._engine.pending
+        return f"backward {len(pending.calls) + 1 if pending else 1} of step {self.steps + 1}"
 
     def _name_of_call(self, kind: str, optimizer: Optimizers | None) -> str:
         """Every message carries it, so ranks that are at other steps, or step other optimizers, find out."""

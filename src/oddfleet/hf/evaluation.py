@@ -43,10 +43,12 @@ class _Ahead:
             if is_last or len(batches) == _BATCHES_A_RANK * world_size():
                 yield from self._handed_out(batches, is_last=is_last)
                 batches = []
-        yield from self._handed_out(batches, is_last=True) if batches else ()
+        if batches:
+            yield from self._handed_out(batches, is_last=True)
 
     def _handed_out(self, batches: list[Any], *, is_last: bool) -> Iterator[Any]:
-        for inputs, self.result in zip(batches, self._predict(batches), strict=True):  # noqa: B020
+        for inputs, result in zip(batches, self._predict(batches), strict=True):
+            self.result = result
             self._loader.end_of_dataloader = is_last and inputs is batches[-1]  # Accelerate trims the last by it.
             yield inputs
 

@@ -28,8 +28,7 @@ class FleetTrainer(Trainer):
 
     def add(self, batch: Any, loss: LossFunction, *, last: bool) -> BackwardResult:
         """`backward`, as torch means it: the calls' losses are summed."""
-        pending = self._engine.pending
-        with self._handover.call(f"backward {len(pending.calls) + 1 if pending else 1} of step {self.steps + 1}"):
+        with self._handover.call(self._name_of_backward()):
             self._engine.backward(batch, loss, last=last, keep=False, alone=True)
             return self._engine.latest_result()
 

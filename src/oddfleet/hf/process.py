@@ -55,8 +55,9 @@ def run_as_one_process() -> None:
         state = args.distributed_state
         state.process_index = own_rank()
         state.local_process_index = int(os.environ.get("LOCAL_RANK", state.process_index))
-        if not args.use_cpu or "ODDFLEET_DEVICE" in os.environ:
-            state.device = choose_device()
+        # The fleet must come to the same device, wherever the model is by then.
+        os.environ.setdefault("ODDFLEET_DEVICE", "cpu" if args.use_cpu else str(choose_device()))
+        state.device = choose_device()
         args._n_gpu = int(state.device.type == "cuda")  # With more, the model would be wrapped in DataParallel.
         return state.device
 
@@ -75,7 +76,7 @@ def run_as_one_process() -> None:
     transformers.Trainer._prepare_for_training = prepare_alone
 
 
-def adopt(args: Any) -> None:
+def adopt(args: Any, model: object) -> None:
     """Refuse arguments that contradict oddfleet. Those that were made before the import are set up anew."""
     for name in ("deepspeed", "fsdp", "parallelism_config"):
         if getattr(args, name, None):
@@ -88,6 +89,8 @@ def adopt(args: Any) -> None:
         raise Error(
             f"The optimizer {args.optim.value} steps during backward, before the ranks' sum. Choose another optim."
         )
+    if isinstance(model, str) and hasattr(args, "model_init_kwargs"):  # TRL would spread it over all visible GPUs.
+        args.model_init_kwargs = {"device_map": None, **(args.model_init_kwargs or {})}
     if PartialState._shared_state.get("num_processes", 1) > 1 or args.world_size > 1:
         vars(args).pop("_setup_devices", None)
         _ = args.device

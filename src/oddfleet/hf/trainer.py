@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import transformers
@@ -27,7 +27,7 @@ _FROM_THE_ARGUMENTS = {
     "clip_norm": "max_grad_norm",
     "precision": "bf16 or fp16",
 }
-_OF_THE_LOOP = ("_inner_training_loop", "_run_epoch", "_prepare_for_training", "_clip_grad_norm")
+_OF_THE_LOOP = ("_inner_training_loop", "_run_epoch", "_prepare_for_training", "_prepare_inputs", "_clip_grad_norm")
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def wrap(cls: type) -> Any:
         self._fleet_options = _checked(fleet)
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, transformers.TrainingArguments):
-                process.adopt(argument)
+                process.adopt(argument, args[0] if args else kwargs.get("model"))
         super(wrapped, self).__init__(*args, **kwargs)
 
     # Ours comes last, so that what a subclass overrides runs first, and its `super()` leads here.
@@ -77,7 +77,7 @@ class OnAFleet(Evaluation, Checkpointing):
         process.check_model(self.model)
         super().create_accelerator_and_postprocess()
         self.accelerator.dataloader_config.dispatch_batches = False  # Every rank reads a stream for itself.
-        self.accelerator.backward = functools.partial(_refuse_own_step, type(self))
+        self.accelerator.backward = self._refuse_own_backward
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         for kind in type(self).__mro__:
@@ -171,10 +171,3 @@ class OnAFleet(Evaluation, Checkpointing):
             fleet.__exit__(type(error), error, None)
         if isinstance(self.optimizer, AcceleratedOptimizer):
             self.optimizer = self.optimizer.optimizer
-
-
-def _refuse_own_step(kind: type, *_: object, **__: object) -> NoReturn:
-    raise Error(
-        f"{kind.__name__} calls backward itself, so oddfleet can't keep its result. Move what its training_step "
-        "computes into compute_loss, or let it call super().training_step."
-    )

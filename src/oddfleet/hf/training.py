@@ -10,7 +10,7 @@ collects, until the last batch runs them all. They are shared out in one of two 
 import copy
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
@@ -82,6 +82,9 @@ class Training(transformers.Trainer):  # type: ignore[misc]
         """Returns 0, but for the last batch of an update: that has the sum of their losses."""
         if self.fleet is None:
             raise Error("training_step was called outside train. For a loop of your own, use oddfleet.Trainer.")
+        is_readable = not self._is_as_collated and self.fleet.has_the_model
+        if is_readable and any(parameter.grad is not None for parameter in model.parameters()):
+            self._refuse_own_backward()
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
@@ -92,6 +95,12 @@ class Training(transformers.Trainer):  # type: ignore[misc]
             count = None if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).cpu()
             total = (self._share_batches if self._goes_by_batches(batches) else self._share_rows)(batches, count)
         return torch.tensor(total, device=self.args.device)
+
+    def _refuse_own_backward(self, *_: object, **__: object) -> NoReturn:
+        raise Error(
+            f"{type(self).__name__} calls backward itself, so oddfleet can't keep its result. Move what its "
+            "training_step computes into compute_loss, and let it call super().training_step."
+        )
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor:
         """The update clips, and fills this in before it is logged."""
@@ -108,7 +117,8 @@ class Training(transformers.Trainer):  # type: ignore[misc]
 
     def _goes_by_batches(self, batches: list[Any]) -> bool:
         rows = self._train_batch_size
-        return rows < len(batches) and rows < 2 * world_size() and not self._takes_statistics
+        is_complete: bool = len(batches) == self.current_gradient_accumulation_steps
+        return is_complete and rows < min(len(batches), 2 * world_size()) and not self._takes_statistics
 
     def _share_batches(self, batches: list[Any], count: Tensor | None) -> float:
         assert self.fleet
@@ -128,7 +138,11 @@ class Training(transformers.Trainer):  # type: ignore[misc]
             is_last = place == len(batches)
             counts = known_counts(self)
             if counts and (terms := int(counts(inputs).of_the_loss)):
-                part = terms / float(count) if self._is_scaled(count) and count else 1 / len(batches)
+                part = (
+                    terms / float(count)
+                    if self._is_scaled(count) and count
+                    else 1 / self.current_gradient_accumulation_steps
+                )
                 weighted = {"inputs": batch, "part": torch.tensor(part, dtype=torch.float64)}
                 result = self.fleet.add(weighted, self._loss_with_counts, last=is_last)
                 note(self, "train", from_metrics(result.metrics, inputs))
