@@ -72,10 +72,13 @@ def main():
         loss(plain, batch).backward()
         optimizer.step()
 
-    own, ours = [], []
+    def on_the_fleet(batch):
+        phases.append(trainer.step(batch).diagnostics)
+
+    own, ours, phases = [], [], []
     with oddfleet.Trainer(*with_optimizer(), loss, microbatch_size=options.microbatch_size) as trainer:
         for number in range(options.rounds + WARM_STEPS * options.alone):
-            ours.append(seconds_of(trainer.step, number, together=True))
+            ours.append(seconds_of(on_the_fleet, number, together=True))
             if options.alone and number >= WARM_STEPS - 1:
                 own.append(seconds_of(alone, number, together=False))
         shares = [round(share, 2) for share in trainer.plan.shares]
@@ -87,6 +90,9 @@ def main():
     figures["peak_gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     if dist.get_rank() == 0:
         print(json.dumps({name: round(value, 2) for name, value in figures.items()} | {"shares": shares}))
+    names = ["forward_seconds", "backward_seconds", "sync_seconds", "optimizer_seconds"]
+    medians = {name: round(statistics.median(each[name] for each in phases[1:] or phases), 2) for name in names}
+    print(json.dumps({"rank": dist.get_rank()} | medians))
     dist.destroy_process_group()
 
 

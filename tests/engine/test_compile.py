@@ -48,7 +48,8 @@ def images(rows):
 @pytest.mark.parametrize(
     ("ways", "backend", "shares"),
     [
-        (("whole", "blocks", "in place", "loss"), "eager", (2, 1)),
+        (("whole",), "eager", (2, 1)),
+        pytest.param(("blocks", "in place", "loss"), "eager", (2, 1), marks=pytest.mark.thorough),
         pytest.param(("whole", "blocks"), "aot_eager", (1, 0), marks=pytest.mark.thorough),
         pytest.param(("whole",), "inductor", (2, 1), marks=pytest.mark.thorough),
     ],

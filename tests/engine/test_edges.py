@@ -51,7 +51,8 @@ def test_what_cant_be_joined_is_refused():
     with pytest.raises(oddfleet.Error, match="whose parts can't be joined"):
         trainer.predict(x, lambda _, rows: object())
     assert trainer.predict(x, lambda _, rows: str(len(rows))) == "4"
-    toy.assert_close(trainer.predict(x, lambda _, rows: [rows, rows]), [x, x])
+    with pytest.raises(oddfleet.Error, match="may hold a tensor a row"):
+        trainer.predict(x, lambda _, rows: [rows, rows])
     with pytest.raises(oddfleet.Error, match="Put rows in its first dimension"):
         toy.trainer(loss=lambda m, b: oddfleet.Loss(toy.loss(m, b), carry=b[1].T)).step(toy.batch(rows=4))
 

@@ -40,10 +40,16 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.tab
     Jobs hold lambdas, so those among the `JOBS` of the module `home` travel by name. Others must be picklable.
     """
 
+    widest = max(fleets.values(), key=lambda fleet: isinstance(fleet.devices, int) * len(cases(fleet, jobs)))
+
+    def is_quick(fleet, case):
+        """Each fleet costs a set of ranks. So only the one with the most cases is quick, and a few cases on a GPU."""
+        return fleet == widest or (fleet == fleets.get("a GPU and a CPU") and bool(re.search(_SPREAD, "/".join(case))))
+
     @functools.cache
     def results(fleet, quick):
         named = import_module(home).JOBS
-        some = [case for case in cases(fleet, jobs) if is_quick(fleet, case, jobs) == quick]
+        some = [case for case in cases(fleet, jobs) if is_quick(fleet, case) == quick]
         chosen = {case: None if jobs[case[0]] is named.get(case[0]) else jobs[case[0]] for case in some}
         try:
             return on_ranks(len(devices(fleet)), all_cases, fleet, chosen, home, devices=devices(fleet))
@@ -53,15 +59,13 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.tab
     @pytest.mark.parametrize(
         ("fleet", "case"),
         [
-            pytest.param(
-                fleet, case, id=f"{name}-{'/'.join(case)}", marks=marks(name, fleet, is_quick(fleet, case, jobs))
-            )
+            pytest.param(fleet, case, id=f"{name}-{'/'.join(case)}", marks=marks(name, fleet, is_quick(fleet, case)))
             for name, fleet in fleets.items()
             for case in cases(fleet, jobs)
         ],
     )
     def test(fleet, case):
-        if isinstance(outcome := results(fleet, is_quick(fleet, case, jobs)), BaseException):
+        if isinstance(outcome := results(fleet, is_quick(fleet, case)), BaseException):
             raise outcome
         got, job = [result[case] for result in outcome], jobs[case[0]]
         if words := [words for pattern, words in (refused or {}).items() if re.search(pattern, "/".join(case))]:
@@ -84,10 +88,6 @@ def cases(fleet, jobs):
 
 def devices(fleet):
     return ["cpu"] * fleet.devices if isinstance(fleet.devices, int) else fleet.devices
-
-
-def is_quick(fleet, case, jobs):
-    return isinstance(fleet.devices, int) or bool(re.search(_SPREAD, "/".join(case))) or case == cases(fleet, jobs)[0]
 
 
 def marks(name, fleet, quick):

@@ -48,13 +48,15 @@ def break_a_kernel_and_an_update():
 
     doctor.NAMES = ("data",)
     if rank() == 1:
-        torch.nn.functional.conv2d, Updater.step_optimizers = refuse, lambda *_: None
+        torch.nn.functional.conv2d = refuse
+        clip = Updater.clip
+        Updater.clip = lambda self, shards, divisor, loss, _: clip(self, shards, divisor, loss, 0)
 
 
 def test_what_fails_on_one_rank_is_named_and_the_other_checks_go_on():
     (text, error), (_, other_error) = on_ranks(2, run_doctor, False, break_a_kernel_and_an_update)
     assert error == other_error
-    assert all(name in error for name in ("kernels", "layout data", "retry"))
+    assert all(name in error for name in ("kernels", "layout data", "retry")), text
     assert "links" not in error
     assert all(words in text for words in ("FAILED   kernels", "no kernel image", "Fix: Don't train with this layout"))
 

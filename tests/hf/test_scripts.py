@@ -33,7 +33,7 @@ NAMES = [
     "dpo with adapters",
     "dpo in small batches",
 ]
-QUICK = {"data": ["classification", "translation", "sft with lora, in small batches", "dpo"], "sharded": ["sft"]}
+QUICK = {"data": ["classification", "translation", "sft with lora, in small batches", "dpo"]}
 
 
 def on_a_fleet(options):

@@ -89,6 +89,7 @@ def test_data_and_sharded_survive_a_host_that_leaves_and_rejoins():
     survive_through_join("host0:29400", victim=1, **QUICK)
 
 
+@pytest.mark.thorough
 @needs_ray
 def test_data_and_sharded_survive_a_ray_node_that_leaves_and_rejoins():
     survive_through_ray(**QUICK)

@@ -19,7 +19,8 @@ def test_every_name_takes_the_arguments_that_it_took(released):
     for name, before in released["python"].items():
         assert name in now
         if before:
-            assert {key: now[name].get(key) for key in before} == before, name
+            for key, (kind, default) in before.items():  # One that had to be given may have got a default.
+                assert now[name][key] == [kind, default or now[name][key][1]], name
             positional = [key for key, (kind, _) in before.items() if kind == "POSITIONAL_OR_KEYWORD"]
             assert list(now[name])[: len(positional)] == positional, name
             assert all(default is not None for key, (_, default) in now[name].items() if key not in before), name

@@ -18,7 +18,7 @@ FLEETS = {
     "auto": ("auto", None, {}),
     "replicas of a pipeline": ("pipeline:replicas=2", (3, 3, 1, 1), {}),
 }
-QUICK = ["data", "pipeline"]
+QUICK = ["data"]
 
 
 def names_for(fleet):

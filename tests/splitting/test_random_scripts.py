@@ -125,7 +125,7 @@ def failures(seeds):
     return found, refused
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 230), marks=pytest.mark.thorough)], ids=str)
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 230), marks=pytest.mark.thorough)], ids=str)
 def test_every_run_is_exact_or_stopped(seeds):
     for found, refused in on_ranks(3, failures, seeds):
         assert not found

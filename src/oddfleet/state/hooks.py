@@ -116,13 +116,20 @@ class OutsideGradients:
 
 @contextlib.contextmanager
 def guarding_step_hooks(sharded_state: ShardedState, optimizer: Optimizer) -> Iterator[None]:
-    """Where an optimizer holds only this rank's shards, its hooks may treat those element by element, and no more."""
+    """Where an optimizer holds only this rank's shards, its hooks may treat each element or row apart, no more."""
     tables = [(hooks, dict(hooks)) for hooks in torch_compat.step_hooks(optimizer) if sharded_state.is_split]
     lacking = sharded_state.lacking
+    has_whole_rows = bool(tables) and all(
+        shard.tensor.shape[1:] == sharded_state.parameters[shard.name].shape[1:] for shard in sharded_state.shards
+    )
 
     def watched(hook: Callable[..., Any], *args: Any) -> Any:
         tensors = [x for shard in sharded_state.shards for x in (shard.tensor, shard.tensor.grad) if x is not None]
-        with _Elementwise(tensors), gradients_absent(lacking, _Refusing()), absent(lacking, _Refusing()):
+        with (
+            _Elementwise(tensors, has_whole_rows),
+            gradients_absent(lacking, _Refusing()),
+            absent(lacking, _Refusing()),
+        ):
             return hook(*args)
 
     for hooks, entries in tables:
@@ -146,9 +153,13 @@ class _Refusing(Keeper):
         raise _refusal(f"uses {name}")
 
 
+_ALONG_DIMENSIONS = ("linalg_vector_norm", "sum", "mean", "amax")
+
+
 class _Elementwise(TorchDispatchMode):
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], has_whole_rows: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._has_whole_rows = has_whole_rows
         self._storages = {tensor.untyped_storage() for tensor in tensors if not tensor.is_sparse}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -156,7 +167,10 @@ class _Elementwise(TorchDispatchMode):
         if any(not x.is_sparse and x.untyped_storage() in self._storages for x in tensors_in(args)):
             name = func.overloadpacket.__name__
             is_many = name.startswith("_foreach") and not any(word in name for word in ("norm", "max"))
-            if not (torch.Tag.pointwise in func.tags or is_many or name in ("detach", "copy_", "zero_", "_to_copy")):
+            is_plain = torch.Tag.pointwise in func.tags or name in ("detach", "copy_", "zero_", "_to_copy")
+            dims = next((x for x in args if isinstance(x, list)), []) if name in _ALONG_DIMENSIONS else []
+            is_by_rows = self._has_whole_rows and dims and all(dim % args[0].dim() for dim in dims)
+            if not (is_plain or is_many or is_by_rows):
                 raise _refusal(f"calls {name}")
             self._storages |= {x.untyped_storage() for x in tensors_in(result) if not x.is_sparse}
         return result

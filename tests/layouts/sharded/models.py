@@ -98,7 +98,7 @@ def decayed_loss(model, batch):
 def inner_gradient_loss(model, batch):
     """The gradient that it takes must not count as the step's."""
     slopes = torch.autograd.grad(
-        model.blocks[0](model.first(torch.ones_like(batch[0][:1]))).sum(),
+        model.blocks[0](model.first(batch[0].new_ones(1, batch[0].shape[1]))).sum(),
         [*model.blocks[0].parameters()],
         create_graph=True,
     )

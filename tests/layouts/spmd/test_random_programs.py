@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -125,5 +126,6 @@ def check_all():
     return seen
 
 
+@pytest.mark.thorough
 def test_any_valid_program_is_exact():
     assert len(on_ranks(3, check_all)[0]) == 9
