@@ -44,6 +44,7 @@ def test_the_quickstart_learns(tmp_path):
     assert (tmp_path / "runs/rings/model/model.safetensors").exists()
 
 
+@pytest.mark.thorough
 def test_the_pipeline_learns_in_the_order_of_zb_h1(tmp_path):
     output = run("pipeline", tmp_path, ranks=4)
     assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 90
@@ -81,6 +82,7 @@ def twice(name, folder):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["quickstart", "large_model", "resumable"])
 def test_an_example_that_writes_files_runs_twice_in_a_row(name, tmp_path):
     on_ranks(1, twice, name, tmp_path)

@@ -102,6 +102,7 @@ def train_and_prune(root, machines, steps):
         return [path.name for path in trainer.checkpoints("saves")], loss
 
 
+@pytest.mark.thorough
 def test_a_run_outlives_each_machine_in_turn_and_prunes_on_all(tmp_path):
     on_ranks(3, train_and_prune, tmp_path, "abc", 4)
     assert names(tmp_path / "a/saves") == names(tmp_path / "b/saves") == ["step-1", "step-3", "step-4"]

@@ -78,6 +78,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit_with_no_shared_di
     assert_resumes(tmp_path, list(SETUPS), (3, 1, 2), (3, 1, 2), 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("shares", "later_shares"), [((3, 1), (1,)), ((1,), (0, 1, 2))])
 def test_another_number_of_ranks_keeps_the_trajectory(tmp_path, shares, later_shares):
     assert_resumes(tmp_path, [setup for setup in SETUPS if setup != "dropout"], shares, later_shares, 1e-9)

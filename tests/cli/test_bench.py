@@ -8,6 +8,7 @@ TINY = ["--model", "gpt", "--batch-size", "4", "--length", "8", "--rounds", "1"]
 FAULT = "oddfleet=data+tests.tools.bench.faults.Fault:kind="
 
 
+@pytest.mark.thorough
 def test_two_ranks_time_every_contender_and_outlive_those_that_fail(oddfleet):
     names = ["oddfleet=data+powersgd:rank=16", "fsdp2:keep=forward,activations=recompute"]
     failures = {

@@ -158,6 +158,7 @@ def test_under_auto_an_untouched_model_keeps_its_plan_and_the_main_rank_may_read
                     toy.assert_close(model.state_dict(), reference.state_dict())
 
 
+@pytest.mark.thorough
 def test_under_auto_the_main_rank_may_save_after_the_others_have_finished(tmp_path):
     script = f"""
         import torch, oddfleet

@@ -18,7 +18,6 @@ from tests.ranks import assert_refused, attempt, needs_gpus, on_ranks, rank, suc
 
 STEPS = 4
 # On a GPU, `make test` runs these cases of a fleet and its first, and `make test-all` all of them.
-_SPREAD = "^(batch norm/fused|(contrastive|out of memory in backward|gpt2|lora.*|deep tied|mixtral)/sgd)$"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,8 +42,8 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.tab
     widest = max(fleets.values(), key=lambda fleet: isinstance(fleet.devices, int) * len(cases(fleet, jobs)))
 
     def is_quick(fleet, case):
-        """Each fleet costs a set of ranks. So only the one with the most cases is quick, and a few cases on a GPU."""
-        return fleet == widest or (fleet == fleets.get("a GPU and a CPU") and bool(re.search(_SPREAD, "/".join(case))))
+        """Each fleet costs a set of ranks. So only the one with the most cases is quick, and with few optimizers."""
+        return fleet == widest and (case[1] == "sgd" or case[0] == "mlp")
 
     @functools.cache
     def results(fleet, quick):

@@ -328,6 +328,7 @@ def test_every_layout_is_exact_with_a_gpu_as_torchs_default_device(tmp_path):
     assert_every_layout_is_exact(tmp_path, "cuda")
 
 
+@pytest.mark.thorough
 @distributed("mps")
 def test_mps_is_measured_its_generator_is_resumed_and_float64_is_refused(tmp_path):
     def build():

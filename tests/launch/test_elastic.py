@@ -85,6 +85,7 @@ def survive_through_ray(**env):
     return seconds
 
 
+@pytest.mark.thorough
 def test_data_and_sharded_survive_a_host_that_leaves_and_rejoins():
     survive_through_join("host0:29400", victim=1, **QUICK)
 

@@ -15,12 +15,14 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("module", "status"), [("torch", 130), ("users_own", 0)])
 def test_only_torchs_import_may_not_swallow_ctrl_c(tmp_path, module, status):
     (tmp_path / f"{module}.py").write_text(SWALLOWS)
     assert run_local([write_script(tmp_path, f"import {module}")], ["cpu"]).status == status
 
 
+@pytest.mark.thorough
 def test_an_error_that_ctrl_c_caused_counts_as_ctrl_c():
     def work():
         raise ImportError from KeyboardInterrupt()

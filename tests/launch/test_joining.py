@@ -46,6 +46,7 @@ def rename_interface(hosts, host, name):
         hosts.ip(host, "link", "set", *words)
 
 
+@pytest.mark.thorough
 def test_a_stranger_before_or_during_a_run_gets_nothing_and_the_weights_are_undisturbed():
     def pry(*ports):
         process = hosts.start(2, sys.executable, stranger.__file__, *ports)

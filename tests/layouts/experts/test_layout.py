@@ -108,11 +108,13 @@ def _under_other_layouts(folder):
     return _resumed(folder, "experts", (1, 3), 5, 6) + _resumed(folder, "data", None, 6, 7)
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_resumes_exactly_and_on_other_ranks_and_layouts(tmp_path):
     losses = on_ranks(3, _in_two_runs_and_in_one, tmp_path)[0] + on_ranks(2, _under_other_layouts, tmp_path)[0]
     toy.assert_close(losses + _resumed(tmp_path, "experts", None, 7, 8), in_one_process(8)[1])
 
 
+@pytest.mark.thorough
 @distributed(3)
 def test_mixtral_is_evaluated_generates_and_is_exported(tmp_path):
     net, batch = built(mixtures.mixtral), hf.text(9)

@@ -103,6 +103,7 @@ def fill_the_second_disk(root):
     return steps, " ".join(str(warning.message) for warning in caught)
 
 
+@pytest.mark.thorough
 def test_a_full_disk_on_the_second_machine_costs_a_warning_and_no_step(root):
     (steps, said), _ = on_ranks(2, fill_the_second_disk, root)
     assert (steps, saved_steps(root / "a/run")) == (5, [4, 5])
