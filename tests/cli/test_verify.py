@@ -64,6 +64,7 @@ def as_watched_rank(folder, scratch, *program):
     rank.main(scratch, time.time(), json.dumps({"role": "alone", "ranks": 1, "steps": 2}), list(program))
 
 
+@pytest.mark.thorough
 def test_a_watched_rank_changes_no_old_file_and_stops_without_a_finally(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before, scratch = old_files(SCRIPT), tmp_path_factory.mktemp("scratch")
@@ -72,6 +73,7 @@ def test_a_watched_rank_changes_no_old_file_and_stops_without_a_finally(tmp_path
     assert files() == before
 
 
+@pytest.mark.thorough
 def test_removing_or_replacing_an_old_file_is_refused(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before = old_files(
@@ -98,6 +100,7 @@ def test_removing_or_replacing_an_old_file_is_refused(tmp_path, tmp_path_factory
     assert files() == before | {"refusals": "new!!!!!"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

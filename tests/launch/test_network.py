@@ -20,6 +20,7 @@ def _delay_lines():
         pytest.skip("delayed links need root, iproute2 and vde2")
 
 
+@pytest.mark.thorough
 def test_flags_become_wires():
     assert read_wiring(2) is None
     assert read_wiring(3, mbit=10, delay_ms=0) == Wiring((1, 1, 1), 10)
@@ -28,6 +29,7 @@ def test_flags_become_wires():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -51,12 +53,14 @@ def test_bad_flags_are_refused(flags, message):
         read_wiring(**{"ranks": 3} | flags)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("text", ["", "2", "2,0", "2;2", "a,b", "2,2,"])
 def test_sites_are_counts_of_ranks(text):
     with pytest.raises(Error, match="as in 2,2"):
         read_sites(text)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("_delay_lines")
 def test_each_link_has_its_delay_and_rate_and_only_what_leaves_a_site_counts(start, tmp_path):
     script = write_script(

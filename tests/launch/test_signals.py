@@ -42,6 +42,7 @@ def launch(start, tmp_path):
     return launch
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_each_rank_gets_the_signal_once_and_time_to_save(launch, tmp_path, number):
     launcher, pids = launch(SAVES_FIRST)
@@ -56,6 +57,7 @@ def test_each_rank_gets_the_signal_once_and_time_to_save(launch, tmp_path, numbe
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("statuses", "is_quiet"), [((130, 130), True), ((143, 143), True), ((143, 0), False)])
 def test_ranks_that_all_leave_for_a_signal_to_one_have_not_failed(launch, statuses, is_quiet):
     launcher, _ = launch(f'note(f"ready{{rank}}"); time.sleep(0.3 * rank); sys.exit({statuses}[rank])')
@@ -63,6 +65,7 @@ def test_ranks_that_all_leave_for_a_signal_to_one_have_not_failed(launch, status
     assert launcher.returncode == statuses[0]
 
 
+@pytest.mark.thorough
 def test_a_second_ctrl_c_kills(launch, tmp_path):
     launcher, pids = launch(SAVES_FIRST)
     os.killpg(launcher.pid, signal.SIGINT)
@@ -91,6 +94,7 @@ def test_ctrl_c_reaches_a_rank_that_waits_for_the_others_to_join(launch):
     assert launcher.returncode == 130
 
 
+@pytest.mark.thorough
 def test_a_failure_while_saving_is_shown(launch):
     launcher, _ = launch(SAVES_FIRST.replace('wait_for("go")', "if rank: raise OSError('disk full')"))
     launcher.terminate()
@@ -98,6 +102,7 @@ def test_a_failure_while_saving_is_shown(launch):
     assert launcher.returncode == 1
 
 
+@pytest.mark.thorough
 def test_ctrl_z_suspends_the_ranks_and_ctrl_c_shows_no_traceback(launch):
     launcher, pids = launch(SLEEPS)
     ranks = [process for process in map(psutil.Process, pids) if "oddfleet.launch.bootstrap" in process.cmdline()]
@@ -111,6 +116,7 @@ def test_ctrl_z_suspends_the_ranks_and_ctrl_c_shows_no_traceback(launch):
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.thorough
 def test_ranks_keep_the_terminal_and_nothing_outlives_a_killed_launcher(launch, tmp_path):
     screen, terminal = pty.openpty()
     with os.fdopen(screen, "rb"), os.fdopen(terminal, "wb"):

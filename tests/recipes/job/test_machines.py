@@ -49,6 +49,7 @@ def change_one_byte(path):
     path.write_bytes(data)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("left", ["everything", "second copies"])
 def test_a_machine_that_holds_another_run_is_turned_away_before_any_change(root, left):
     for machine in "ac":
@@ -62,6 +63,7 @@ def test_a_machine_that_holds_another_run_is_turned_away_before_any_change(root,
     assert contents(root) == before
 
 
+@pytest.mark.thorough
 def test_data_that_differs_in_one_byte_is_noticed_between_machines_and_on_resuming(root):
     change_one_byte(root / "b/text.txt")
     for message, ranks in on_ranks(3, turned_away, root):
@@ -74,6 +76,7 @@ def test_data_that_differs_in_one_byte_is_noticed_between_machines_and_on_resumi
     assert job(root / "run", (root / "c/text.txt").rename(root / "renamed.txt"), resume=True, steps=3).steps == 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("resume", [False, True])
 @pytest.mark.parametrize("name", ["plan.json", "report.html", "metrics.jsonl", "config.toml"])
 def test_a_file_of_the_users_in_the_run_folder_is_refused_by_name(root, name, resume):
@@ -114,6 +117,7 @@ def test_a_full_disk_on_the_second_machine_costs_a_warning_and_no_step(root):
     assert [line["step"] for line in lines(root / "b/run/metrics.jsonl")] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.thorough
 @distributed(1)
 def test_a_full_disk_under_the_log_costs_one_warning_and_the_lines_follow_when_there_is_room(tmp_path):
     def train(steps):

@@ -47,6 +47,7 @@ def run(fork_server, names, room_bytes):
     return bench_rounds, news
 
 
+@pytest.mark.thorough
 def test_contenders_that_dont_fit_together_run_one_after_the_other(fork_server):
     bench_rounds, news = run(fork_server, ["alone", "fsdp2"], room_bytes=1000)
     assert [figures.heat for figures in bench_rounds.figures.values()] == [1, 2]
@@ -55,12 +56,14 @@ def test_contenders_that_dont_fit_together_run_one_after_the_other(fork_server):
     assert bench_rounds.limit == pytest.approx(bench_rounds.figures["alone"].seconds)
 
 
+@pytest.mark.thorough
 def test_one_that_is_killed_beside_others_tries_again_by_itself(fork_server):
     bench_rounds, news = run(fork_server, ["alone", FAULT + "kill"], room_bytes=10**12)
     assert news.count(f"Warming up {FAULT}kill") == 2
     assert [figures.status for figures in bench_rounds.figures.values()] == ["ok", "does not fit"]
 
 
+@pytest.mark.thorough
 def test_a_worker_that_hangs_is_ended(fork_server):
     with connect() as group, group.call("bench"):
         pool = WorkerPool(group, fork_server, replace(SETUP, timeout_seconds=100))
@@ -73,6 +76,7 @@ def test_a_worker_that_hangs_is_ended(fork_server):
     assert len(working - set(psutil.Process().children(recursive=True))) == 1
 
 
+@pytest.mark.thorough
 def test_a_model_that_fits_no_contender_is_refused_with_its_rows(oddfleet, fork_server, monkeypatch):  # noqa: F811
     monkeypatch.setattr(sys.modules["oddfleet.cli.bench"], "start_fork_server", lambda _: nullcontext(fork_server))
     status, out, err = oddfleet("bench", "ddp", "fsdp2", "--devices", "cpu", "--model", "gpt-1t", "--csv")
