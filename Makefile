@@ -33,7 +33,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,hf,ray,tensorboard]'
+	$(INSTALL) --editable '.[dev,hf,quantize,ray,tensorboard]'
 	@touch $(VENV)/.installed $@
 
 # Once, or each worker would compile the same modules.

@@ -14,6 +14,7 @@ for name in (
     "torch._dynamo",
     "torch.testing._comparison",
     "scipy.optimize",
+    "bitsandbytes",
     "oddfleet.engine.trainer",
     "oddfleet.engine.measured_search",
     "oddfleet.recipes.job.run",

@@ -159,6 +159,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_autograd_function() -> bool:
+    """Whether the forward of one is running, as under a reentrant checkpoint. Or else, inference mode is on."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def saved_by(node: Any) -> Iterator[Any]:
     """What a node of autograd keeps for backward, not unpacked, since that would recompute a checkpoint."""
     for name in dir(node):
@@ -223,6 +228,11 @@ def without_function_mode(mode: object) -> Iterator[None]:
     finally:
         if is_on_top:
             torch._C._push_on_torch_function_stack(mode)
+
+
+def with_torch_function() -> contextlib.AbstractContextManager[object]:
+    """Undoes `without_torch_function` for a while."""
+    return torch._C._EnableTorchFunction()  # type: ignore[attr-defined, no-any-return, unused-ignore]
 
 
 def no_torch_function() -> Any:

@@ -133,3 +133,20 @@ def test_175_billion_parameters_are_planned_for_64_gpus_in_little_memory():
     assert advice["fits"]
     assert sum(advice["plan"]["predicted_bytes"]) > 16 * advice["parameters"]
     assert usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) < 2e9
+
+
+@pytest.mark.thorough
+def test_qlora_fits_two_cards_that_plain_lora_does_not(plan, tmp_path):
+    sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "vocab_size": 152064}
+    hf_models.hf.Qwen2Config(**sizes, num_attention_heads=40, num_key_value_heads=8).save_pretrained(tmp_path / "large")
+    (tmp_path / "home.toml").write_text(
+        'network = "1 Gbit/s"\n[[hosts]]\ndevices = "RTX 4090"\n[[hosts]]\ndevices = "RTX 3060"'
+    )
+    flags = ["--lora", "16", "--length", "512", "--batch-size", "8", "--json"]
+    plain, packed = (
+        json.loads(plan(*flags, *more, fleet="home.toml", model="./large")[1]) for more in ([], ["--quantize", "nf4"])
+    )
+    assert (plain["fits"], packed["fits"], packed["plan"]["layout"]) == (False, True, "pipeline")
+    assert "stages=eager" in packed["plan"]["options"]
+    assert 20e9 < packed["state_bytes"] < 23e9
+    assert "--lora 16" in plan("--quantize", "nf4")[2]

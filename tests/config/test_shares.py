@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oddfleet.config.shares import cut, split_samples
+from oddfleet.config.shares import cut, deal_by_size, split_samples
 
 SHARES = st.lists(st.one_of(st.just(0.0), st.floats(0.01, 10)), min_size=1, max_size=4).filter(any)
 
@@ -26,3 +26,15 @@ def test_cutting_keeps_every_row_in_order_in_near_equal_parts(rows, parts):
     assert [row for run in runs for row in run] == list(range(5, 5 + rows))
     assert len(runs) == parts
     assert len(runs[0]) - len(runs[-1]) in (0, 1)
+
+
+@given(
+    st.lists(st.integers(1, 100), min_size=1, max_size=30),
+    st.lists(st.sampled_from([0, 0.5, 1, 3]), min_size=1, max_size=4),
+)
+def test_samples_are_dealt_by_size(sizes, shares):
+    shares = [*shares, 1]
+    dealt = deal_by_size(sizes, shares)
+    assert sorted(sample for own in dealt for sample in own) == list(range(len(sizes)))
+    for own, share in zip(dealt, shares, strict=True):
+        assert sum(sizes[sample] for sample in own) <= share * (sum(sizes) + len(shares) * max(sizes)) / sum(shares)

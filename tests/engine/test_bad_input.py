@@ -55,6 +55,7 @@ def frozen_on_one_rank():
 def quantised():
     net = toy.model()
     net[0].weight = type("Params4bit", (nn.Parameter,), {})(torch.zeros(16, 1, dtype=torch.uint8), requires_grad=False)
+    net[0].weight.quant_state = None
     toy.trainer(net)
 
 
@@ -128,7 +129,7 @@ MISTAKES = {
         lambda: toy.trainer(nn.ParameterDict({"w": torch.empty(2, device="meta")})),
         "Nothing fills w",
     ),
-    "4-bit weights": (quantised, "0.weight is a Params4bit"),
+    "4-bit weights outside their layer": (quantised, "0.weight is a Params4bit"),
     "two trainers of one model": (twice, "belongs to another trainer"),
     "a closed trainer": (after_close, "after close()"),
     "an average that isn't kept": (lambda: toy.trainer().state_dict(weights="ema"), "such as ema=0.999"),

@@ -33,14 +33,16 @@ class Fleet:
     """And one for those to leave out."""
 
 
-def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.table"):
+def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.table", quick=None):
     """A test of each case on each fleet. `refused` maps expressions for cases to the words of their errors.
 
     Jobs hold lambdas, so those among the `JOBS` of the module `home` travel by name. Others must be picklable.
+    `quick` names the fleet that `make test` runs a part of. Default: the one with the most cases.
     """
 
     widest = max(fleets.values(), key=lambda fleet: isinstance(fleet.devices, int) * len(cases(fleet, jobs)))
 
+    widest = fleets[quick] if quick else widest
     quick_cases = [case for case in cases(widest, jobs) if case[1] == "sgd" or case[0] == "mlp"][::2]
 
     def is_quick(fleet, case):

@@ -244,10 +244,11 @@ def test_a_kernel_from_outside_torch_never_gets_a_traced_tensor():
         torch._C.TensorBase.data_ptr(model(batch[0]))
 
     for each in (loss, from_cpp):
-        for layout in ("pipeline", SPMD):
+        for layout in ("pipeline:stages=captured", SPMD):
             with pytest.raises(oddfleet.Error, match=r"kernel from outside torch(.|\n)*data and sharded"):
                 losses(toy.trainer(loss=each, layout=layout, shares=(1, 1)))
-    toy.assert_close(losses(toy.trainer(loss=loss, layout="auto")), toy.plain(toy.model(), BATCHES))
+    for layout in ("auto", "pipeline"):
+        toy.assert_close(losses(toy.trainer(loss=loss, layout=layout)), toy.plain(toy.model(), BATCHES))
 
 
 @distributed(1)

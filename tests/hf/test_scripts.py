@@ -71,7 +71,8 @@ def assert_same(actual, expected):
 def cases():
     quick = tuple(name for names in QUICK.values() for name in names)
     for fleet in FLEETS:
-        listed = NAMES[:6] if fleet == "pipeline" else NAMES  # TRL's losses can't be captured.
+        # With adapters, DPO calls the model twice, and its loss has no graph.
+        listed = [name for name in NAMES if (fleet, name) != ("pipeline", "dpo with adapters")]
         for name in listed:
             if name in QUICK.get(fleet, ()):
                 yield pytest.param(

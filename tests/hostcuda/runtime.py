@@ -190,6 +190,7 @@ def install(loaded, kind):
         torch._C._has_mps = True
     else:
         vars(torch.cuda).update(_cuda_names())
+        torch._C._cuda_getCurrentRawStream = lambda device: 0  # bitsandbytes asks for it on import.
         torch.backends.cuda.is_built = lambda: True
         torch.backends.cudnn.enabled = False
 

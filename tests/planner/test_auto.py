@@ -122,9 +122,9 @@ def test_a_loss_that_can_no_longer_be_captured_gets_another_layout():
             value.item()
         return value
 
-    for layout in ("pipeline", "spmd"):
+    for layout in ("pipeline:stages=captured", "spmd"):
         with choosing(layout), toy.trainer(model(), logging, layout="auto") as fleet_trainer:
-            with pytest.warns(match=f"{layout} had to give way") if rank() == 0 else contextlib.nullcontext():
+            with pytest.warns(match="had to give way to data") if rank() == 0 else contextlib.nullcontext():
                 assert_trains_like_one_process(fleet_trainer)
             assert "value.item()" in fleet_trainer.plan.notes[0]
 
@@ -185,8 +185,9 @@ def test_a_second_start_takes_the_cached_plan_unless_the_fleet_or_the_loss_has_c
 
     @functools.wraps(loss)
     def peeking(net, rows):
-        (value := loss(net, rows)).item()
-        return value
+        """It has no graph, and calls the model twice."""
+        loss(net, rows).item()
+        return loss(net, rows)
 
     with mock.patch.dict(os.environ, ODDFLEET_CACHE=str(tmp_path)):
         assert started() == ("pipeline", 1)

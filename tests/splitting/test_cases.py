@@ -19,6 +19,7 @@ FLEETS = {
     "replicas of a pipeline": ("pipeline:replicas=2", (3, 3, 1, 1), {}),
 }
 QUICK = ["data"]
+_IN_A_PART = 25
 
 
 def names_for(fleet):
@@ -26,14 +27,16 @@ def names_for(fleet):
     return [name for name in CASES if "microbatches" not in fleet or "batch norm" not in name or "critic" in name]
 
 
-def all_cases(fleet):
+def all_cases(fleet, names):
     layout, shares, options = FLEETS[fleet]
-    return {name: attempt(compared, CASES[name].make, layout, shares, **options) for name in names_for(fleet)}
+    return {name: attempt(compared, CASES[name].make, layout, shares, **options) for name in names}
 
 
 @functools.cache
-def results(fleet):
-    return on_ranks(len(FLEETS[fleet][1] or (1, 1)), all_cases, fleet)
+def results(fleet, part):
+    """Of a part of the cases, so that no set of ranks comes near the time limit."""
+    names = names_for(fleet)[part * _IN_A_PART :][:_IN_A_PART]
+    return on_ranks(len(FLEETS[fleet][1] or (1, 1)), all_cases, fleet, names)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +52,7 @@ def results(fleet):
 def test_a_script_gets_what_one_process_gets(fleet, name):
     case = CASES[name]
     layout = FLEETS[fleet][0].partition(":")[0].replace("auto", "data")
-    verdicts = [succeeded(result[name]) for result in results(fleet)]
+    verdicts = [succeeded(result[name]) for result in results(fleet, names_for(fleet).index(name) // _IN_A_PART)]
     for verdict in verdicts:
         assert not verdict.problem
         assert not verdict.refusal or layout in case.refused_by.split(), verdict.refusal

@@ -26,6 +26,7 @@ from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
 from oddfleet.config.manifest import Recipe
 from oddfleet.state.materialize.initial import is_pretrained
+from oddfleet.state.quantized import with_true_offsets
 from oddfleet.state.serialization import TensorEntry, decode, write_tensors
 from oddfleet.state.shard import by_name, gather, survey_shards
 from oddfleet.system.disk import exporting
@@ -319,7 +320,9 @@ def _by_itself(weights: Weights) -> _Export:
                 if whole is not None and weights.sharded_state.is_split:
                     undo.callback(setattr, parameter, "data", parameter.data)
                     parameter.data = whole.to(parameter.device)
-            model.save_pretrained(str(stage), state_dict={key: wholes[name] for key, name in keys.items()} | others)
+            state = with_true_offsets({key: wholes[name] for key, name in keys.items()} | others)
+            state = {key: value for key, value in state.items() if not key.endswith(".weight.nested_offset")}
+            model.save_pretrained(str(stage), state_dict=state)
         for path in stage.rglob(ADAPTER_FILE) if beyond else ():
             more = {key: wholes[name].to("cpu", copy=True).contiguous() for key, name in beyond.items()}
             safetensors.torch.save_file(safetensors.torch.load(path.read_bytes()) | more, path, {"format": "pt"})

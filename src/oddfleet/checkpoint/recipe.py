@@ -34,7 +34,8 @@ def make_recipe(weights: Weights) -> Recipe | None:
     try:
         if is_peft(model):
             return _of_peft(weights, keys)
-        return None if hasattr(model, "peft_config") else Recipe(MODEL_FILE, _untied(model, keys), _config_files(model))
+        saves_itself = hasattr(model, "peft_config") or getattr(model, "hf_quantizer", None)
+        return None if saves_itself else Recipe(MODEL_FILE, _untied(model, keys), _config_files(model))
     except Exception:  # A checkpoint matters more than its recipe.
         return None
 

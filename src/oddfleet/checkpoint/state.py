@@ -19,6 +19,7 @@ from oddfleet.config.errors import Error
 from oddfleet.config.manifest import StoredFile
 from oddfleet.config.units import format_names
 from oddfleet.state.buffers import buffer_shards
+from oddfleet.state.quantized import is_part, with_true_offsets
 from oddfleet.state.serialization import decode, encode
 from oddfleet.state.shard import Box, Distribution, Shard, by_name, gather, scatter, survey_shards
 from oddfleet.state.sharded_state import ShardedState
@@ -55,7 +56,7 @@ class Weights:
         trained = self.sharded_state.trained_names()
         frozen = [shard for shard in self.sharded_state.shards if shard.name not in trained]
         if resuming:  # Another device may have rounded differently as it quantised the same base.
-            frozen = [shard for shard in frozen if shard.tensor.is_floating_point()]
+            frozen = [shard for shard in frozen if shard.tensor.is_floating_point() and not is_part(shard.name)]
         before = [checksum(shard.tensor) for shard in frozen]
         yield
         moved = [shard.name for shard, old in zip(frozen, before, strict=True) if checksum(shard.tensor) != old]
@@ -94,6 +95,8 @@ class Weights:
         names = {id(shard.tensor): shard.name for shard in self.shards()}
         names |= {id(parameter): name for name, parameter in self.sharded_state.parameters.items()}
         state = self.model.state_dict(keep_vars=True)
+        # bitsandbytes lists copies of some parts of a 4-bit weight.
+        state |= {self.stored_name(name): p for name, p in self.sharded_state.parameters.items() if is_part(name)}
         keys = {key: names[id(value)] for key, value in state.items() if id(value) in names}
         return keys, {key: value for key, value in state.items() if key not in keys}
 
@@ -106,7 +109,7 @@ class Weights:
                 assert whole is not None
                 copies[name] = whole.to("cpu", copy=True)
         keys, others = self.keys()
-        return {key: copies[name] for key, name in keys.items()} | others
+        return with_true_offsets({key: copies[name] for key, name in keys.items()} | others)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the main rank's CPU, and empty elsewhere."""
@@ -120,7 +123,7 @@ class Weights:
         if self._group.rank:
             return {}
         keys, others = self.keys()
-        return {key: whole[name] for key, name in keys.items()} | others
+        return with_true_offsets({key: whole[name] for key, name in keys.items()} | others)
 
     def load_state_dict(self, state: Any) -> None:
         """From the main rank's `state`. Nothing changes unless all of it fits."""

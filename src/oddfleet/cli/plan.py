@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -28,7 +28,7 @@ from oddfleet.cli.flags import (
 from oddfleet.config.errors import Error
 from oddfleet.config.settings import parse_layout, parse_sync, read_memory
 from oddfleet.launch.local import choose_devices, run_local
-from oddfleet.tools.bench.options import Setup
+from oddfleet.tools.bench.options import DtypeName, Setup
 from oddfleet.tools.findings import Finding, as_json
 
 
@@ -45,9 +45,15 @@ def plan(
     image_size: flags.ImageSize = None,
     classes: flags.Classes = None,
     experts: flags.Experts = None,
+    lora: Annotated[int | None, flags.count("Train LoRA adapters of this rank on all linear layers.")] = None,
+    quantize: Annotated[
+        Literal["nf4"] | None, typer.Option(help="With --lora: the frozen weights are in 4 bits.")
+    ] = None,
     optimizer: flags.Optimizer = Setup.optimizer,
     precision: flags.MixedPrecision = Setup.precision,
-    dtype: flags.Dtype = Setup.dtype,
+    dtype: Annotated[
+        DtypeName | None, typer.Option(help="Of the parameters. Default: float32, or bfloat16 with --quantize.")
+    ] = None,
     layout: Annotated[str, typer.Option(metavar="NAME", help="Predict this layout, and not the best one.")] = "auto",
     sync: Annotated[str, typer.Option(metavar="NAME", help="How replicas agree.")] = "exact",
     memory: Annotated[
@@ -60,6 +66,8 @@ def plan(
     """Predict whether a model fits a fleet, how fast it trains, and what would help."""
     from oddfleet.config.fleet_file import read_fleet
 
+    if quantize and not lora:
+        raise Error("--quantize freezes the weights, so something else must train. Add --lora 16.")
     fleet = read_fleet(fleet_file)
     layout_options = parse_layout(layout)
     sync_options = parse_sync(sync)
@@ -86,9 +94,9 @@ def plan(
         experts=experts or default_experts(model, len(fleet.devices)),
         optimizer=optimizer,
         precision=precision,
-        dtype=dtype,
+        dtype=dtype or ("bfloat16" if quantize and precision == "none" else Setup.dtype),
     )
-    advice = forecast(setup, fleet, PlanOptions(layout_options, sync_options, microbatch_size))
+    advice = forecast(setup, fleet, PlanOptions(layout_options, sync_options, microbatch_size), lora, quantize)
     print(advice.to_json().rstrip() if as_json else advice, flush=True)
     if out and not advice.plan:
         raise Error(f"Nothing was saved to {out}, since there is no plan for {setup.model} on this fleet.")

@@ -145,7 +145,7 @@ def train(
     if ROUND_VARIABLE in os.environ:
         began_at = os.environ["TORCHELASTIC_RUN_ID"].partition(".")[0]
         out = out or Path("runs", f"fleet-{began_at}")
-        request = dataclasses.replace(request, out=out, round=int(os.environ[ROUND_VARIABLE]))
+        request = dataclasses.replace(request, out=out, shares_data=True, round=int(os.environ[ROUND_VARIABLE]))
     elif fleet.are_given:
         _launch(context, fleet, request)
     # Ranks that are there already check together, lest the others wait for one that has left.
@@ -162,11 +162,11 @@ def train(
 
 
 def _launch(context: typer.Context, fleet: FleetFlags, request: JobRequest) -> NoReturn:
-    """Only the ranks can tell whether the run has begun. A machine that lacks the data must not end it for all."""
+    """Only the ranks can tell whether the run has begun, and whether any machine has the data."""
     if request.resume and request.out is None:
         check_folder(request, None)
     if fleet.join and not request.resume:
-        settle(request, {}, None, is_main=False)
+        settle(dataclasses.replace(request, shares_data=True), {}, None, is_main=False)
     checked(request.flags)
     program = ["-m", "oddfleet", *context.obj.arguments]
     attachments = {}

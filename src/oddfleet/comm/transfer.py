@@ -4,7 +4,9 @@ Gathers and reductions of shards, tokens on their way to experts, a pipeline's a
 """
 
 import functools
+import json
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -15,7 +17,16 @@ from torch.distributed import Work
 
 from oddfleet import accelerator
 from oddfleet.comm.group import BLOCKING, Group
-from oddfleet.comm.raw import as_bytes, join_bytes, split_beside, split_bytes
+from oddfleet.comm.raw import (
+    as_bytes,
+    dtype_name,
+    dtype_named,
+    from_bytes,
+    host_bytes,
+    join_bytes,
+    split_beside,
+    split_bytes,
+)
 from oddfleet.config.local_syncs import GossipGraph
 
 
@@ -78,6 +89,17 @@ class Channel(NamedTuple):
     def process_group(self) -> str:
         return f"{self.purpose} {self.source}>{self.target}"
 
+    @property
+    def of_sizes(self) -> "Channel":
+        """The one that announces this one's messages, where the target can't know their sizes."""
+        return self._replace(purpose=f"sizes of {self.purpose}")
+
+
+class Message(NamedTuple):
+    tensors: Sequence[Tensor | None]
+    head: Any = None
+    """JSON. Only a message that describes itself has one."""
+
 
 class Arrival(NamedTuple):
     transfer: Transfer
@@ -95,15 +117,37 @@ class Arrival(NamedTuple):
         return [tensor if there else None for tensor, there in zip(tensors, present, strict=True)]
 
 
+class Announced:
+    """A message that describes itself. Its receive is posted once its size has arrived."""
+
+    def __init__(self, group: Group, post: Callable[[int], Transfer], sizes: Transfer) -> None:
+        self.sizes = sizes
+        self._group = group
+        self._post = post
+        self._parts: list[Transfer] = []
+
+    def post(self) -> None:
+        self._parts = self._parts or [self._post(size) for size in self.sizes.wait().view(torch.int64).tolist()]
+
+    def wait(self) -> Message:
+        self.post()
+        text, body = self._parts
+        head, kinds = json.loads(bytes(host_bytes(text.wait())))
+        like = _blanks([(shape, dtype_named(dtype)) for shape, dtype in kinds])
+        return Message(Arrival(body, like, self._group.device).wait() if like else [], head)
+
+
 class Channels:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._open: set[Channel] = set()
         self._sending: list[Transfer] = []
+        self._announced: dict[Channel, deque[Announced]] = {}
 
     def begin(self, channels: Iterable[Channel]) -> None:
         """Open those that are new. All ranks name the same ones."""
         self._sending = []
+        self._announced = {}
         if new := sorted(set(channels) - self._open):
             self._group.open_process_groups({c.process_group: sorted((c.source, c.target)) for c in new}, on_host=True)
             self._open.update(new)
@@ -121,24 +165,48 @@ class Channels:
                 present[index].zero_()
             else:
                 part.copy_(tensor.detach().to_dense())
-        self._sending = [transfer for transfer in self._sending if not transfer.is_completed()]
-        self._sending.append(Transfer.in_pair(self._group, channel.process_group, message, message.new_empty(0)))
+        self._start(channel, message)
 
     def receive(self, channel: Channel, kinds: Kinds) -> Arrival:
         """The next message."""
         like = _blanks(kinds)
-        pinned = accelerator.copies_in_background(self._group.device)
-        message = torch.empty(_size_bytes(like), dtype=torch.uint8, device=accelerator.CPU, pin_memory=pinned)
-        return Arrival(
-            Transfer.in_pair(self._group, channel.process_group, message.new_empty(0), message),
-            like,
-            self._group.device,
-        )
+        return Arrival(self._post(channel, _size_bytes(like)), like, self._group.device)
+
+    def announce(self, channel: Channel, message: Message) -> None:
+        """Send a message that describes itself. The channel `of_sizes` must be open too."""
+        kinds = [(tensor.shape, tensor.dtype) for tensor in message.tensors if tensor is not None]
+        text = json.dumps([message.head, [(shape, dtype_name(dtype)) for shape, dtype in kinds]]).encode()
+        sizes = torch.tensor([len(text), _size_bytes(_blanks(kinds))], device=accelerator.CPU)
+        self._start(channel.of_sizes, as_bytes(sizes))
+        self._start(channel, from_bytes(text, torch.uint8, (-1,)))
+        self.send(channel, kinds, message.tensors)
+
+    def expect(self, channel: Channel) -> Announced:
+        """The next message that describes itself. They must be waited for in order."""
+        sizes = self._post(channel.of_sizes, 2 * torch.int64.itemsize)
+        announced = Announced(self._group, functools.partial(self._post, channel), sizes)
+        self._announced.setdefault(channel, deque()).append(announced)
+        return announced
+
+    def advance(self) -> None:
+        """Post the receives whose sizes have arrived. Only then do those messages travel, so call this often."""
+        for waiting in self._announced.values():
+            while waiting and waiting[0].sizes.is_completed():
+                waiting.popleft().post()
 
     def finish(self) -> None:
         """Wait until all that was sent has left."""
         while self._sending:
             self._sending.pop().wait()
+
+    def _start(self, channel: Channel, message: Tensor) -> None:
+        self._sending = [transfer for transfer in self._sending if not transfer.is_completed()]
+        self._sending.append(Transfer.in_pair(self._group, channel.process_group, message, message.new_empty(0)))
+
+    def _post(self, channel: Channel, size_bytes: int) -> Transfer:
+        pinned = accelerator.copies_in_background(self._group.device)
+        message = torch.empty(size_bytes, dtype=torch.uint8, device=accelerator.CPU, pin_memory=pinned)
+        return Transfer.in_pair(self._group, channel.process_group, message.new_empty(0), message)
 
 
 def _size_bytes(like: Sequence[Tensor]) -> int:

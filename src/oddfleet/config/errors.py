@@ -96,7 +96,28 @@ class NeedsTotals:
         return "sums over the whole batch"
 
 
-Cause = OutOfMemory | CouplesSamples | SharesStatistics | NeedsExpertWeights | GraphRefused | UnsafeSplit | NeedsTotals
+@dataclass(frozen=True)
+class NewPath:
+    """A stage without a graph met something that its dry run had not, in the microbatch that begins at `sample`."""
+
+    sample: int
+    needs: str = ""
+    """As JSON, what it read and did not have."""
+
+    def __str__(self) -> str:
+        return "another path through the model"
+
+
+Cause = (
+    OutOfMemory
+    | CouplesSamples
+    | SharesStatistics
+    | NeedsExpertWeights
+    | GraphRefused
+    | UnsafeSplit
+    | NeedsTotals
+    | NewPath
+)
 _CAUSES = {kind.__name__: kind for kind in get_args(Cause)}
 
 

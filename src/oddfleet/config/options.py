@@ -170,6 +170,8 @@ class Pipeline(SplitOptions):
     """The modules at which the second and later stages begin, as in `blocks.2/blocks.5.mlp`. Default: measured."""
     order: str = ""
     """A replica's ranks from the first stage to the last, as in `1/0/2`. Default: the fastest."""
+    stages: Literal["auto", "captured", "eager"] = "auto"
+    """Parts of a captured graph, or runs of the model's own blocks. Default: whichever is possible and faster."""
 
 
 Keep = Literal["none", "forward", "all"]

@@ -50,6 +50,23 @@ def cut(samples: range, parts: int) -> list[range]:
     return [samples[edges[part] : edges[part + 1]] for part in range(parts)]
 
 
+def deal_by_size(sizes: Sequence[float], shares: Sequence[float]) -> list[list[int]]:
+    """Each taker's samples, so that their sizes follow its share: the largest first, to whoever would be done first.
+
+    In each list large and small ones alternate, so that any cut into microbatches is about even too.
+    """
+    dealt: list[list[int]] = [[] for _ in shares]
+    loads = [0.0] * len(shares)
+    for sample in sorted(range(len(sizes)), key=lambda sample: -sizes[sample]):
+        ends = [
+            (load + sizes[sample]) / share if share else math.inf for load, share in zip(loads, shares, strict=True)
+        ]
+        taker = ends.index(min(ends))
+        dealt[taker].append(sample)
+        loads[taker] += sizes[sample]
+    return [[own[-(place + 1) // 2 if place % 2 else place // 2] for place in range(len(own))] for own in dealt]
+
+
 def within(split: Split, rooms: Sequence[int], as_one: bool) -> Split | None:
     """With what exceeds a rank's room moved to those that have most to spare. None if that can't be done."""
     counts = [min(count, room) for count, room in zip(split, rooms, strict=True)]

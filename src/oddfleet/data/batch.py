@@ -39,8 +39,11 @@ class Items(Protocol):
     def holding(self, samples: range) -> tuple[Any, range]:
         """These collated, or all if the collate draws random numbers; and which of the two it is."""
 
-    def extremes_first(self) -> "Items":
-        """In an order that begins with the two smallest and then the largest."""
+    def sizes(self) -> list[int]:
+        """The elements of each, collated by itself. That fetches them all."""
+
+    def in_order(self, order: Sequence[int]) -> "Items":
+        """Once all are fetched."""
 
 
 @dataclass(frozen=True)
@@ -115,9 +118,18 @@ class Batch:
 
         return self._with_loaded(reload)
 
+    def sizes(self) -> list[int]:
+        """Of each sample that is loaded."""
+        return [sum(sizes) for sizes in zip(*(loaded.items.sizes() for loaded in self.loaded), strict=True)]
+
+    def in_order(self, order: Sequence[int]) -> "Batch":
+        """Under the collation `apart`, and after `sizes`."""
+        return self._with_loaded(lambda loaded: replace(loaded, items=loaded.items.in_order(order)))
+
     def extremes_first(self) -> "Batch":
-        """Under the collation `apart`, its first samples are then those that a collate pads most differently."""
-        return self._with_loaded(lambda loaded: replace(loaded, items=loaded.items.extremes_first()))
+        """With the two smallest samples and then the largest, which a collate pads most differently."""
+        rising = sorted(range(self.samples), key=self.sizes().__getitem__)
+        return self.in_order([*rising[:2], *reversed(rising[2:])])
 
     def copied(self) -> "Batch":
         """To be kept while the user's loop goes on, and perhaps writes the next batch into the same tensors."""

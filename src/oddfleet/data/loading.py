@@ -207,10 +207,10 @@ class Items:
             return self.collated(range(self.size)), range(self.size)
         return data, samples
 
-    def extremes_first(self) -> "Items":
-        sizes = [sum(_sizes(self.collated([sample]))) for sample in range(self.size)]
-        rising = sorted(range(self.size), key=sizes.__getitem__)
-        order = [*rising[:2], *reversed(rising[2:])]
+    def sizes(self) -> list[int]:
+        return [sum(_sizes(self.collated([sample]))) for sample in range(self.size)]
+
+    def in_order(self, order: Sequence[int]) -> "Items":
         return replace(self, fetched={place: self.fetched[sample] for place, sample in enumerate(order)})
 
     def _collated(self, samples: Sequence[int]) -> tuple[Any, bool]:

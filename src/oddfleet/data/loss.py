@@ -220,11 +220,11 @@ def tolerance_of(objective: Objective) -> float:
     return 2e-3 if objective.device.type == "cuda" else 2e-5  # A GPU may round to TF32, by the shape of a product.
 
 
-_IGNORED = -100
+IGNORED = -100
 _RULES: list[Callable[[Tensor], Tensor]] = [
     lambda labels: labels,
     lambda labels: labels[..., 1:],
-    lambda labels: F.pad(labels[..., 1:], (0, 1), value=_IGNORED),
+    lambda labels: F.pad(labels[..., 1:], (0, 1), value=IGNORED),
 ]
 
 
@@ -248,23 +248,23 @@ class DefaultLoss:
             )
         shifted = batch.get("shift_labels")
         if isinstance(shifted, Tensor):  # transformers then takes these as they are.
-            return Loss(_loss_of(model(**batch)), (shifted != _IGNORED).sum())
+            return Loss(_loss_of(model(**batch)), (shifted != IGNORED).sum())
         labels = batch.get("labels")
         if labels is not None and (rule := self._rules.get(frozenset(batch))):
-            return Loss(_loss_of(model(**batch)), (rule(labels) != _IGNORED).sum())
+            return Loss(_loss_of(model(**batch)), (rule(labels) != IGNORED).sum())
         with _Watch(labels) as watch:
             mean = _loss_of(model(**batch))
         if len(watch.seen) == 1:
             targets, ignored = watch.seen[0]
-            if isinstance(labels, Tensor) and ignored == _IGNORED:
+            if isinstance(labels, Tensor) and ignored == IGNORED:
                 fitting = [rule for rule in _RULES if torch.equal(rule(labels).flatten(), targets.flatten())]
                 if len(fitting) == 1:
                     self._rules[frozenset(batch)] = fitting[0]
             return Loss(mean, (targets != ignored).sum())
         if isinstance(labels, Tensor) and (rule := watch.rule_of_a_fused_loss()):
-            if (labels != _IGNORED).any():  # Else every rule fits.
+            if (labels != IGNORED).any():  # Else every rule fits.
                 self._rules[frozenset(batch)] = rule
-            return Loss(mean, (rule(labels) != _IGNORED).sum())
+            return Loss(mean, (rule(labels) != IGNORED).sum())
         return Loss(mean)
 
 
@@ -282,7 +282,7 @@ class _Watch(TorchFunctionMode):
         if func in (F.cross_entropy, F.nll_loss):
             targets = args[1] if len(args) > 1 else kwargs["target"]
             if not targets.is_floating_point():
-                self.seen.append((targets, kwargs.get("ignore_index", _IGNORED)))
+                self.seen.append((targets, kwargs.get("ignore_index", IGNORED)))
         elif func is F.ctc_loss:  # Its labels are tokens too, but its mean is over samples.
             self._from_labels = []
         result = func(*args, **kwargs)

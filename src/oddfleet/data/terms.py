@@ -56,9 +56,6 @@ class Reduction(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def __call__(self) -> Tensor:
-        return self.function(*self.args, **self.kwargs)
-
     @property
     def kind(self) -> Literal["sum", "mean", "weighted mean"]:
         """The count of a weighted one follows the values of its labels or weights, and not just their shape."""
@@ -167,7 +164,7 @@ class Watch(TorchFunctionMode):
             frame = frame.f_back
         reduction = None if is_ours else reduction_of(func, args, kwargs)
         site = None
-        if not self.in_blocks:
+        if not (self.in_blocks or is_ours):
             place = _place(id(frame.f_code), frame.f_lasti)
             self.path.add((place, func if frame is caller else None))
             for argument in args:
@@ -254,9 +251,11 @@ class Terms:
                 return loss()
             part = _Part(self, len(samples))
             self.latest = Pass(samples, generator_states(self.device), frozenset(), frozenset())
-            with part.watching():
-                answer = loss()
-        self.passes.append(self.latest._replace(path=frozenset(part.path), sizes=frozenset(part.sizes)))
+            try:
+                with part.watching():
+                    answer = loss()
+            finally:  # A stage without a graph ends the call early.
+                self.passes.append(self.latest._replace(path=frozenset(part.path), sizes=frozenset(part.sizes)))
         is_weighted = self.splitting.counts or self.splitting.level == Level.TOTALS
         return part.weighted(as_loss(answer)) if is_weighted else answer
 

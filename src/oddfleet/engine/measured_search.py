@@ -70,7 +70,7 @@ class LayoutSearch:
         group = self._group
         fleet = state.profiler.fleet()
         sizes = state.sharded_state.sizes()
-        survey = survey_model(state.objective, batch, sizes)
+        survey = survey_model(state.objective, batch, sizes, may_run=not self._refusal)
         survey.subject.refusal = next(filter(None, group.exchange("the survey", survey.subject.refusal)), self._refusal)
         paces = self._paces(present, batch, fleet, survey) if isinstance(present.topology.layout, Data) else None
         if survey.is_guess and present.sample_bytes:
@@ -144,7 +144,8 @@ class LayoutSearch:
             if any(needed > room.budget_bytes for needed, room in zip(plan.predicted_bytes, rooms, strict=True)):
                 return False
             if plan.layout != Data.name:
-                survey_model(self._state.objective, batch, self._state.sharded_state.sizes()).estimator(plan.layout)
+                sizes = self._state.sharded_state.sizes()
+                survey_model(self._state.objective, batch, sizes, may_run=True).estimator(plan.layout)
         except (Error, KeyError, TypeError, ValueError):
             return False
         return True

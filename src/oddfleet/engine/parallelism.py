@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,16 +17,17 @@ from oddfleet.config.local_syncs import LOCAL_SYNCS
 from oddfleet.config.options import Auto
 from oddfleet.config.plan import Plan
 from oddfleet.config.profile import Profile, agreed_profile
-from oddfleet.config.shares import Split, all_to
+from oddfleet.config.shares import Split, all_to, deal_by_size
 from oddfleet.config.syncs import Exact, SyncOptions
 from oddfleet.config.topology import Topology
-from oddfleet.data.batch import Batch
+from oddfleet.data.batch import Batch, has_rows, is_loaded
 from oddfleet.data.limit import MicrobatchLimit, free_caches
 from oddfleet.data.loss import LossFunction, weighted_by
 from oddfleet.data.modes import generator_states, restore_generators
 from oddfleet.data.splitting import Level
 from oddfleet.data.stats import StepStats
 from oddfleet.data.terms import Terms, totals_of
+from oddfleet.data.trees import leaves
 from oddfleet.engine.membership import Membership, NoLayout
 from oddfleet.engine.splitter import Splitter
 from oddfleet.engine.state import TrainingState
@@ -166,17 +168,36 @@ class Parallelism:
         loaded = batch.loaded[0].split if batch.loaded else ()
         if len(loaded) == len(split) > 1 and not among:  # It was split when it was loaded, some steps ago.
             split = loaded
+        taker = self.balancer.taker
+        relative_size = 1.0
+        if backprop and taker is not None and self._goes_by_size(terms, split):
+            sizes = batch.sizes()
+            dealt = deal_by_size(sizes, self.balancer.balance.shares)
+            terms.batch = batch.in_order([sample for own in dealt for sample in own])
+            split = tuple(map(len, dealt))
+            relative_size = fmean([sizes[sample] for sample in dealt[taker]] or sizes) / (fmean(sizes) or 1) or 1
         if terms.splitting.level == Level.WHOLE:
             largest = max(range(len(split)), key=split.__getitem__)
             if self._whole_taker is None or among:  # Always the same one, which keeps whatever the loss remembers.
                 self._whole_taker = largest
             split = all_to(self._whole_taker, batch.samples, len(split))
         peers = self.sync.peers if phase == "training" or among else self.workers
-        taker = self.balancer.taker
         if peers.size < self.workers.size and taker is not None:
             first = taker - (0 if self.samples_by_replica else peers.rank)
             terms.samples = sum(split[first : first + (1 if self.samples_by_replica else peers.size)]) or 1
-        return Driver(phase, self.context, terms, split, taker, peers, profile=self.profile, backprop=backprop)
+        driver = Driver(phase, self.context, terms, split, taker, peers, profile=self.profile, backprop=backprop)
+        driver.relative_size = relative_size
+        return driver
+
+    def _goes_by_size(self, terms: Terms, split: Split) -> bool:
+        """Samples that are collated apart cost by their own lengths. Without a carry, their order is of no account."""
+        is_on_trial = any(count and not share for count, share in zip(split, self.balancer.balance.shares, strict=True))
+        # Tensors beside the loaded part would keep their order.
+        is_all_loaded = not any(has_rows(leaf) for _, leaf in leaves(terms.batch.tree, "", is_loaded))
+        is_free = terms.splitting.level == Level.COUNTS and not (self.profile is None or self.profile.carries)
+        return (
+            terms.batch.collation == "apart" and self.workers.size > 1 and is_all_loaded and is_free and not is_on_trial
+        )
 
     def split(self, samples: int, *, training: bool, among: Group | None = None) -> Split:
         if among is None:

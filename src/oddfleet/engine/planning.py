@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oddfleet.config.errors import Cause, GraphRefused
-from oddfleet.config.options import Auto, Data, LayoutOptions, Sharded
+from oddfleet.config.options import Auto, Data, LayoutOptions, Pipeline, Sharded
 from oddfleet.config.plan import Alternative, Plan, layout_text
 from oddfleet.config.settings import parse_layout
 from oddfleet.config.topology import Topology, layout_in
@@ -32,7 +32,7 @@ _SMALL_BYTES = 16_000_000  # Of weights and activations. Such a step takes milli
 _QUICK_SECONDS = 0.1  # unless its gradients take longer than this.
 _SLIGHT = "The model is so small, and the links so fast, that no other layout was weighed."
 _COUPLED = "The loss couples samples, so no other layout was weighed."
-_HOOKED = "The script's hooks may use any parameter, so every rank holds the whole model."
+_HOOKED = "The script's hooks may use any parameter, or the model is in int8, so every rank holds all of it."
 _NO_GRAPH = "The loss needs sums over the whole batch, or trains a tensor outside the model."
 
 
@@ -166,12 +166,17 @@ class Planner:
         return all(self._state.group.exchange("the size of a step", is_slight and is_measured))
 
     def _fallback(self, present: Parallelism) -> Alternative | None:
-        """The best runner-up that needs no graph. Only a lone replica on all ranks is sure to have no sync's state."""
+        """The best runner-up that needs no graph, or else stages without one. Neither may lose a sync's state."""
         plan = self._search and self._search.plan
-        if not plan or not present.layout.captures or present.replica is not self._state.group:
+        options = present.topology.layout
+        if not present.layout.captures:
             return None
-        others = (other for other in plan.alternatives if other.predicted_seconds)
-        return next((other for other in others if not layout_class(other.layout).captures), None)
+        others = plan.alternatives if plan and present.replica is self._state.group else ()
+        found = [other for other in others if other.predicted_seconds and not layout_class(other.layout).captures]
+        if isinstance(options, Pipeline) and options.stages == "auto" and present.profile and not present.is_lossy:
+            eager = str(dataclasses.replace(options, stages="eager")).partition(":")[2]
+            found += [] if present.layout.runs_parts else [Alternative(layout=options.name, options=eager)]
+        return next(iter(found), None)
 
     def _withdraw(self, message: str) -> None:
         """The plan has proved wrong, so the next run must not take it from the cache."""

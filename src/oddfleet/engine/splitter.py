@@ -28,12 +28,12 @@ from oddfleet.data.trees import leaves
 from oddfleet.layouts.activations import repeated_blocks
 from oddfleet.layouts.base import Layout
 from oddfleet.layouts.driver import Context
-from oddfleet.profiler.sandbox import stand_ins
 from oddfleet.profiler.split_check import CHECKED_SAMPLES, Finding, SplitCheck
 from oddfleet.profiler.trials import Trials
 from oddfleet.state.buffers import move_buffers
 from oddfleet.state.guard import changed_in_a_pass
 from oddfleet.state.optimizer import OUTSIDE
+from oddfleet.state.stand_ins import stand_ins
 from oddfleet.state.start import is_claimed, send_what_differs
 
 _MOST_REVISIONS = 4  # A loss that keeps changing is split a level less.
@@ -350,7 +350,7 @@ class Splitter:
             known.size_checks += 1
             known.sizes |= each.sizes
             return True
-        if len(known.paths) > _MOST_PATHS:
+        if len(known.paths) > _MOST_PATHS or self._layout.runs_parts:
             return not each.path <= frozenset().union(*known.paths)
         return each.path not in known.paths
 

@@ -19,6 +19,7 @@ from oddfleet.config.errors import Error
 from oddfleet.config.settings import Settings
 from oddfleet.config.shares import Split
 from oddfleet.config.topology import Topology
+from oddfleet.config.units import format_bytes
 from oddfleet.data.batch import Batch
 from oddfleet.data.batches import Positions
 from oddfleet.data.limit import MicrobatchLimit
@@ -27,10 +28,11 @@ from oddfleet.data.modes import Modes, derive_seed, private_generators
 from oddfleet.data.stats import StepStats, accumulated, total_count
 from oddfleet.engine.telemetry import Meter
 from oddfleet.profiler.profiler import Profiler
+from oddfleet.state import quantized
 from oddfleet.state.buffers import Snapshot
 from oddfleet.state.hooks import OutsideGradients
 from oddfleet.state.materialize.filler import Filler
-from oddfleet.state.memory import measure_budgets
+from oddfleet.state.memory import free_host_bytes, measure_budgets
 from oddfleet.state.shard import Shard
 from oddfleet.state.sharded_state import ShardedState
 from oddfleet.state.start import Claim, start_alike
@@ -256,6 +258,8 @@ def make_state(
     update = Updater(group, optimizer, scheduler, settings.clip_norm, settings.clip_value)
     average = Average(settings.ema) if settings.ema else None
 
+    if any(group.exchange("the weights to read", weights is not None)):
+        _require_room_to_fill(group, settings, model, memory)
     filler = Filler(group, model, weights, init, update.optimizers)
     undo.callback(Claim(model).release)
     sharded_state = ShardedState(group, model, update.optimizers, average, filler)
@@ -280,6 +284,26 @@ def make_state(
         traffic=Traffic(),
         profiler=profiler,
         budgets=budgets,
+    )
+
+
+def _require_room_to_fill(group: Group, settings: Settings, model: nn.Module, memory: object) -> None:
+    """Refuse what can't fit by any plan, before its weights are downloaded."""
+    parameters = list(model.parameters())
+    budgets = measure_budgets(group, memory, [parameter for parameter in parameters if not parameter.is_meta])
+    offloads = getattr(settings.layout, "offload", False) and group.device.type != "cpu"
+    room_bytes = sum(budgets) + sum(group.exchange("the hosts' memory", free_host_bytes(group) * offloads))
+    trained_bytes = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
+    needed_bytes = sum(parameter.nbytes for parameter in parameters) + trained_bytes
+    if needed_bytes <= room_bytes:
+        return
+    fixes = [f"add {format_bytes(needed_bytes - room_bytes)} of memory, and some for activations"]
+    if not quantized.is_in(model):
+        in_nf4 = format_bytes(quantized.bytes_in_nf4(model))
+        fixes.insert(0, f"train LoRA on the model in nf4, whose weights take about {in_nf4}")
+    raise Error(
+        f"The model does not fit. Its weights and their gradients alone need {format_bytes(needed_bytes)}, and the "
+        f"ranks have {' + '.join(map(format_bytes, budgets))}. Take a smaller one, or {', or '.join(fixes)}."
     )
 
 

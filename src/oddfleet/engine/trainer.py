@@ -32,6 +32,7 @@ from oddfleet.engine.state import make_state
 from oddfleet.engine.telemetry import Recorder
 from oddfleet.engine.tracing import StepTracer
 from oddfleet.profiler.survey import Identity
+from oddfleet.state import quantized
 from oddfleet.state.memory import free_host_bytes
 from oddfleet.state.start import check_model
 from oddfleet.sync.reducers.base import Reducer
@@ -96,6 +97,7 @@ class Trainer:
             with group.call("Trainer"):
                 layout = fetch_plan(layout, group.rank, group.exchange)
                 check_model(model)
+                quantized.expose(model)
                 identity = Identity(group, model)
                 given = layout if isinstance(layout, Plan) else None
                 if given:

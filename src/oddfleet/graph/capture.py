@@ -27,6 +27,7 @@ from oddfleet.data.trees import leaves, map_leaves
 from oddfleet.graph.ir import Graph, GraphInput, Replay, is_value, needed
 from oddfleet.graph.symbol import NO_ADDRESS, Symbol, Unknown
 from oddfleet.graph.tracer import Tracer, showing_functions
+from oddfleet.state import quantized
 from oddfleet.state.buffers import BufferSlot, buffer_slots
 from oddfleet.state.shard import placeholder
 
@@ -86,6 +87,8 @@ _ADVICE = "The layouts data and sharded run any model."
 def capture(objective: Objective, batch: Batch, samples: range, seed: int) -> Graph:
     """Ranks that must get the same graph pass the same `seed`, for what the loss draws in Python."""
     model = objective.model
+    if quantized.is_in(model):
+        raise NoGraph(f"The loss can't be captured as a graph: the model has quantised layers. {_ADVICE}")
     slots = buffer_slots(objective.model)
     buffers = {slot: tensor for slot in slots if (tensor := slot.tensor) is not None}
     sources = {id(tensor): GraphInput("buffer", slot.name) for slot, tensor in reversed(buffers.items())}

@@ -93,5 +93,9 @@ class Evaluation(Training):
         if self.args.fp16_full_eval or self.args.bf16_full_eval:
             self.model.to(torch.float16 if self.args.fp16_full_eval else torch.bfloat16)
         model = self._prepared_model()
-        with self._open(model, torch.optim.SGD(model.parameters()), sync="exact", run_dir=None, ema=None) as fleet:
+        optimizer = torch.optim.SGD(model.parameters())
+        with contextlib.ExitStack() as stack:
+            fleet = stack.enter_context(self._open(model, optimizer, sync="exact", run_dir=None, ema=None))
             yield fleet
+            if self._take_back(fleet, is_trained=False):
+                stack.pop_all()

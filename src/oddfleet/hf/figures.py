@@ -13,11 +13,11 @@ from unittest import mock
 from torch import Tensor
 
 from oddfleet import torch_compat
+from oddfleet.data.loss import IGNORED
 from oddfleet.data.terms import UNCHECKED
 
 Figures = dict[str, Any]
 
-_IGNORED = -100
 _TOKENS = "num_tokens"  # A running total, where all others are means.
 _COUNT = "the count of "
 
@@ -56,7 +56,7 @@ class Counts(NamedTuple):
 
 def _of_sft(inputs: Mapping[str, Tensor]) -> Counts:
     labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][..., 1:]
-    return Counts((labels != _IGNORED).sum(), {})
+    return Counts((labels != IGNORED).sum(), {})
 
 
 def _of_dpo(inputs: Mapping[str, Tensor]) -> Counts:

@@ -1,6 +1,6 @@
 """`oddfleet.Trainer`, with the few more calls that a loop of someone else's needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from oddfleet.config.results import BackwardResult
@@ -15,9 +15,13 @@ _STREAM = "a loader's batches"
 
 class FleetTrainer(Trainer):
     @property
+    def is_split(self) -> bool:
+        return self._state.sharded_state.is_split
+
+    @property
     def has_the_model(self) -> bool:
         """Whether every rank has all of it, and the same."""
-        return not (self._state.sharded_state.is_split or self._engine.parallelism.sync.local)
+        return not (self.is_split or self._engine.parallelism.sync.local)
 
     def given(self, data: Any, examples: Sequence[Any], collate: Callable[[list[Any]], Any]) -> LoadedBatch:
         """A batch that is collated already. If it can't be cut, its parts are collated from the examples."""
@@ -36,6 +40,14 @@ class FleetTrainer(Trainer):
         """The main rank's JSON value."""
         with self._handover.call(topic):
             return self._group.exchange(topic, value)[0]
+
+    def close_with(self, names: Collection[str]) -> None:
+        """Close, with these parameters whole on every rank. The caller sees to the others, which stay placeholders."""
+        with self._handover.call("the end of training"):
+            self._engine.parallelism.catch_up_spares()
+            self._state.sharded_state.gather(names)
+        self.close()
+        self._handover.take_back(may_talk=False)
 
     def close_if_whole(self) -> bool:
         """Close, if that leaves every rank with the trained model. Else it stays usable through this trainer."""

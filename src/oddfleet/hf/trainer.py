@@ -17,6 +17,7 @@ from oddfleet.hf import process
 from oddfleet.hf.checkpoints import Checkpointing, SavedOnly
 from oddfleet.hf.evaluation import Evaluation
 from oddfleet.hf.fleet import FleetTrainer
+from oddfleet.hf.loading import Unloaded, unloaded_by_name
 from oddfleet.hf.training import FleetOptimizer, keeping_examples
 
 _FROM_THE_ARGUMENTS = {
@@ -47,7 +48,10 @@ def wrap(cls: type) -> Any:
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, transformers.TrainingArguments):
                 process.adopt(argument, args[0] if args else kwargs.get("model"))
-        super(wrapped, self).__init__(*args, **kwargs)
+        with unloaded_by_name(cls, has_budget="memory" in self._fleet_options) as self._by_name:
+            super(wrapped, self).__init__(*args, **kwargs)
+        if self._unloaded:
+            self._unloaded.guard(self.model)
 
     # Ours comes last, so that what a subclass overrides runs first, and its `super()` leads here.
     bases = (OnAFleet,) if cls is transformers.Trainer else (cls, OnAFleet)
@@ -71,7 +75,13 @@ def _checked(options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 class OnAFleet(Evaluation, Checkpointing):
     _fleet_options: dict[str, Any]
+    _by_name: list[Unloaded]
     optimizer: Any
+
+    @property
+    def _unloaded(self) -> Unloaded | None:
+        """The model, as long as no rank has all of its weights."""
+        return next((each for each in self._by_name if not each.is_loaded), None)
 
     def create_accelerator_and_postprocess(self) -> None:
         process.check_model(self.model)
@@ -103,7 +113,7 @@ class OnAFleet(Evaluation, Checkpointing):
         """Only if it surely fits, for a subclass that uses it early. Else the plan decides."""
         parameters = list(model.parameters())
         if (
-            not any(x.is_meta for x in parameters)
+            not (self._unloaded or any(x.is_meta for x in parameters))
             and sum(x.nbytes for x in parameters) < device_memory(device).free_bytes / 2
         ):
             super()._move_model_to_device(model, device)
@@ -148,7 +158,7 @@ class OnAFleet(Evaluation, Checkpointing):
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         output = super()._finalize_training(*args, **kwargs)
-        if self.fleet and self.fleet.close_if_whole():
+        if self.fleet and self._take_back(self.fleet):
             self.fleet = None
             self._close()
         return output
@@ -163,7 +173,23 @@ class OnAFleet(Evaluation, Checkpointing):
         return model
 
     def _open(self, model: nn.Module, optimizer: torch.optim.Optimizer, **options: Any) -> FleetTrainer:
-        return FleetTrainer(model, optimizer, **self._fleet_options | options)
+        if not self._unloaded:
+            return FleetTrainer(model, optimizer, **self._fleet_options | options)
+        self._unloaded.hand_over()
+        with torch.random.fork_rng([]):  # Filling moves the generator on, and loading would not have.
+            return FleetTrainer(model, optimizer, **self._fleet_options | options, weights=self._unloaded.name)
+
+    def _take_back(self, fleet: FleetTrainer, *, is_trained: bool = True) -> bool:
+        """Close it, unless the model is usable only through it. A base that is as in its files is left to those."""
+        unloaded = self._unloaded
+        if unloaded and fleet.is_split and (unloaded.is_frozen or not is_trained):
+            fleet.close_with([name for name, p in self.model.named_parameters() if not unloaded.holds(p)])
+            unloaded.guard(self.model)
+        elif not fleet.close_if_whole():
+            return False
+        elif unloaded:
+            unloaded.is_loaded = True
+        return True
 
     def _close(self, error: BaseException | None = None) -> None:
         fleet, self.fleet = self.fleet, None

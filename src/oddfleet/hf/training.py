@@ -169,9 +169,10 @@ class Training(transformers.Trainer):  # type: ignore[misc]
         inputs = self._prepare_inputs(batch["inputs"])
         counts = known_counts(self)
         assert counts
-        with noting(self) as figures, only_logged(self.accelerator):
+        with noting(self) as figures, only_logged(self.accelerator), self.compute_loss_context_manager():
             mean = self.compute_loss(model, inputs)
-        return Loss(mean * batch["part"], counts(inputs).of_the_loss, as_metrics(figures, counts(inputs)))
+        counted = counts(inputs)
+        return Loss(mean * batch["part"], counted.of_the_loss, as_metrics(figures, counted))
 
     def _scaled_loss(self, model: nn.Module, inputs: Any, count: Tensor | None) -> tuple[Tensor, Figures]:
         """What transformers would call `backward` on."""

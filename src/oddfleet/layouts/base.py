@@ -34,6 +34,8 @@ class Layout(Protocol):
     """Whether all ranks of a replica work on the same samples. A `Split` then has an entry for each replica."""
     captures: bool = False
     """Whether it runs a graph of the loss, and so may raise `NoGraph`."""
+    runs_parts: bool = False
+    """Whether a rank runs only a part of the loss."""
     splits_calls: bool = False
     """Whether it can run the loss on the whole batch, and split only the model's calls."""
     splits_statistics: bool = False
@@ -91,7 +93,7 @@ if TYPE_CHECKING:
 _LAYOUTS = {
     "data": ("data.layout:DataLayout", "data.layout:DataEstimator"),
     "sharded": ("sharded.layout:ShardedLayout", "sharded.cost:ShardedEstimator"),
-    "pipeline": ("pipeline.layout:PipelineLayout", "pipeline.planning:PipelineEstimator"),
+    "pipeline": ("pipeline.layout:PipelineLayout", "pipeline.estimate:PipelineEstimator"),
     "experts": ("experts.layout:ExpertsLayout", "experts.cost:ExpertsEstimator"),
     "spmd": ("spmd.layout:SPMDLayout", "spmd.planning:SPMDEstimator"),
 }

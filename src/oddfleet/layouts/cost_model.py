@@ -6,7 +6,7 @@ import heapq
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy
 from numpy.typing import NDArray
@@ -23,6 +23,9 @@ from oddfleet.data.loss import Objective
 from oddfleet.graph.capture import capture
 from oddfleet.graph.ir import Graph
 from oddfleet.state.optimizer import CUTS, Granularity, Sizes
+
+if TYPE_CHECKING:
+    from oddfleet.layouts.pipeline.trace import Trace
 
 # A fleet's links, as the cost model asks about them. The ranks of a host share its one connection to other hosts.
 
@@ -297,6 +300,10 @@ class Subject:
     sizes: Sizes
     refusal: str = ""
     """Why no layout may rely on a graph of the loss, if so."""
+    trace: "Trace | None" = None
+    """Where there is no graph, and stages without one can run the loss."""
+    is_packed: bool = False
+    """Whether the model stands for one with 4-bit weights, which only a graph of the plain one can tell about."""
     _graphs: dict[int, Graph] = field(default_factory=dict)
 
     @property

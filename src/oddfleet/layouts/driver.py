@@ -162,6 +162,8 @@ class Driver:
         """The ranks whose samples make up the batch, for BatchNorm and `all_rows`."""
         self.profile = profile or Profile()
         self.backprop = backprop
+        self.relative_size = 1.0
+        """Of its samples, to the batch's mean."""
         self.outcomes: list[tuple[int, Outcome]] = []
         self.outputs: list[Part] = []
         """The carries or the predictions."""
@@ -272,7 +274,7 @@ class Driver:
         self.terms.is_imbalanced = any(self._imbalances)
         self._limit.has_failed = False
         stats.changed_buffers = list(self.backprop.buffers.sums) if self.backprop else []
-        stats.growth = self._limit.growth(self.batch)
+        stats.growth = self._limit.growth(self.batch) * self.relative_size
         stats.busy_seconds = self._busy_time.read()
         stats.forward_seconds = self.forward_time.read()
         return stats

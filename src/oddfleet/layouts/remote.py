@@ -5,6 +5,7 @@ that another rank holds is computed there. Once that has cost as many bytes as t
 the weight is fetched, and kept while there is room.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,10 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from oddfleet import torch_compat
 from oddfleet.comm.collectives import send
 from oddfleet.comm.raw import dtype_name, dtype_named
+from oddfleet.data.modes import with_forwards
 from oddfleet.data.stats import StepStats
 from oddfleet.layouts.driver import Context, Driver
+from oddfleet.state import quantized
 from oddfleet.state.serialization import decode, encode
 from oddfleet.torch_compat import tree_leaves, tree_map_only
 
@@ -58,7 +62,10 @@ def predict_remotely(context: Context, driver: Driver) -> StepStats:
     )
     room_bytes = _ROOM * (context.budgets[context.group.rank] - held_bytes)
     driver.require_room()
-    with torch.compiler.set_stance("force_eager"), _RemoteWeights(context, room_bytes):
+    remote = _RemoteWeights(context, room_bytes)
+    layers = quantized.layers(context.objective.model)
+    forwards = {layer: functools.partial(remote.packed_layer, name, layer.forward) for name, layer in layers.items()}
+    with torch.compiler.set_stance("force_eager"), with_forwards(forwards), remote:
         for microbatch in driver.cut(driver.count()):
             with driver.guard(microbatch):
                 driver.run(microbatch)
@@ -87,20 +94,32 @@ class _RemoteWeights(TorchFunctionMode):
         if not used:
             return func(*args, **kwargs)
         if func in _NAMES and (owner := self._owner(used)) is not None:
-            tensors: dict[str, Tensor] = {}
-            marked = tree_map_only(
-                Tensor, lambda x: {"weight": self._names[id(x)]} if id(x) in self._names else x, [args, kwargs]
-            )
-            arguments = encode(marked, "", tensors)
-            kinds = {path: [dtype_name(tensor.dtype), tensor.shape] for path, tensor in tensors.items()}
-            kind = self._context.group.device.type
-            autocast = torch.is_autocast_enabled(kind) and dtype_name(torch.get_autocast_dtype(kind))
-            request = {"run": _NAMES[func], "on": owner, "arguments": arguments, "kinds": kinds, "autocast": autocast}
-            result = self._ask(request, tensors)
-            self._spent_bytes[used[0]] += result.nbytes + sum(tensor.nbytes for tensor in tensors.values())
-            return result
+            return self._served({"run": _NAMES[func], "on": owner}, used[0], args, kwargs)
         args, kwargs = tree_map_only(Tensor, self._real, (args, kwargs))
         return func(*args, **kwargs)
+
+    def packed_layer(self, name: str, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """A 4-bit layer is served whole, since it takes its weight apart before the product."""
+        layer = self._context.objective.model.get_submodule(name)
+        used = [self._names[id(parameter)] for parameter in layer.parameters()]
+        owner = self._owner(used)
+        if owner is None:
+            return forward(x)
+        with torch_compat.without_torch_function():
+            return self._served({"layer": name, "on": owner}, used[0], [x], {})
+
+    def _served(self, request: dict[str, Any], weight: str, args: Any, kwargs: Any) -> Tensor:
+        tensors: dict[str, Tensor] = {}
+        marked = tree_map_only(
+            Tensor, lambda x: {"weight": self._names[id(x)]} if id(x) in self._names else x, [args, kwargs]
+        )
+        arguments = encode(marked, "", tensors)
+        kinds = {path: [dtype_name(tensor.dtype), tensor.shape] for path, tensor in tensors.items()}
+        kind = self._context.group.device.type
+        autocast = torch.is_autocast_enabled(kind) and dtype_name(torch.get_autocast_dtype(kind))
+        result = self._ask(request | {"arguments": arguments, "kinds": kinds, "autocast": autocast}, tensors)
+        self._spent_bytes[weight] += result.nbytes + sum(tensor.nbytes for tensor in tensors.values())
+        return result
 
     def _owner(self, names: list[str]) -> int | None:
         """The other rank that holds all these whole, if it is cheaper to compute there."""
@@ -148,10 +167,12 @@ def _answer(context: Context, caller: int, request: Mapping[str, Any], tensors: 
         def real(item: Any) -> Any:
             return sharded_state.of(item["weight"])[0].tensor.to(device) if isinstance(item, dict) else item
 
+        model = context.objective.model
+        run = _SERVED[request["run"]] if "run" in request else model.get_submodule(request["layer"]).forward
         args, kwargs = decode(request["arguments"], tensors)
         autocast = dtype_named(request["autocast"]) if request["autocast"] else None
         with torch.autocast(device.type, autocast, enabled=bool(autocast), cache_enabled=False):
-            result = _SERVED[request["run"]](*map(real, args), **{key: real(item) for key, item in kwargs.items()})
+            result = run(*map(real, args), **{key: real(item) for key, item in kwargs.items()})
     dtype, shape = replica.exchange(_TOPIC, result is not None and [dtype_name(result.dtype), result.shape])[owner]
     if replica.rank == caller:
         result = torch.empty(shape, dtype=dtype_named(dtype), device=device)

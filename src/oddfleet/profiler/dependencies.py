@@ -200,6 +200,10 @@ class Dependencies(BareDispatchMode):
         output = outputs[0]
         if name == "copy":
             return of(call["src"])
+        if name == "gemm_4bit" and all(tensor is first for tensor in owned):  # bitsandbytes' linear layer.
+            return _along(of(first), [-1])
+        if name == "int8_vectorwise_quant" and call.get("threshold"):  # It picks outliers among all rows.
+            return _along(of(first), range(first.dim()))
         if name in _PRODUCTS:
             *added, left, right = [value for value in call.values() if isinstance(value, Tensor)]
             if right.dim() == 1:

@@ -1,15 +1,13 @@
 """Running the user's loss on one rank alone, so that it leaves no trace, under any layout.
 
-A parameter that is elsewhere gets stand-in values, since whether a batch may be split doesn't depend on the weights.
 Whatever the loss writes to is put back, and noted.
 """
 
 import contextlib
 import functools
-import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,45 +16,12 @@ from torch import Tensor, nn
 from oddfleet import torch_compat
 from oddfleet.comm.raw import as_bytes
 from oddfleet.data.fingerprint import project
-from oddfleet.data.modes import derive_seed, drew_since, generator_states, restore_generators
+from oddfleet.data.modes import drew_since, generator_states, restore_generators
 from oddfleet.data.splitting import Attributes, SideEffects
 from oddfleet.data.trees import tensors_in
 from oddfleet.torch_compat import BareDispatchMode
 
-_SMALL_ELEMENTS = 1 << 16
-_PERIOD = 1_000_003  # A prime, so that no two rows of a stand-in are alike.
-_SHIFTS, _SHIFT_ELEMENTS = 251, 64
 _DRAWS_ALIKE = 1000  # After so many, a loop that draws until it is content gets other numbers.
-
-
-@contextlib.contextmanager
-def stand_ins(parameters: Mapping[str, nn.Parameter], device: torch.device) -> Iterator[None]:
-    """Give these random values, the same on every rank. The large ones share the memory of the largest."""
-
-    def drawn(name: str, elements: int) -> Tensor:
-        generator = torch.Generator().manual_seed(derive_seed(name))
-        return torch.randn(elements, generator=generator, dtype=torch.float32, device="cpu")
-
-    @functools.cache
-    def shared(dtype: torch.dtype) -> Tensor:
-        elements = max(p.numel() for p in parameters.values() if p.dtype == dtype) + _SHIFTS * _SHIFT_ELEMENTS
-        return (0.03 * drawn("", min(elements, _PERIOD))).to(device, dtype).repeat(math.ceil(elements / _PERIOD))
-
-    before = [parameter.data for parameter in parameters.values()]
-    try:
-        for place, (name, parameter) in enumerate(parameters.items()):
-            elements = parameter.numel()
-            if elements > _SMALL_ELEMENTS:
-                values = shared(parameter.dtype)[place % _SHIFTS * _SHIFT_ELEMENTS :][:elements]
-            elif parameter.dim() > 1:
-                values = drawn(name, elements) / math.sqrt(parameter.shape[1:].numel() or 1)
-            else:  # A scale, or a bias.
-                values = 0.1 * drawn(name, elements) + ("bias" not in name)
-            parameter.data = values.to(device, parameter.dtype).view(parameter.shape)
-        yield
-    finally:
-        for parameter, values in zip(parameters.values(), before, strict=True):
-            parameter.data = values
 
 
 class Sandbox(BareDispatchMode):

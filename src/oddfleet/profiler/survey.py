@@ -13,7 +13,7 @@ from torch import nn
 
 from oddfleet import torch_compat
 from oddfleet.comm.group import Group
-from oddfleet.config.errors import Error
+from oddfleet.config.errors import Error, NoGraph
 from oddfleet.config.options import Activations
 from oddfleet.config.plan import ModelMark, Plan, mark_model
 from oddfleet.config.plan_file import check_plan
@@ -24,10 +24,12 @@ from oddfleet.graph.ir import Graph, counted_parts
 from oddfleet.layouts.activations import repeated_blocks
 from oddfleet.layouts.base import estimator_class
 from oddfleet.layouts.cost_model import Demands, Estimator, Subject
+from oddfleet.layouts.pipeline.trace import Trace
 from oddfleet.nn.moe import MoE
 from oddfleet.nn.routing import GlobalBalanceLoss
 from oddfleet.profiler.profiler import described_device
 from oddfleet.state.optimizer import Sizes
+from oddfleet.state.quantized import is_part, shape_of
 from oddfleet.torch_compat import BatchNorm
 
 
@@ -45,7 +47,9 @@ class Identity:
 
 def mark_of(model: nn.Module) -> ModelMark:
     model = torch_compat.uncompiled_module(model)
-    return mark_model(type(model).__name__, {name: p.shape for name, p in model.named_parameters()})
+    return mark_model(
+        type(model).__name__, {name: shape_of(p) for name, p in model.named_parameters() if not is_part(name)}
+    )
 
 
 _MOMENTS = 32  # Of backward, at which the gradients' progress is noted.
@@ -74,8 +78,10 @@ class Survey:
         return found
 
 
-def survey_model(objective: Objective, batch: Batch, sizes: Sizes) -> Survey:
-    """The model may be on the meta device."""
+def survey_model(
+    objective: Objective, batch: Batch, sizes: Sizes, *, may_run: bool = False, evaluates: bool = True
+) -> Survey:
+    """The model may be on the meta device. With `may_run`, a loss that has no graph is run on stand-in weights."""
     model = objective.model
     subject = Subject(dataclasses.replace(objective, contexts=[GlobalBalanceLoss(model)]), batch, sizes)
     trained = [p for name, p in model.named_parameters() if name in sizes.trained]
@@ -103,9 +109,16 @@ def survey_model(objective: Objective, batch: Batch, sizes: Sizes) -> Survey:
             raise Error("The loss has collectives of its own.")
         if hasattr(model, torch_compat.COMPILED_CHILD):
             raise Error("The model is compiled, and a captured graph would run without that.")
-        with eval_mode([model]), torch.no_grad():  # Or a later evaluation would be refused.
-            Subject(subject.objective, batch, sizes).graph(subject.few)
+        with eval_mode([model]), torch.no_grad():
+            if evaluates:  # Or a later evaluation would be refused.
+                Subject(subject.objective, batch, sizes).graph(subject.few)
     demands = _counted(demands, subject, graph) if graph else _guessed(demands, subject)
+    if may_run and graph is None and repeated_blocks(model):
+        with contextlib.suppress(NoGraph):
+            trace = Trace(subject.objective, batch, batch.first(1 if batch.holds_microbatches else 2))
+            trace.verify()
+            subject.trace = trace if len(trace.barriers) < trace.count - 1 else None
+        demands = _traced(demands, subject) if subject.trace else demands
     return Survey(mark_of(model), demands, subject, graph is None)
 
 
@@ -178,12 +191,23 @@ def _counted(demands: Demands, subject: Subject, graph: Graph) -> Demands:
 def _guessed(demands: Demands, subject: Subject) -> Demands:
     """As if every weight met every position of a sample once."""
     positions = max(subject.batch.sample_sizes.values(), default=1)
-    matrices = [p for p in subject.model.parameters() if p.dim() > 1]
-    sample_bytes = _GUESSED_ACTIVATIONS * positions * sum(p.shape[-2] * p.element_size() for p in matrices)
-    flops = 6 * positions * sum(p.numel() for p in matrices)
+    matrices = [(shape_of(p), max(p.element_size(), 2)) for p in subject.model.parameters() if p.dim() > 1]
+    sample_bytes = _GUESSED_ACTIVATIONS * positions * sum(shape[-2] * width for shape, width in matrices)
+    flops = 6 * positions * sum(shape.numel() for shape, _ in matrices)
     return dataclasses.replace(
         demands, flops=flops or 1, moved_bytes=3 * sample_bytes, sample_bytes={"keep": sample_bytes}
     )
+
+
+def _traced(guessed: Demands, subject: Subject) -> Demands:
+    """What a run has shown, with the user's own checkpointing. A block that is recomputed needs room for a moment."""
+    assert subject.trace
+    options: list[Activations] = ["keep", "recompute"]
+    costs = {option: subject.trace.costs(subject.sizes.stored_bytes, option) for option in options}
+    samples = costs["keep"].samples
+    passing_bytes = guessed.sample_bytes["keep"] / subject.trace.count
+    sample_bytes = {option: sum(each.held_bytes) / samples + passing_bytes for option, each in costs.items()}
+    return dataclasses.replace(guessed, flops=costs["keep"].work.sum() / samples, sample_bytes=sample_bytes)
 
 
 def _gradient_bytes(subject: Subject) -> dict[str, int]:

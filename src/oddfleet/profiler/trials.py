@@ -111,9 +111,11 @@ class Inspector(Watch):
 
     def _note_reading(self, tensor: Tensor, how: str) -> None:
         tags = self.dependencies.tags(tensor)
+        if not (tags or self.dependencies.has_owners(tensor)):
+            return
         place = self._place()
         # A model's own branches only choose its path, and a new path is checked again.
-        if not (tags or self.dependencies.has_owners(tensor)) or (how == "__bool__" and place.is_in_model):
+        if how == "__bool__" and place.is_in_model:
             return
         sites = {tag.about for tag in tags if tag.kind in OF_SITES}
         self.read |= {Tag("term", site) for site in sites}
@@ -163,7 +165,6 @@ class Trial:
     has_loose_noise: bool = False
     seeds: bool = False
     takes_gradients: bool = False
-    made_bytes: int = 0
     shared: list[str] = field(default_factory=list)
     """What has asked for statistics of the whole batch."""
     is_cut_short: bool = False
@@ -302,7 +303,6 @@ class Trials:
         trial.seeds = sandbox.seeds
         trial.takes_gradients = sandbox.takes_gradients
         self.tolerance = max(self.tolerance, HALF_TOLERANCE * sandbox.has_half)
-        trial.made_bytes = sandbox.made_bytes
 
     def _normalised(self, trial: Trial, norm: nn.Module, x: Tensor, *_: object, **settings: Any) -> Tensor:
         trial.shared.append("BatchNorm")

@@ -18,6 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from oddfleet import torch_compat
 from oddfleet.config.errors import Error
 from oddfleet.data.modes import uncompiled
+from oddfleet.state.quantized import is_packed
 from oddfleet.state.shard import placeholder
 from oddfleet.torch_compat import tree_map_only
 
@@ -114,6 +115,11 @@ def _absent_class(cls: type) -> Any:
     return type(cls.__name__, (Absent, cls), {"__torch_function__": classmethod(uncompiled(_intercept))})
 
 
+def _is_an_alias(action: str, args: Any) -> bool:
+    """bitsandbytes keeps such a view of a packed weight for backward, which would else hold all gathered values."""
+    return action == "view" and args[1:] == (-1, 1) and is_packed(args[0]) and args[0].shape[1:] == (1,)
+
+
 def _intercept(
     _cls: type, function: Callable[..., Any], _types: object, args: Any = (), kwargs: dict[str, Any] | None = None
 ) -> Any:
@@ -124,6 +130,8 @@ def _intercept(
         with torch_compat.without_subclasses():
             args, kwargs = tree_map_only(Absent, get_gradient_edge, (args, kwargs))
         return function(*args, **kwargs)
+    if _is_an_alias(action, args):
+        return args[0]
     if (action, attribute) == ("__set__", "data"):
         args[0].absent_from[0].before_assignment(args[0].absent_from[1])
     elif action == "requires_grad_" or (action, attribute) == ("__set__", "requires_grad"):

@@ -30,9 +30,10 @@ def hooked(sharded_state: ShardedState) -> list[str]:
 
 
 def needs_the_whole_model(sharded_state: ShardedState, optimizers: Sequence[Optimizer]) -> bool:
-    """Whether it has hooks that may read or change any parameter."""
-    is_hooked = any(torch_compat.gradient_hooks(p)[1] for p in sharded_state.parameters.values())
-    return is_hooked or any(map(torch_compat.step_hooks, optimizers))
+    """Whether it has hooks that may read or change any parameter, or weights in int8, which can't move."""
+    parameters = sharded_state.parameters.values()
+    is_hooked = any(torch_compat.gradient_hooks(p)[1] for p in parameters)
+    return is_hooked or any(p.dtype == torch.int8 for p in parameters) or any(map(torch_compat.step_hooks, optimizers))
 
 
 @torch.no_grad()

@@ -124,6 +124,8 @@ def finest_cut(optimizer: Optimizer, shapes: Sequence[Sequence[Sequence[int]]]) 
     """`shapes` are those of each group's parameters. One that can't be built from its settings counts as "none"."""
     if type(optimizer) in _ELEMENTWISE:
         return "elements"
+    if type(optimizer).__module__.startswith("bitsandbytes."):  # Its state is in blocks, but only on large tensors.
+        return "tensors"
     trials = {}
     for group, own in zip(optimizer.param_groups, shapes, strict=True):
         settings = {key: value for key, value in group.items() if key not in _OF_THE_PARAMETERS}

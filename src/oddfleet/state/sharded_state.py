@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import dtype_name, dtype_named
 from oddfleet.config.errors import Error
+from oddfleet.state import quantized
 from oddfleet.state.buffers import move_model
 from oddfleet.state.guard import require_present
 from oddfleet.state.optimizer import (
@@ -181,6 +182,8 @@ class ShardedState:
             shard.tensor.grad = None
 
     def require_cut(self, cut: Granularity, layout: str) -> None:
+        if self._replica.size > 1 and quantized.is_int8(self._model):
+            raise Error(f"The layout {layout} can't split a model in int8. Load it in nf4, or use the layout data.")
         if self._replica.size > 1 and any(name.startswith(OUTSIDE) for name in self.parameters):
             raise Error(
                 f"The optimizer holds tensors that are not parameters of the model, and the layout {layout} places "
@@ -304,15 +307,21 @@ class ShardedState:
 
     def hand_back(self, free_bytes: int) -> None:
         """Make a split model whole again on every rank's CPU, if all may."""
+        if all(self._group.exchange("the end", self.may_hand_back(free_bytes))):
+            self.gather(self.parameters)
+            move_model(self._model, _CPU)
+
+    def gather(self, names: Collection[str]) -> None:
+        """Make these parameters whole on every rank's CPU, before the trainer closes."""
         if self._has_idle:
             self._widen()
-        if all(self._replica.exchange("the end", self.may_hand_back(free_bytes))):
-            self.place(self.everywhere(), device=_CPU)
-            move_model(self._model, _CPU)
+        self.place({name: places for name, places in self.everywhere().items() if name in names}, device=_CPU)
 
     def release(self) -> None:
         if self._load_hook and not self._is_pointed:
             self._load_hook.remove()
+        if not self.lacking:
+            quantized.conceal(self._model)
 
     @property
     def _has_idle(self) -> bool:

@@ -13,9 +13,9 @@ from oddfleet.comm.collectives import require_same, send
 from oddfleet.comm.group import Group
 from oddfleet.comm.raw import checksum, dtype_name
 from oddfleet.config.errors import Error
+from oddfleet.state import quantized
 from oddfleet.state.optimizer import parameters_of
 
-_QUANTISED = ("Params4bit", "Int8Params")
 _owners = WeakIdKeyDictionary()  # A parameter's claim, while one lives.
 
 
@@ -47,14 +47,17 @@ def is_claimed(tensor: Tensor) -> bool:
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise Error(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    for module in model.modules():
+        quantized.check_config(f"The {type(module).__name__}", vars(module).get("config"))
+    supported = {id(layer.weight) for layer in quantized.layers(model).values()}
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if nn.parameter.is_lazy(tensor):
             raise Error(f"{name} is lazy and has no shape yet. Call the model once before you make the optimizer.")
         wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if wrapper or tensor.is_quantized or type(tensor).__name__ in _QUANTISED or hasattr(tensor, "quant_state"):
+        if wrapper or tensor.is_quantized or (quantized.is_packed(tensor) and id(tensor) not in supported):
             raise Error(
-                f"{name} is a {type(tensor).__name__} of {dtype_name(tensor.dtype)}, and oddfleet handles plain "
-                "tensors only. Load the model without quantising or sharding it, in bfloat16 if memory is short."
+                f"{name} is a {type(tensor).__name__} of {dtype_name(tensor.dtype)}. oddfleet handles plain tensors, "
+                f"and linear layers in {quantized.FORMATS}. Load the model in one of those, and don't shard it."
             )
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):

@@ -45,7 +45,7 @@ def test_a_rank_keeps_only_its_stage_and_the_model_is_guarded_until_close():
             with pytest.raises(oddfleet.Error, match=r"trainer\.predict.*trainer\.state_dict"):
                 direct()
         again = oddfleet.Trainer(twin := models.deep(), adam(twin), toy.loss, layout=trainer.plan)
-        assert again.plan.options.endswith("cuts=2/5,order=1/2/0")
+        assert again.plan.options.removesuffix(",stages=eager").endswith("cuts=2/5,order=1/2/0")
     toy.assert_close(model.state_dict(), reference.state_dict())
     assert len(optimizer.state) == 8
 
@@ -347,7 +347,10 @@ MISTAKES = {
     "a wrong order": (lambda: step(layout="pipeline:order=0/1"), ["order=2/1/0"]),
     "too many stages": (lambda: step(toy.model), ["2 stages at most", "data or sharded"]),
     "replicas that don't divide": (lambda: step(layout="pipeline:replicas=2"), ["replicas=2", "3 in all"]),
-    "a branch on an activation": (lambda: step(loss=branching), ["if output.sum() > 0", "data and sharded"]),
+    "a branch on an activation": (
+        lambda: step(loss=branching, layout="pipeline:stages=captured"),
+        ["if output.sum() > 0", "data and sharded"],
+    ),
     "a coupled optimizer": (lambda: step(optimizer=lambda m: Coupled(m.parameters())), ["Coupled", "layout data"]),
     "too little memory": (lambda: step(memory=100), ["doesn't fit", "85 B"]),
     "another batch": (lambda: step(batch=lambda: toy.batch(rank() // 2, 12 + rank() // 2)), ["another batch"]),

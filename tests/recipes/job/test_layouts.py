@@ -1,15 +1,22 @@
 """The job under layouts that split the model, where it may touch no weight itself."""
 
+import json
+from unittest import mock
+
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from oddfleet.recipes.job import run
+from oddfleet.recipes.tasks.language import collate_for_transformers
 from oddfleet.recipes.tasks.load import load_task
 from tests.ranks import distributed, rank
 from tests.recipes.job.running import job, losses
 from tests.recipes.job.test_filters import assert_unit
+from tests.recipes.tasks.running import load
 from tests.recipes.tasks.test_pretrained import SMALL, gpt2, transformers  # noqa: F401
+from tests.state.test_quantized import nf4
 
 # ruff: noqa: F811  Imported fixtures are named again as arguments.
 
@@ -86,3 +93,58 @@ def test_filters_keep_unit_norm_and_syncs_are_compared(tmp_path, text_file, imag
     assert_unit(load_file(summary.weights / "model.safetensors").values())
     result = job(tmp_path / "syncs", text_file, layout="sharded:replicas=2", sync=["exact", "gossip"], **FLAGS)
     assert [each.status for each in result.runs] == ["finished"] * 2
+
+
+@pytest.fixture
+def chats(tmp_path):
+    """Their lengths vary tenfold."""
+    turns = [[("user", "the text " * (1 + n % 3)), ("assistant", "a reply " * (1 + n * 7 % 10))] for n in range(20)]
+    records = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return tmp_path / "chats.jsonl"
+
+
+@pytest.fixture
+def llama(tmp_path, gpt2):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt2)
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.1, **sizes)
+    for part in (tokenizer, transformers.LlamaForCausalLM(config)):
+        part.save_pretrained(tmp_path / "llama")
+    return tmp_path / "llama"
+
+
+def test_packed_conversations_give_the_loss_and_the_gradients_of_padded_ones(chats, llama):
+    task = load(llama, chats)
+    rows = [task.train[index] for index in range(5)]
+    packed = task.collate(rows)
+    assert packed["input_ids"].shape == (1, sum(len(ids) for ids, _ in rows))
+    plain = transformers.LlamaForCausalLM.from_pretrained(llama)
+    expected = plain(**collate_for_transformers(rows, 0)).loss
+    with mock.patch.object(task.model.lm_head, "forward", side_effect=AssertionError("All logits were made.")):
+        got = task.loss(task.model, packed).mean
+    gradients = [
+        torch.autograd.grad(loss, [*model.parameters()]) for loss, model in ((got, task.model), (expected, plain))
+    ]
+    torch.testing.assert_close([got, gradients[0]], [expected, gradients[1]])
+
+
+@pytest.mark.thorough
+@distributed(2)
+def test_a_base_in_4_bits_trains_alike_under_every_layout_and_peft_loads_the_adapter(tmp_path, chats, llama):
+    flags = FLAGS | {"model": str(llama), "data": chats, "length": None, "lora": 2, "quantize": "nf4", "samples": 1}
+    flags |= {"dtype": "float32", "lr": 0.3}
+    expected = job(tmp_path / "one", layout="data", **flags | {"shares": "1,0"})
+    for layout in ("data", "pipeline", "sharded", "auto"):
+        summary = job(tmp_path / layout, layout=layout, **flags | ({} if layout == "auto" else {"shares": "2,1"}))
+        assert_alike(summary, expected)
+    assert job(tmp_path / "pipeline", resume=True, layout="data").eval == pytest.approx(expected.eval, rel=1e-4)
+    base = transformers.AutoModelForCausalLM.from_pretrained(llama, quantization_config=nf4())
+    assert summary.parameters - summary.trained_parameters == base.num_parameters()
+    base.save_pretrained(tmp_path / f"packed {rank()}")
+    adapted = peft.PeftModel.from_pretrained(base, summary.weights).train()
+    held_out = load(llama, chats).held_out
+    batch = collate_for_transformers([held_out[index] for index in range(len(held_out))], 0)
+    assert adapted(**batch).loss.item() == pytest.approx(expected.eval["loss"], rel=1e-4)
+    published = flags | {"model": str(tmp_path / f"packed {rank()}"), "tokens": str(llama), "quantize": None}
+    assert_alike(job(tmp_path / "published", layout="pipeline", **published), expected)

@@ -13,10 +13,11 @@ import pytest
 
 from oddfleet.config.errors import Error, MismatchError
 from oddfleet.engine.trainer import Trainer
+from oddfleet.recipes.job import sharing
 from oddfleet.recipes.job.folder import checkpoint_at, saved_steps
 from oddfleet.recipes.job.request import JobRequest
 from tests import toy
-from tests.ranks import distributed, on_ranks, rank
+from tests.ranks import assert_refused, distributed, on_ranks, outcomes, rank
 from tests.recipes.job import running
 from tests.recipes.job.running import contents, job, lines
 
@@ -33,8 +34,8 @@ def root(tmp_path):
 
 def take_part(root, **flags):
     os.chdir(root / "abc"[rank()])
-    with mock.patch.object(running, "JobRequest", lambda **fields: JobRequest(round=0, **fields)):
-        return job(Path("run"), Path("text.txt"), **SETTINGS | flags).steps
+    with mock.patch.object(running, "JobRequest", lambda **fields: JobRequest(round=0, shares_data=True, **fields)):
+        return job(Path("run"), Path("text.txt"), **SETTINGS | {"length": 8} | flags).steps
 
 
 def turned_away(root):
@@ -74,6 +75,25 @@ def test_data_that_differs_in_one_byte_is_noticed_between_machines_and_on_resumi
     with pytest.raises(Error, match="other data"):
         job(root / "run", root / "b/text.txt", resume=True, steps=3)
     assert job(root / "run", (root / "c/text.txt").rename(root / "renamed.txt"), resume=True, steps=3).steps == 3
+
+
+def fetch_twice(root):
+    """Gives how often data was sent, and the files in this machine's cache."""
+    os.environ["ODDFLEET_CACHE"] = str(root / "caches" / "abb"[rank()])
+    with mock.patch.object(sharing, "_send_file", wraps=sharing._send_file) as sent:
+        steps = [take_part(root), take_part(root, steps=3)]
+    return steps, sent.call_count, [path.read_bytes() for path in root.glob(f"caches/{'abb'[rank()]}/*/data-*/*/*.txt")]
+
+
+@pytest.mark.thorough
+def test_machines_that_lack_the_data_get_it_once(root):
+    for machine in "bc":
+        (root / machine / "text.txt").unlink()
+    text = (root / "a/text.txt").read_bytes()
+    assert on_ranks(3, fetch_twice, root) == [([2, 3], 1, copies) for copies in ([], [text], [text])]
+    shutil.rmtree(root / "a")
+    (root / "a").mkdir()
+    assert_refused(outcomes(1, take_part, root), "no file or folder text.txt")
 
 
 @pytest.mark.thorough

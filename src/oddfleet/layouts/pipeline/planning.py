@@ -1,31 +1,24 @@
-"""Planning a pipeline: from the user's options and the first batch, from shapes alone, and again as speeds change."""
+"""Planning a pipeline: from the user's options and the first batch, and again as speeds change."""
 
-import bisect
 import dataclasses
-import functools
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, Self
 
-import numpy
 from torch import nn
 
 from oddfleet.config.errors import Error
-from oddfleet.config.options import Activations, Pipeline
-from oddfleet.config.shares import normalise
+from oddfleet.config.options import Pipeline
+from oddfleet.config.profile import Profile
 from oddfleet.config.units import format_bytes, format_names, format_table
-from oddfleet.data.batch import Batch
-from oddfleet.graph.capture import capture
-from oddfleet.graph.ir import Graph
-from oddfleet.layouts.activations import repeated_blocks
-from oddfleet.layouts.cost_model import Estimate, Estimator, Situation, Subject, no_room
-from oddfleet.layouts.driver import Context
-from oddfleet.layouts.pipeline.cost import LevelCosts, Trial, counted, crossing_bytes, make_chain
-from oddfleet.layouts.pipeline.program import Recomputing
+from oddfleet.layouts.driver import Context, Driver
+from oddfleet.layouts.pipeline.cost import LevelCosts, Levels, make_chain
+from oddfleet.layouts.pipeline.runtime import Staged, TiedWeights
 from oddfleet.layouts.pipeline.schedule import chunk_devices
-from oddfleet.layouts.pipeline.split_points import Flow, SplitPoints, rank_parameters
 from oddfleet.layouts.pipeline.stages import (
     Chain,
     Stages,
@@ -33,7 +26,6 @@ from oddfleet.layouts.pipeline.stages import (
     choose_stages,
     likely_seconds,
     microbatch_counts,
-    peak_bytes,
     step_seconds,
 )
 from oddfleet.layouts.rebalancing import PaceWindow, pays_off
@@ -56,12 +48,6 @@ def read_order(options: Pipeline, context: Context) -> tuple[int, ...]:
     return order
 
 
-def decided_options(stages: Stages) -> dict[str, Any]:
-    """With these and each rank's share of the work, a pipeline that measures nothing comes out alike."""
-    order = "" if list(stages.order) == sorted(stages.order) else "/".join(map(str, stages.order))
-    return {"microbatches": stages.microbatches, "order": order}
-
-
 def read_cuts(options: Pipeline, model: nn.Module, stages: int) -> list[str]:
     names = [name.strip() for name in options.cuts.split("/")] if options.cuts else []
     modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
@@ -81,15 +67,8 @@ def read_cuts(options: Pipeline, model: nn.Module, stages: int) -> list[str]:
     return names
 
 
-def levels_of_cuts(names: list[str], levels: SplitPoints, of_parameter: Mapping[str, int]) -> tuple[int, ...]:
-    """A module without parameters begins its stage at the next that has some."""
-    cuts = []
-    for name in names:
-        nodes = levels.flow.bound
-        first = next((n for n, node in enumerate(nodes) if f"{node.module}.".startswith(f"{name}.")), len(nodes))
-        own = [level for parameter, level in of_parameter.items() if parameter.startswith(f"{name}.")]
-        later = (of_parameter[parameter] for node in nodes[first:] for parameter in levels.flow.parameters[node])
-        cuts.append(min(own) if own else next(later, 0))
+def _levels_of_cuts(names: list[str], levels: Levels) -> tuple[int, ...]:
+    cuts = [levels.level_of(name) for name in names]
     for name, (before, cut) in zip(names, itertools.pairwise([0, *cuts]), strict=True):
         if cut <= before:
             raise Error(
@@ -99,8 +78,8 @@ def levels_of_cuts(names: list[str], levels: SplitPoints, of_parameter: Mapping[
     return tuple(cuts)
 
 
-def check_stage_count(levels: SplitPoints, stages: int) -> None:
-    most = 1 + sum(map(levels.can_cut_after, range(levels.count - 1)))
+def check_stage_count(costs: LevelCosts, stages: int) -> None:
+    most = 1 + sum(size_bytes is not None for size_bytes in costs.crossing_bytes[:-1])
     if most < stages:
         raise Error(
             f"This model can be cut into {most} stage{'s' * (most > 1)} at most, since each needs parameters of its "
@@ -127,6 +106,8 @@ class StagePlan:
     """Those that may be chosen."""
     any_order: bool
     any_cuts: bool
+    is_eager: bool = False
+    """Whether its stages do without a graph."""
 
     def __post_init__(self) -> None:
         self._slowness = PaceWindow(_WINDOW_STEPS)
@@ -138,7 +119,14 @@ class StagePlan:
         stages: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in state["stages"].items()}
         chain = Chain(**state["chain"])
         counts = state["microbatch_counts"]
-        return cls(state["of_parameter"], chain, Stages(**stages), counts, state["any_order"], state["any_cuts"])
+        flags = {name: state[name] for name in ("any_order", "any_cuts", "is_eager") if name in state}
+        return cls(state["of_parameter"], chain, Stages(**stages), counts, **flags)
+
+    def decided_options(self) -> dict[str, Any]:
+        """With these and each rank's share of the work, a pipeline that measures nothing comes out alike."""
+        stages = self.stages
+        order = "" if list(stages.order) == sorted(stages.order) else "/".join(map(str, stages.order))
+        return {"microbatches": stages.microbatches, "order": order} | ({"stages": "eager"} if self.is_eager else {})
 
     def rank_of_levels(self, stages: Stages) -> list[int]:
         count = len(self.chain.stored_bytes)
@@ -190,6 +178,8 @@ class StagePlan:
         self.work_shares = [part / sum(work) for part in work]
 
         firsts = {level: name.rpartition(".")[0] or name for name, level in reversed(self.of_parameter.items())}
+        if self.is_eager:  # Its levels are whole blocks.
+            firsts = {level: re.sub(r"(\.\d+)\..*", r"\1", name) for level, name in firsts.items()}
         samples = [
             (
                 number,
@@ -201,151 +191,65 @@ class StagePlan:
             for number, (rank, some) in enumerate(zip(stages.ranks, stages.levels(count), strict=True))
         ]
         title = f"Schedule {stages.kind}, with {stages.microbatches} microbatch{'es' * (stages.microbatches > 1)}"
+        title += ", in stages without a graph" * self.is_eager
         self.text = f"{title}\n{format_table(('stage', 'rank', 'begins at', 'stores', 'sends on a step'), samples)}"
 
 
-# Planning a pipeline from the first batch: capture, measure, and choose.
+# Planning a pipeline from the first batch: find the levels, measure, and choose.
 
 _FEWEST_SAMPLES_FOR_STATISTICS = 8
 _MICROBATCHES_A_STAGE = 4  # Where nothing is measured.
 _TRIALS = (16, 4)  # The parts of a replica's samples that are timed.
-_MOST_TIMED_ELEMENTS = 50_000_000  # In a trial's largest tensor, so that it fits beside anything.
 
 
-def plan_stages(options: Pipeline, context: Context, recomputing: Recomputing, batch: Batch, samples: int) -> StagePlan:
-    """For replicas with `samples` samples of batches like this. All ranks get the same plan."""
+class StageKind(Protocol):
+    """`captured.py` and `eager.py` each have one. All ranks call each method, and it may raise `NoGraph`."""
+
+    def levels(self, driver: Driver, few: range, many: range) -> Levels:
+        """From `few` samples. They are timed, and so are `many` if those are more."""
+
+    def adopt(self, of_parameter: Mapping[str, int], stages: Stages) -> None: ...
+
+    def profile(self, driver: Driver) -> Profile: ...
+
+    def microbatches(self, driver: Driver, parts: Sequence[range], seed: int) -> Sequence[Staged]:
+        """The ranks of a replica pass the same `seed`."""
+
+    def running(self, tied: TiedWeights) -> AbstractContextManager[None]:
+        """Around all of a rank's passes."""
+
+
+def plan_stages(options: Pipeline, context: Context, kind: StageKind, driver: Driver) -> tuple[StagePlan, float]:
+    """For batches like the driver's, with the likely seconds of a step. All ranks get the same."""
     group = context.group
+    batch = driver.batch
+    samples = max(driver.split)
     order = read_order(options, context)
     names = read_cuts(options, context.objective.model, len(order))
     limit = min(group.exchange("the most rows in a pass", context.limit.samples(batch)))
-    few, many = (len(batch.first(min(max(2, samples // parts), max(limit, 2)))) for parts in _TRIALS)
-    flow = Flow(capture(context.objective, batch, batch.held[:few], 0))
-    of_parameter = group.exchange("the levels", rank_parameters(flow, context.sharded_state.parameters))[0]
-    trials = [Trial(SplitPoints(flow, of_parameter), batch, batch.held[:few])]
-    largest = max((value.numel for node in flow.bound for value in node.outputs), default=1)
-    many = min(many, few * _MOST_TIMED_ELEMENTS // max(largest, 1))
-    if many > few and not context.shares and context.replica.size > 1:
-        larger = Flow(capture(context.objective, batch, batch.held[:many], 0))
-        trials.append(Trial(SplitPoints(larger, of_parameter), batch, batch.held[:many]))
-    check_stage_count(trials[0].levels, len(order))
-    cuts = levels_of_cuts(names, trials[0].levels, of_parameter)
+    fewest = 1 if batch.holds_microbatches else 2
+    # Two sizes, however small the batch, since their difference is what a microbatch costs beside its samples.
+    sizes = (max(samples // _TRIALS[0], fewest), max(samples // _TRIALS[1], 2 * fewest))
+    few, many = (batch.first(max(min(size, samples, limit), fewest)) for size in sizes)
+    levels = kind.levels(driver, few, few if context.shares or context.replica.size == 1 else many)
+    check_stage_count(levels.costs, len(order))
+    wanted = Stages(options.schedule, order, _levels_of_cuts(names, levels), warmup=options.warmup)
 
-    chain = make_chain(context, trials, samples, of_parameter, recomputing)
-    counts = _counts(options, context, flow.graph, samples, -(-samples // limit), len(order))
+    chain = make_chain(context, levels, samples)
+    counts = _counts(options, context, levels, samples, -(-samples // limit), len(order))
     counts = group.exchange("the numbers of microbatches", [1] if batch.collation == "none" else counts)[0]
-    wanted = Stages(options.schedule, order, cuts, warmup=options.warmup)
     any_order = not (options.order or context.shares or names)
-    any_cuts = not names
-    stages, _ = choose_stages(chain, wanted, any_order, any_cuts, counts)
-    return StagePlan(of_parameter, chain, stages, counts, any_order, any_cuts)
+    stages, seconds = choose_stages(chain, wanted, any_order, not names, counts)
+    seconds += max(group.exchange("the cost of a step", levels.step_seconds))
+    return StagePlan(
+        levels.of_parameter, chain, stages, counts, any_order, not names, options.stages == "eager"
+    ), seconds
 
 
-def takes_statistics(graph: Graph) -> bool:
-    """Whether a microbatch's samples affect each other, through BatchNorm or a balance loss."""
-    norms = (node for node in graph.nodes if getattr(node.op, "__name__", "") == "batch_norm.default")
-    return graph.shares_statistics or any(node.args[5] for node in norms)
-
-
-def _counts(options: Pipeline, context: Context, graph: Graph, samples: int, fewest: int, stages: int) -> list[int]:
-    if options.microbatches or graph.couples_samples:
+def _counts(options: Pipeline, context: Context, levels: Levels, samples: int, fewest: int, stages: int) -> list[int]:
+    if options.microbatches or levels.couples_samples:
         return [max(options.microbatches or 1, fewest)]
-    most = samples // _FEWEST_SAMPLES_FOR_STATISTICS if takes_statistics(graph) else samples
+    most = samples // _FEWEST_SAMPLES_FOR_STATISTICS if levels.takes_statistics else samples
     if context.shares and stages > 1:
         fewest = max(fewest, min(_MICROBATCHES_A_STAGE * stages, most))
     return microbatch_counts(fewest, most, stages)
-
-
-_MOST_LEVELS = 200  # The search for cuts takes their square.
-
-
-class PipelineEstimator(Estimator):
-    """What a step takes: the layout's own choice of stages, on levels whose work is counted, not timed."""
-
-    doubt = 0.04
-
-    def __init__(self, subject: Subject) -> None:
-        subject.require_cut("tensors")
-        flow = Flow(subject.graph(subject.few))
-        parameters = dict(subject.model.named_parameters())
-        of_parameter = rank_parameters(flow, parameters)
-        self._levels = levels = SplitPoints(flow, of_parameter)
-        crossing = crossing_bytes(levels)
-        # Where there are too many levels, the cuts that would send most are left out.
-        possible = sorted((size, level + 1) for level, size in enumerate(crossing[:-1]) if size is not None)
-        cheap = sorted(start for size, start in possible if size <= possible[:_MOST_LEVELS][-1][0])
-        starts = [0, *cheap[:: -(-len(cheap) // (2 * _MOST_LEVELS)) or 1]]
-        blocks = repeated_blocks(subject.model)
-
-        @functools.cache
-        def costs_under(activations: Activations) -> tuple[LevelCosts, numpy.ndarray]:
-            """With each level's part of the work."""
-            recomputing = Recomputing(activations, blocks, {})
-            stored_bytes = subject.sizes.stored_bytes
-            costs = LevelCosts(levels, of_parameter, parameters, stored_bytes, recomputing, subject.few, starts)
-            work = counted(levels, recomputing)
-            return costs, costs.merged(work) / work.sum()
-
-        self._costs_under = costs_under
-        self._of_parameter = {name: bisect.bisect_right(starts, level) - 1 for name, level in of_parameter.items()}
-
-    def estimate(self, options: Pipeline, situation: Situation) -> Estimate:
-        demands = situation.demands
-        size = situation.size // options.replicas
-        replicas = options.replicas
-        check_stage_count(self._levels, size)
-        if demands.splitting != "free" and replicas > 1:
-            raise Error("A replica would see only its own rows.")
-        samples = -(-demands.samples // replicas)
-        chain = self._chain(situation, size, samples)
-        if sum(chain.stored_bytes) > sum(chain.budgets):
-            raise no_room(sum(chain.stored_bytes) / size, sum(chain.budgets) / size)
-        fewest = -(-samples // int(min(situation.most_samples, samples)))
-        counts = microbatch_counts(fewest, samples if demands.splitting == "free" else 1, size)
-        counts = [options.microbatches] if options.microbatches else counts
-        wanted = Stages(options.schedule, tuple(range(size)), (), warmup=options.warmup)
-        stages, _ = choose_stages(chain, wanted, True, True, counts, situation.seconds_to_beat)
-        stage_plan = StagePlan(self._of_parameter, chain, stages, counts, True, True)
-        if stage_plan.seconds is None:
-            raise Error("The activations of a microbatch don't fit beside a stage's weights.")
-
-        stored = [0.0] * size
-        for rank, size_bytes in zip(stage_plan.rank_of_levels(stages), chain.stored_bytes, strict=True):
-            stored[rank] += size_bytes / sum(chain.stored_bytes)
-        syncing = situation.syncing(replicas, max(stored))
-        sent = [0.0] * size
-        for cut, pair in zip(stages.cuts, itertools.pairwise(stages.ranks), strict=True):
-            for rank in pair:
-                sent[rank] += 2 * (chain.crossing_bytes[cut - 1] or 0)
-        besides = [
-            stored[rank % size] * pace.update_seconds
-            + sent[rank % size] * pace.byte_seconds
-            + syncing.own_seconds[rank]
-            + situation.capture_seconds(rank)
-            for rank, pace in enumerate(situation.paces)
-        ]
-        busy = busy_seconds(chain, stages, stages.microbatches)
-        seconds = stage_plan.seconds + max(besides)
-        return Estimate(
-            options,
-            normalise(stage_plan.work_shares * replicas),
-            seconds + syncing.exposed_seconds(seconds),
-            [busy[rank % size] + own for rank, own in enumerate(besides)],
-            [each + demands.largest_bytes for each in peak_bytes(chain, stages)] * replicas,
-            "the pipeline's bubble and its transfers",
-            decided=decided_options(stages),
-            details=stage_plan.text,
-        )
-
-    def _chain(self, situation: Situation, size: int, samples: int) -> Chain:
-        costs, work = self._costs_under(situation.activations)
-        paces = [max(situation.paces[place::size]) for place in range(size)]
-        totals = [samples * pace.sample_seconds * situation.demands.captured_factor for pace in paces]
-        network = situation.network.among(range(size))
-        return costs.chain(
-            samples,
-            [work * total for total in totals],
-            [pace.pass_seconds / total for pace, total in zip(paces, totals, strict=True)],
-            network.staged_latency_seconds,
-            network.staged_bytes_per_second,
-            situation.replica_rooms(size),
-        )

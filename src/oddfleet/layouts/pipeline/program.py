@@ -266,15 +266,6 @@ def _run(unit: _Unit, instead: Mapping[Node, Callable[..., Any]], changed: Tenso
 _OF_THE_DEVICE = (aten.to, torch_compat.to_copy(), aten.type_as, aten.contiguous, aten.clone)
 
 
-class Captured(NamedTuple):
-    """A microbatch with its graph."""
-
-    samples: range
-    graph: Graph
-    """For its constants and plain results. The program may have been made from an earlier one with the same key."""
-    program: "StagedGraph"
-
-
 class StagedGraph:
     def __init__(
         self,

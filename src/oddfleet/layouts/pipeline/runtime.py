@@ -1,24 +1,66 @@
-"""Running one rank's order of passes. All receives are posted at the start, and no send blocks."""
+"""Running one rank's order of passes. Receives are posted as early as they can be, and no send blocks."""
 
+import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from oddfleet import torch_compat
 from oddfleet.comm.group import Group
-from oddfleet.comm.transfer import Arrival, Channel, Channels, Kinds
-from oddfleet.data.loss import checked, propagate
-from oddfleet.data.trees import map_leaves
-from oddfleet.graph.ir import is_value
+from oddfleet.comm.transfer import Arrival, Channel, Channels, Kinds, Message
+from oddfleet.data.batch import Batch
+from oddfleet.data.loss import Outcome, propagate
 from oddfleet.layouts.driver import Driver
-from oddfleet.layouts.pipeline.program import Captured, Tasks, accumulate
+from oddfleet.layouts.pipeline.program import Tasks, accumulate
 from oddfleet.layouts.pipeline.schedule import Action
 from oddfleet.state.sharded_state import ShardedState
+
+
+@dataclass
+class Flight:
+    """One microbatch in one chunk, from F to W."""
+
+    result: Message | Outcome
+    """What goes on to the next chunk, or the last one's loss."""
+    inputs: list[Tensor]
+    """Those that get a gradient, and likewise the outputs."""
+    outputs: list[Tensor]
+    input_kinds: Kinds
+    """In which their gradients travel."""
+    output_kinds: Kinds
+    tasks: Tasks = field(default_factory=list)
+    """What backward leaves for W."""
+    parameters: list[Tensor] = field(default_factory=list)
+    """Those whose gradients W adds to."""
+    gradients: Sequence[Tensor | None] = field(default_factory=list)
+
+
+class Staged(Protocol):
+    """A microbatch that is ready to run, chunk by chunk, as either kind of stages makes it."""
+
+    @property
+    def samples(self) -> range: ...
+
+    @property
+    def signature(self) -> int:
+        """Equal on ranks whose stages fit together."""
+
+    @property
+    def changed_buffers(self) -> Collection[str]: ...
+
+    def parameters(self, chunk: int) -> Collection[str]:
+        """Those that the chunk uses."""
+
+    def kinds(self, chunk: int) -> Kinds | None:
+        """Of what the chunk receives. None if only the sender knows."""
+
+    def forward(self, chunk: int, batch: Batch, arrived: Message, weight: Callable[[str], Tensor]) -> Flight: ...
+
 
 # Parameters that a stage uses but doesn't own, such as an output layer that is tied to the embedding.
 #
@@ -37,15 +79,14 @@ class TiedWeights:
         self._coming: list[tuple[list[str], Arrival]] = []
         self._returning: list[tuple[list[str], Arrival]] = []
 
-    def find(self, microbatches: Sequence[Captured], ranks: Sequence[int]) -> list[Channel]:
+    def find(self, microbatches: Sequence[Staged], ranks: Sequence[int]) -> list[Channel]:
         """Those that these microbatches need. Returns their channels."""
         tied: defaultdict[Channel, set[str]] = defaultdict(set)
-        for program in {microbatch.program for microbatch in microbatches}:
-            for rank, chunk in zip(ranks, program.chunks, strict=True):
-                for name in chunk.parameters:
-                    ((owner,),) = self._sharded_state.placement[name].values()
-                    if owner != rank:
-                        tied[Channel("weights", owner, rank)].add(name)
+        for chunk, rank in enumerate(ranks):
+            for name in set().union(*(microbatch.parameters(chunk) for microbatch in microbatches)):
+                ((owner,),) = self._sharded_state.placement[name].values()
+                if owner != rank:
+                    tied[Channel("weights", owner, rank)].add(name)
         self._tied = {channel: sorted(names) for channel, names in tied.items()}
         return [*self._tied, *map(_back, self._tied)]
 
@@ -89,6 +130,20 @@ class TiedWeights:
                 self._copies[each] = copy.detach().requires_grad_(self._sharded_state.parameters[each].requires_grad)
         return self._copies[name]
 
+    @contextlib.contextmanager
+    def in_the_model(self) -> Iterator[Collection[str]]:
+        """For stages that call the model itself: its parameters hold the copies. Gives their names."""
+        names = {name for channel, some in self._tied.items() if channel.target == self._replica.rank for name in some}
+        with contextlib.ExitStack() as undo:
+            for name in names:
+                parameter = self._sharded_state.parameters[name]
+                undo.callback(setattr, parameter, "data", parameter.data)
+                undo.callback(setattr, parameter, "grad", None)
+                parameter.data = self.tensor(name).data
+            yield names
+            for name in names:
+                self._copies[name].grad = self._sharded_state.parameters[name].grad
+
     def settle(self) -> None:
         """After this rank's last pass."""
         for channel, names in self._tied.items():
@@ -115,23 +170,12 @@ def _back(channel: Channel) -> Channel:
     return Channel("their gradients", channel.target, channel.source)
 
 
-def channels_between(ranks: Sequence[int]) -> list[Channel]:
+def channels_between(ranks: Sequence[int], *, announced: bool) -> list[Channel]:
     """Of chunks on these ranks."""
     cuts = [(chunk, a, b) for chunk, (a, b) in enumerate(itertools.pairwise(ranks), start=1) if a != b]
-    return [channel for chunk, a, b in cuts for channel in (Channel(f"F{chunk}", a, b), Channel(f"B{chunk - 1}", b, a))]
-
-
-@dataclass
-class _Flight:
-    """One microbatch in one chunk, from F to W."""
-
-    inputs: list[Tensor]
-    """Those that get a gradient, and likewise the outputs."""
-    outputs: list[Tensor]
-    tasks: Tasks
-    parameters: list[Tensor]
-    weight: float = 0
-    gradients: Sequence[Tensor | None] = field(default_factory=list)
+    forward = [Channel(f"F{chunk}", a, b) for chunk, a, b in cuts]
+    backward = [Channel(f"B{chunk - 1}", b, a) for chunk, a, b in cuts]
+    return [*forward, *backward, *(channel.of_sizes for channel in forward if announced)]
 
 
 class ScheduleRunner:
@@ -141,7 +185,7 @@ class ScheduleRunner:
         channels: Channels,
         tied: TiedWeights,
         driver: Driver,
-        microbatches: Sequence[Captured],
+        microbatches: Sequence[Staged],
         ranks: Sequence[int],
     ) -> None:
         self._group = group
@@ -150,62 +194,49 @@ class ScheduleRunner:
         self._driver = driver
         self._microbatches = microbatches
         self._ranks = ranks
-        self._coming: dict[Action, Callable[[], Sequence[Tensor | None]]] = {}
-        self._flights: dict[tuple[int, int], _Flight] = {}
+        self._coming: dict[Action, Callable[[], Message]] = {}
+        self._flights: dict[tuple[int, int], Flight] = {}
 
     def __call__(self, order: Sequence[Action], joined: bool = False, factor: float = 1) -> None:
         """If B and W are `joined`, the gradient leaves after W. `factor` is that of each microbatch's sum of losses."""
         for action in order:
-            self._post(action)
+            if action.kind == "F" and action.chunk:
+                self._post(action, self._microbatches[action.microbatch].kinds(action.chunk))
         for action in order:
             kind, chunk, microbatch = action
-            arrived = self._coming.pop(action)() if action in self._coming else []
+            arrived = self._coming.pop(action)() if action in self._coming else Message([])
+            self._channels.advance()
             with self._group.span(kind, chunk=chunk, microbatch=microbatch):
                 if kind == "F":
                     with self._driver.forward_time:
                         self._forward(chunk, microbatch, arrived)
                 elif kind == "B":
-                    self._backward(self._flights[chunk, microbatch], arrived, factor)
+                    self._backward(self._flights[chunk, microbatch], arrived.tensors, factor)
                 else:
                     self._weights(self._flights[chunk, microbatch].tasks)
             if kind == ("W" if joined else "B") and chunk:
-                self._send(Action("B", chunk - 1, microbatch), self._flights[chunk, microbatch].gradients)
-                self._flights[chunk, microbatch].gradients = []
-        self._tied.settle()
-        self._channels.finish()
+                flight = self._flights[chunk, microbatch]
+                self._send(Action("B", chunk - 1, microbatch), flight.input_kinds, Message(flight.gradients))
+                flight.gradients = []
 
-    def _forward(self, number: int, microbatch: int, arrived: Sequence[Tensor | None]) -> None:
-        samples, graph, program = self._microbatches[microbatch]
-        chunk = program.chunks[number]
-        learns = torch.is_grad_enabled()
-        tensors = graph.bind(self._driver.batch, samples, self._group.device, chunk.sources)
-        tensors |= {index: self._tied.tensor(name) for name, index in chunk.parameters.items()}
-        flight = _Flight([], [], [], [tensors[index] for index in chunk.parameters.values()])
-        for value, tensor in zip(chunk.inputs, arrived, strict=True):
-            assert tensor is not None
-            tensor = tensor.detach()
-            if learns and value in chunk.differentiated:
-                flight.inputs.append(tensor.requires_grad_())
-            tensors[value.index] = tensor.to(value.dtype, copy=value.storage.mutated)
-        outputs = chunk.forward(tensors, flight.tasks)
-
-        if number + 1 < len(program.chunks):
-            flight.outputs = [t for v, t in zip(chunk.outputs, outputs, strict=True) if v in chunk.differentiated]
-            self._send(Action("F", number + 1, microbatch), outputs)
+    def _forward(self, chunk: int, number: int, arrived: Message) -> None:
+        microbatch = self._microbatches[number]
+        flight = microbatch.forward(chunk, self._driver.batch, arrived, self._tied.tensor)
+        if isinstance(flight.result, Outcome):
+            self._driver.record(len(microbatch.samples), flight.result)
         else:
-            results = dict(zip(graph.results, outputs, strict=True))
-            outcome = checked(
-                map_leaves(lambda _, x: results[x] if is_value(x) else x, graph.result, "", is_value), len(samples)
-            )
-            flight.outputs = [outcome.mean]
-            flight.weight = outcome.weight
-            self._driver.record(len(samples), outcome)
-        if learns:
-            self._flights[number, microbatch] = flight
+            self._send(Action("F", chunk + 1, number), microbatch.kinds(chunk + 1), flight.result)
+            flight.result = Message([])
+            if torch.is_grad_enabled():
+                self._post(Action("B", chunk, number), flight.output_kinds)
+        if torch.is_grad_enabled():
+            self._flights[chunk, number] = flight
 
-    def _backward(self, flight: _Flight, arrived: Sequence[Tensor | None], factor: float) -> None:
+    def _backward(self, flight: Flight, arrived: Sequence[Tensor | None], factor: float) -> None:
+        gradients = arrived
         # A microbatch with no weight gets none, as its mean is often 0 / 0.
-        gradients = [torch.full_like(flight.outputs[0], 1) * (flight.weight * factor)] if flight.weight else arrived
+        if isinstance(flight.result, Outcome) and flight.result.weight:
+            gradients = [torch.full_like(flight.outputs[0], 1) * (flight.result.weight * factor)]
         fresh = [parameter for parameter in flight.parameters if parameter.grad is None]
         given = zip(flight.outputs, gradients, strict=False)
         if pairs := [(tensor, g.to(tensor.dtype)) for tensor, g in given if g is not None and tensor.requires_grad]:
@@ -214,6 +245,7 @@ class ScheduleRunner:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.clone()
         flight.gradients = [tensor.grad for tensor in flight.inputs]
+        flight.result = Message([])
         flight.inputs = []
         flight.outputs = []
 
@@ -223,24 +255,21 @@ class ScheduleRunner:
         while tasks:
             tasks.pop(0)()
 
-    def _post(self, action: Action) -> None:
-        sender = action.chunk + (-1 if action.kind == "F" else 1)
-        if action.kind != "W" and 0 <= sender < len(self._ranks) and self._ranks[sender] != self._group.rank:
-            channel = Channel(f"{action.kind}{action.chunk}", self._ranks[sender], self._group.rank)
-            self._coming[action] = self._channels.receive(channel, self._kinds(action)).wait
+    def _post(self, action: Action, kinds: Kinds | None) -> None:
+        sender = self._ranks[action.chunk + (-1 if action.kind == "F" else 1)]
+        channel = Channel(f"{action.kind}{action.chunk}", sender, self._group.rank)
+        if sender != self._group.rank and kinds is None:
+            self._coming[action] = self._channels.expect(channel).wait
+        elif sender != self._group.rank and kinds:
+            arrival = self._channels.receive(channel, kinds)
+            self._coming[action] = lambda: Message(arrival.wait())
 
-    def _send(self, action: Action, tensors: Sequence[Tensor | None]) -> None:
+    def _send(self, action: Action, kinds: Kinds | None, message: Message) -> None:
         """What that pass waits for."""
-        target = self._ranks[action.chunk]
-        if target == self._group.rank:
-            self._coming[action] = lambda: tensors
-        else:
-            channel = Channel(f"{action.kind}{action.chunk}", self._group.rank, target)
-            self._channels.send(channel, self._kinds(action), tensors)
-
-    def _kinds(self, action: Action) -> Kinds:
-        """Of the values that the pass waits for, or of their gradients."""
-        program = self._microbatches[action.microbatch].program
-        chunk = program.chunks[action.chunk]
-        values = chunk.inputs if action.kind == "F" else [v for v in chunk.outputs if v in chunk.differentiated]
-        return [(value.shape, program.wire_dtype(value)) for value in values]
+        channel = Channel(f"{action.kind}{action.chunk}", self._group.rank, self._ranks[action.chunk])
+        if channel.target == self._group.rank:
+            self._coming[action] = lambda: message
+        elif kinds is None:
+            self._channels.announce(channel, message)
+        elif kinds:
+            self._channels.send(channel, kinds, message.tensors)

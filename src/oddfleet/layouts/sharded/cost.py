@@ -168,7 +168,9 @@ class ShardedEstimator(Estimator):
     def _keeping(self, keep: Keep, options: Sharded, situation: Situation) -> Estimate:
         demands = situation.demands
         size = situation.size // options.replicas
-        unit_bytes = [unit.nbytes for unit in self._units if not unit.is_rest]
+        # A plain model may stand for one whose weights are packed.
+        packing = min(1, demands.weight_bytes / (sum(unit.nbytes for unit in self._units) or 1))
+        unit_bytes = [int(packing * unit.nbytes) for unit in self._units if not unit.is_rest]
         rest_bytes = demands.weight_bytes - sum(unit_bytes)
         needs = Needs(demands.stored_bytes, demands.gradient_bytes, unit_bytes, rest_bytes, 0, size)
         rooms = [

@@ -27,6 +27,7 @@ from oddfleet.data.modes import uncompiled, with_forwards
 from oddfleet.layouts.activations import repeated_blocks
 from oddfleet.state.guard import Absent, Keeper, absent, changed_in_a_pass
 from oddfleet.state.materialize.initial import Kept, kept_tensors
+from oddfleet.state.quantized import is_packed
 from oddfleet.torch_compat import TorchDispatchMode
 
 # Keeping autograd from holding on to gathered weights.
@@ -300,7 +301,7 @@ class UnshardedParameters(Keeper):
     def _in_its_slots(self, unit: int) -> Iterator[None]:
         filled = []
         for kept, whole in zip(self._units[unit].parameters, self._wholes(unit), strict=True):
-            for slot in kept.slots:
+            for slot in () if is_packed(kept.tensor) else kept.slots:  # Its layer needs the weight's own attributes.
                 if slot.table.get(slot.key) is kept.tensor:  # Not if it is there already, or another stands in.
                     slot.table[slot.key] = whole
                     filled.append((slot, kept.tensor))

@@ -180,6 +180,8 @@ class SPMDEstimator(Estimator):
     searches = True
 
     def __init__(self, subject: Subject) -> None:
+        if subject.is_packed:
+            raise Error("A model in 4 bits has no graph.")
         self._subject = subject
         sizes = subject.sizes
         self._operators = len(subject.graph(subject.few).nodes)

@@ -24,7 +24,7 @@ from pydantic import (
 from pydantic.dataclasses import dataclass
 
 from oddfleet.config.errors import Error
-from oddfleet.config.plan_file import names_plan_file
+from oddfleet.config.plan_file import names_plan_file, read_plan
 from oddfleet.config.settings import parse_ema, parse_layout, parse_sync, read_memory
 from oddfleet.config.shares import check_shares
 from oddfleet.config.stored import parse_toml
@@ -165,7 +165,12 @@ class Config(TaskOptions):
     def on_meta(self) -> bool:
         # Filters get their unit norm before the trainer has them, so they need values.
         may_split = names_plan_file(self.layout) or parse_layout(self.layout).name not in ("auto", "data")
-        return may_split and not self.unit_filters
+        return super().on_meta or (may_split and not self.unit_filters)
+
+    @property
+    def may_pack(self) -> bool:
+        layout = read_plan(self.layout).layout if names_plan_file(self.layout) else parse_layout(self.layout).name
+        return layout not in ("spmd", "experts")
 
 
 def budgets_in(memory: str) -> int:

@@ -244,7 +244,9 @@ class Loop:
         progress.batches += 1
         progress.carry = result.carry if self._advanced and _is_finite(result.carry) else None
         # Ranks that work on the same rows, as a pipeline's do, have one entry in the split between them.
-        account.add(result, batch.split[self.group.rank * len(batch.split) // self.group.size])
+        own_rows = batch.split[self.group.rank * len(batch.split) // self.group.size]
+        # A result that all ranks share counts once, whichever plan the batch was loaded for.
+        account.add(result, own_rows if self.steps_apart else len(batch) * (self.group.rank == 0))
         if account.skips >= MOST_SKIPS and self._diverged_at is None:
             self._diverged_at = trainer.steps
         self.speed = self._stopwatch.add(time.perf_counter() - start, len(batch) * self.task.units_per_row)

@@ -22,7 +22,19 @@ from oddfleet.recipes.tasks.options import flag
 PATHS = ("model", "data", "eval_data", "tokens")
 # With another value for one of these, a checkpoint's weights, optimizer state or place in the data mean something else.
 _FIXED = (
-    *("model", "lora", "lora_alpha", "lora_targets", "experts", "tokens", "length", "overflow", "records"),
+    *(
+        "model",
+        "lora",
+        "lora_alpha",
+        "lora_targets",
+        "quantize",
+        "dtype",
+        "experts",
+        "tokens",
+        "length",
+        "overflow",
+        "records",
+    ),
     *("text_field", "image_size", "augment", "flip"),
     *("batch_size", "seed", "optimizer", "override", "unit_filters", "ema"),
 )
@@ -38,6 +50,8 @@ class JobRequest:
     resume: bool = False
     dry_run: bool = False
     timeout_seconds: float = 600
+    shares_data: bool = False
+    """Whether other machines take part, one of which may have the data."""
     round: int | None = None
     """Of an elastic run: how often the ranks have started before, perhaps on other machines."""
 
@@ -94,14 +108,23 @@ def settle(request: JobRequest, stored: Mapping[str, Any], ranks: int | None, *,
     for name in _OF_A_TRACE if config.trace is None else ():
         if getattr(config, name) is not getattr(Config(), name):
             raise Error(f"{flag(name)} needs a file for the trace. Add one, as in --trace trace.json.")
-    for name in ("data", "eval_data"):
-        path = getattr(config, name)
-        if path and not path.startswith("hf:") and not os.path.lexists(path):
-            raise Error(f"There is no file or folder {path}. Give {flag(name)} a path, or hf:NAME for a hub's dataset.")
+    for name in () if request.shares_data else lacking_data(config):
+        raise no_such_data(config, name)
     for name in ("tensorboard", "wandb"):
         if getattr(config, name) and is_main and not importlib.util.find_spec(name):
             raise Error(f'--{name} needs that library. Run `pip install ".[{name}]"` in oddfleet\'s folder.')
     return config
+
+
+def lacking_data(config: Config) -> list[str]:
+    """The settings whose files this machine doesn't have."""
+    paths = {name: getattr(config, name) for name in ("data", "eval_data")}
+    return [name for name, path in paths.items() if path and not path.startswith("hf:") and not os.path.lexists(path)]
+
+
+def no_such_data(config: Config, name: str) -> Error:
+    path = getattr(config, name)
+    return Error(f"There is no file or folder {path}. Give {flag(name)} a path, or hf:NAME for a hub's dataset.")
 
 
 def _drop_misfits(settings: dict[str, Any], ranks: int | None) -> None:

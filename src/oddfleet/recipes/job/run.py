@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from oddfleet.accelerator import peak_bytes
+from oddfleet.accelerator import has_native_bf16, peak_bytes
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.group import Group
 from oddfleet.data.modes import private_generators
@@ -30,8 +30,9 @@ from oddfleet.recipes.job.resume import (
     restore_second_copy,
     resume,
 )
-from oddfleet.recipes.tasks.load import default_experts, load_task
+from oddfleet.recipes.tasks.load import default_experts, load_task, stored_format
 from oddfleet.recipes.tasks.task import Task
+from oddfleet.state.quantized import is_part, shape_of
 
 _OF_THE_MACHINE = (*PATHS, "workers", "microbatch_size", "gradient_checkpointing", "tensorboard", "wandb", "trace")
 _FINGERPRINT_ROWS = 16
@@ -54,6 +55,8 @@ def prepare(group: Group, config: Config) -> JobRun:
     """Load the data, and build the model and its optimizer. Nothing is written."""
     start = time.monotonic()
     config = dataclasses.replace(config, experts=config.experts or default_experts(config.model, group.size))
+    config = dataclasses.replace(config, quantize=config.quantize or stored_format(config.model))
+    config = _with_fastest_dtype(group, config)
     torch.manual_seed(config.seed)
     task = load_task(config)
     config = dataclasses.replace(config, batch_size=task.batch_size, length=task.length)
@@ -66,6 +69,17 @@ def prepare(group: Group, config: Config) -> JobRun:
     facts |= {"the data": run.data, "the checksum of --eval-data": files_checksum(config.eval_data)}
     require_same(group, "their settings", facts, "Give every rank the same ones.")
     return run
+
+
+def _with_fastest_dtype(group: Group, config: Config) -> Config:
+    """For a 4-bit base. A device that emulates bfloat16 takes many times as long in it."""
+    if config.dtype or not config.quantize:
+        return config
+    if all(group.exchange("bfloat16", has_native_bf16(group.device))):
+        return dataclasses.replace(config, dtype="bfloat16")
+    if config.precision != "bf16" and all(member.device != "cpu" for member in group.members):
+        return dataclasses.replace(config, dtype="float16", precision="fp16")  # For its loss scale.
+    return dataclasses.replace(config, dtype="float32")
 
 
 def dry_run(run: JobRun, timeout: float) -> events.DryRunEnded:
@@ -206,8 +220,9 @@ def _write_start(folder: Path, config: Config, task: Task, progress: events.JobP
 
 def _count_parameters(task: Task) -> tuple[int, int]:
     """All, and those that train."""
-    parameters = list(task.model.parameters())
-    return sum(each.numel() for each in parameters), sum(each.numel() for each in parameters if each.requires_grad)
+    parameters = [each for name, each in task.model.named_parameters() if not is_part(name)]
+    sizes = [(shape_of(each).numel(), each.requires_grad) for each in parameters]
+    return sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained)
 
 
 def _started(loop: Loop) -> events.Started:

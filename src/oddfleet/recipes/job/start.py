@@ -24,6 +24,7 @@ from oddfleet.recipes.job.loop import Diverged, Signals, Stop, sheltered, traini
 from oddfleet.recipes.job.request import JobRequest, check_folder, check_same_run, settle, stored_settings
 from oddfleet.recipes.job.resume import copy_records, require_one_run
 from oddfleet.recipes.job.run import JobRun, claim_folder, dry_run, make_trainer, prepare, train
+from oddfleet.recipes.job.sharing import with_shared_data
 from oddfleet.recipes.tasks.task import no_sample
 
 # A run for each of several syncs, one after another, with the same seed, layout and shares.
@@ -72,7 +73,7 @@ def _dry_run(group: Group, config: Config, timeout: float, watch: events.EventHa
         with make_trainer(run, sync, None, timeout):
             pass
         group.exchange("the check of a sync")
-        if config.on_meta:  # Only one trainer can fill such a model.
+        if config.on_meta or run.task.weights:  # Only one trainer can fill such a model.
             run = prepare(group, config)
     return dataclasses.replace(run.config, shares=config.shares or _measure_shares(group, run, timeout))
 
@@ -169,4 +170,4 @@ def _agree(group: Group, request: JobRequest) -> Config:
     if request.elastic and own:
         check_same_run(Config(**own), config, same_paths=False)
     require_same(group, "their settings", {"sync": str(config.sync)}, "Give every rank the same ones.")
-    return config
+    return with_shared_data(group, config) if request.shares_data else config

@@ -70,7 +70,7 @@ def cached(kind: str, key: object, fill: Callable[[Path], object]) -> tuple[Path
     `key` and the facts are JSON values.
     """
     try:
-        entry = cache_section(f"v{VERSION}") / f"{kind}-{digest(key)}"
+        entry = _entry(kind, key)
         if not _is_whole(entry):
             entry.with_suffix(".lock").touch(mode=0o600)
             with entry.with_suffix(".lock").open("w") as lock:
@@ -83,6 +83,14 @@ def cached(kind: str, key: object, fill: Callable[[Path], object]) -> tuple[Path
             f"Cannot write to the cache in {cache_folder()}: {error.strerror or error}. "
             "Set ODDFLEET_CACHE to a folder of your own that has room."
         ) from error
+
+
+def is_cached(kind: str, key: object) -> bool:
+    return _is_whole(_entry(kind, key))
+
+
+def _entry(kind: str, key: object) -> Path:
+    return cache_section(f"v{VERSION}") / f"{kind}-{digest(key)}"
 
 
 def _is_whole(entry: Path) -> bool:
@@ -99,9 +107,10 @@ def _write(entry: Path, fill: Callable[[Path], object]) -> None:
     draft.mkdir(mode=0o700)
     try:
         facts = fill(draft)
-        sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+        files = [path for path in draft.rglob("*") if path.is_file()]
+        sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
         (draft / MANIFEST).write_text(json.dumps({"sizes": sizes, "facts": facts}))
-        for file in draft.iterdir():
+        for file in [*files, draft / MANIFEST]:
             file.chmod(0o600)
             with file.open("rb") as written:
                 flush_to_disk(written.fileno())

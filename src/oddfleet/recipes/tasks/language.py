@@ -15,9 +15,11 @@ from oddfleet.recipes.models.language import LSTM
 from oddfleet.recipes.models.presets import LANGUAGE_MODELS, MOE_MODELS, preset_length
 from oddfleet.recipes.tasks import pretrained
 from oddfleet.recipes.tasks.options import TaskOptions
+from oddfleet.recipes.tasks.packing import PackedLoss, collate_packed, may_pack
 from oddfleet.recipes.tasks.task import Predict, Rows, Task, building, call_alone, no_check, no_sample
 from oddfleet.recipes.tasks.text import (
     IGNORED,
+    Conversations,
     Masked,
     Row,
     Streams,
@@ -132,16 +134,25 @@ def pretrained_task(options: TaskOptions, config: Any, kind: pretrained.ModelKin
         )
     train, held_out = (text.train, text.held_out) if causal else _mask(text, options)
     model = pretrained.load_model(options, config, kind)
-    check = partial(check_causal, options.model, model, text.tokenizer.size, most) if causal else no_check
+    packs = causal and options.may_pack and may_pack(model, text.length)
+    lean = PackedLoss(model) if packs else None
+
+    def check(predict: Predict) -> None:
+        if causal:
+            check_causal(options.model, model, text.tokenizer.size, most, predict)
+        if lean:
+            lean.check(predict, text.tokenizer.size)
+
     if not options.on_meta:
         check(call_alone(model))
+    padded = partial(collate_for_transformers, padding_id=getattr(config, "pad_token_id", None) or 0)
     return Task(
         model=model,
         weights=pretrained.weights(options),
-        loss=transformers_loss(model),
+        loss=lean or transformers_loss(model),
         train=train,
         held_out=held_out,
-        collate=partial(collate_for_transformers, padding_id=getattr(config, "pad_token_id", None) or 0),
+        collate=collate_packed if lean and isinstance(train, Conversations) else padded,
         batch_size=options.batch_size or min(8, len(train)),
         learning_rate=pretrained.learning_rate(options),
         unit=text.tokenizer.unit,

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from oddfleet.recipes.models.presets import IMAGE_MODELS, LANGUAGE_MODELS, MOE_MODELS
 from oddfleet.recipes.tasks import images, language, pretrained
@@ -19,7 +20,9 @@ def load_task(options: TaskOptions) -> Task:
     if preset not in MOE_MODELS:
         options.refuse("experts", "capacity", because=f"which is none of {', '.join(MOE_MODELS)}")
     if not options.lora:
-        options.refuse("lora_alpha", "lora_dropout", "lora_targets", because="which trains without --lora")
+        options.refuse(
+            "lora_alpha", "lora_dropout", "lora_targets", "quantize", "dtype", because="which trains without --lora"
+        )
     if preset:
         options.refuse("lora", "gradient_checkpointing", because="which is a preset and not a Hugging Face model")
         preset_task = images.preset_task if preset in IMAGE_MODELS else language.preset_task
@@ -31,6 +34,14 @@ def load_task(options: TaskOptions) -> Task:
     if kind == "image":
         return images.pretrained_task(options, config)
     return language.pretrained_task(options, config, kind)
+
+
+def stored_format(model: str) -> Literal["nf4"] | None:
+    """What `--quantize` is for a model that was published in 4 bits. Its own settings hold, so it may be fp4 too."""
+    if find_preset(model):
+        return None
+    config = pretrained.load_config(str(Path(model).expanduser()) if model.startswith("~/") else model)
+    return "nf4" if getattr(config, "quantization_config", None) else None
 
 
 def default_experts(model: str, ranks: int) -> int | None:

@@ -46,6 +46,10 @@ class TaskOptions:
     """The part of an adapter's inputs that is dropped in training."""
     lora_targets: str | None = None
     """The layers that get adapters, as in q_proj,v_proj. Default: every linear layer but the head."""
+    quantize: Literal["nf4"] | None = None
+    """Keep the frozen weights of --lora in 4 bits. Each rank quantises only those that it holds."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """Of the other frozen weights. Default: as they were saved, or with --quantize the fastest that all ranks have."""
     gradient_checkpointing: bool = False
     """Recompute a Hugging Face model's activations, to save memory."""
     experts: int | None = None
@@ -71,7 +75,12 @@ class TaskOptions:
     @property
     def on_meta(self) -> bool:
         """Whether the model is built without values, for the trainer to fill shard by shard."""
-        return False
+        return self.quantize is not None
+
+    @property
+    def may_pack(self) -> bool:
+        """Whether the layout can take batches that are collated apart, and a loss with kernels of its own."""
+        return True
 
     def refuse(self, *names: str, because: str) -> None:
         """Raises if one of these options is set, since ignoring it would mislead."""

@@ -16,6 +16,7 @@ from oddfleet.config.units import format_names
 from oddfleet.recipes.models.presets import IMAGE_MODELS, LANGUAGE_MODELS
 from oddfleet.recipes.readers.hub import import_extra
 from oddfleet.recipes.tasks.options import TaskOptions
+from oddfleet.state import quantized
 
 ModelKind = Literal["masked", "causal", "image", "seq2seq", "speech"]
 
@@ -49,8 +50,9 @@ def load_config(name: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds, with no common base.
         raise Error(f"Cannot load the model {name}. {_choices(name)}\n{error}") from error
-    if getattr(config, "quantization_config", None):
-        raise Error(f"{name} has quantised weights, which oddfleet cannot train. Use the model that it was made from.")
+    quantized.check_config(name, config)
+    if (settings := getattr(config, "quantization_config", None)) and not settings.get("load_in_4bit"):
+        raise Error(f"{name} is in int8, which only a script can train. Use the model that it was made from.")
     return config
 
 
@@ -116,12 +118,15 @@ def load_model(options: TaskOptions, config: Any, kind: ModelKind, *, new_head: 
     _log.info("Loading the weights of %s", options.model)
     is_headless = not kinds_of(config)[0] and (config.architectures or [""])[0].endswith("Model")
     # Small updates vanish in 16-bit weights. Frozen ones get none, and may stay as they were saved.
+    dtype = getattr(torch, options.dtype) if options.dtype else None
     if options.on_meta:
-        model = _on_meta(options.model, config, kind, config.dtype if options.lora else torch.float32)
+        model = _on_meta(options.model, config, kind, (dtype or config.dtype) if options.lora else torch.float32)
         if new_head:
             _fill_head(model)
+        if options.quantize:
+            _quantize(model, _head_names(model))
     else:
-        model = _from_files(options.model, config, kind, "auto" if options.lora else torch.float32)
+        model = _from_files(options.model, config, kind, (dtype or "auto") if options.lora else torch.float32)
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             options.refuse("gradient_checkpointing", because="for which transformers does not offer it")
@@ -129,7 +134,7 @@ def load_model(options: TaskOptions, config: Any, kind: ModelKind, *, new_head: 
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
     if options.lora:
-        model = _add_lora(model, options, kind, _head_names(model) if kind == "image" or is_headless else [])
+        model = add_lora(model, options, kind, _head_names(model) if kind == "image" or is_headless else [])
     return model.train()
 
 
@@ -185,6 +190,16 @@ def _on_meta(name: str, config: Any, kind: ModelKind, dtype: torch.dtype | None)
     return model
 
 
+def _quantize(model: Any, heads: list[str]) -> None:
+    """As QLoRA does: NF4, with scales that are quantised too. A model that was published so keeps its settings."""
+    from transformers import BitsAndBytesConfig
+
+    usual = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    stored = getattr(model.config, "quantization_config", None)
+    settings = stored or usual | ({} if model.get_output_embeddings() else {"llm_int8_skip_modules": heads})
+    quantized.convert_skeleton(model, BitsAndBytesConfig.from_dict(settings | {"bnb_4bit_compute_dtype": model.dtype}))
+
+
 def _fill_head(model: Any) -> None:
     """With values of its own, it is not filled from the files, which hold one for other classes."""
     body = set(model.base_model.modules())
@@ -204,7 +219,7 @@ def _head_names(model: Any) -> list[str]:
     return names
 
 
-def _add_lora(model: Any, options: TaskOptions, kind: ModelKind, heads: Sequence[str]) -> Any:
+def add_lora(model: Any, options: TaskOptions, kind: ModelKind, heads: Sequence[str]) -> Any:
     """The `heads` train whole."""
     from transformers.pytorch_utils import Conv1D
 

@@ -10,11 +10,20 @@ from torch.optim import Optimizer
 from oddfleet import torch_compat
 from oddfleet.comm.collectives import require_same, send
 from oddfleet.comm.group import Group
-from oddfleet.comm.raw import dtype_name, from_bytes, host_bytes
+from oddfleet.comm.raw import dtype_name, dtype_named, from_bytes, host_bytes
 from oddfleet.config.errors import Error
 from oddfleet.config.units import format_names
 from oddfleet.state.materialize.initial import Init, Initialiser, Kept, adapted_layer, kept_tensors
-from oddfleet.state.materialize.sources import WeightSource, find_sources, find_untied, is_new_head, open_files, untie
+from oddfleet.state.materialize.sources import (
+    WeightSource,
+    find_packed,
+    find_sources,
+    find_untied,
+    is_new_head,
+    open_files,
+    untie,
+)
+from oddfleet.state.quantized import is_packed
 from oddfleet.state.shard import Box, box_shape, inside, whole_box
 
 
@@ -50,6 +59,8 @@ class Filler:
         self._parameters = [blank for blank in blanks if blank.kind == "parameter"]
         self.names = {blank.name for blank in self._parameters}
         fresh = [blank for blank in blanks if blank.name not in self._stored]
+        if packed := [blank.name for blank in fresh if is_packed(blank.tensor)]:
+            raise Error(f"{format_names(packed)} are in 4 bits, and built on the meta device. Give weights= for them.")
         self._initialiser = Initialiser(tensors, fresh, init, from_bytes(messages[0].body, torch.uint8, (-1,)))
         self._initialiser.check()
         # Or the user's next draws, for a second model say, would repeat this one's.
@@ -119,12 +130,17 @@ class Filler:
         for slot in (slot for kept in tensors for slot in kept.slots if slot.name in untied):
             untie(slot, optimizers)
         tensors = kept_tensors(model)
+        dtypes = {}
         if reader is not None:
             saved = [kept for kept in tensors if kept.kind in ("parameter", "buffer")]
             self._sources = find_sources(saved, reader)
+            dtypes = find_packed(saved, self._sources, reader)
             _check_sources(str(weights), saved, self._sources, has_init=has_init)
         names = [kept.name for kept in self._sources if kept.blank]
-        self._stored = set(self._group.exchange("the check of the weights", names)[self._readers[0]])
+        names, dtypes = self._group.exchange("the check of the weights", [names, dtypes])[self._readers[0]]
+        self._stored = set(names)
+        for kept in (kept for kept in tensors if kept.name in dtypes):
+            vars(kept.tensor)["quant_state"].dtype = dtype_named(dtypes[kept.name])
         return tensors
 
 

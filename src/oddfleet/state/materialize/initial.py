@@ -91,7 +91,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 def adapted_layer(slot: TensorSlot) -> Any | None:
     """The layer of peft that added this tensor, if one did."""
-    for module, child in zip(slot.path, slot.name.split("."), strict=True):
+    for module, child in zip(slot.path, slot.name.split("."), strict=False):
         if child in getattr(type(module), "adapter_layer_names", ()) and child != "modules_to_save":
             return module
     return None

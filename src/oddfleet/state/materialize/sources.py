@@ -23,6 +23,7 @@ from oddfleet.comm.group import Group
 from oddfleet.comm.raw import checksum
 from oddfleet.config.errors import Error
 from oddfleet.data.modes import derive_seed
+from oddfleet.state import quantized
 from oddfleet.state.materialize.initial import Kept, TensorSlot, adapted_layer, is_pretrained
 from oddfleet.state.serialization import TensorReader
 from oddfleet.state.shard import Box, inside, whole_box
@@ -33,6 +34,8 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|base_layer|original_module|modules_
 class WeightSource(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[Box], Tensor]
+    key: str = ""
+    """In the files, unless it is made of several."""
 
 
 def find_sources(tensors: Sequence[Kept], reader: TensorReader) -> dict[Kept, WeightSource]:
@@ -56,6 +59,48 @@ def find_sources(tensors: Sequence[Kept], reader: TensorReader) -> dict[Kept, We
             if keys and (kept not in sources or sources[kept].shape != kept.tensor.shape or kept.name in converted):
                 sources[kept] = converted[keys[0]]
     return sources
+
+
+def find_packed(tensors: Sequence[Kept], sources: dict[Kept, WeightSource], reader: TensorReader) -> dict[str, str]:
+    """Find the sources of 4-bit layers' parts. A matrix that is stored plain is quantised as it is read.
+
+    Returns the dtype from which each weight that is stored packed was made.
+    """
+
+    @functools.lru_cache(maxsize=1)  # A layer's parts are asked for one after the other.
+    def parts_of(layer: Any, matrix: WeightSource) -> dict[str, Tensor]:
+        values = matrix.read(whole_box(matrix.shape))
+        return quantized.quantize(layer, values.T if _is_transposed(layer) else values)
+
+    def read(layer: Any, matrix: WeightSource, key: str, box: Box) -> Tensor:
+        whole = parts_of(layer, matrix)[key]
+        return inside(whole, whole_box(whole.shape), box).clone()
+
+    weights = {kept.owner: sources[kept] for kept in tensors if quantized.is_packed(kept.tensor) and kept in sources}
+    dtypes = {}
+    for kept in (kept for kept in tensors if kept.owner in weights and kept.blank and kept.slots[0].key != "bias"):
+        layer: Any = kept.owner
+        matrix = weights[layer]
+        key = kept.slots[0].key
+        settings_key = quantized.settings_key(matrix.key.removesuffix("weight"), layer)
+        if settings_key in reader.entries:
+            settings = quantized.read_settings(reader.read(settings_key))
+            if key == "weight":
+                dtypes[kept.name] = settings["dtype"]
+            elif key == "weight.nested_offset" and "nested_offset" in settings:
+                sources[kept] = WeightSource((), functools.partial(_constant, settings["nested_offset"]))
+        elif matrix.shape[:: -1 if _is_transposed(layer) else 1] == (layer.out_features, layer.in_features):
+            sources[kept] = WeightSource(tuple(kept.tensor.shape), functools.partial(read, layer, matrix, key))
+    return dtypes
+
+
+def _is_transposed(layer: Any) -> bool:
+    """Whether transformers has put it in place of GPT-2's kind of linear layer."""
+    return getattr(layer, "source_cls", nn.Linear).__name__ == "Conv1D"
+
+
+def _constant(value: float, _: Box) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
 def find_untied(tensors: Sequence[Kept], reader: TensorReader) -> list[str]:
@@ -93,7 +138,8 @@ def untie(slot: TensorSlot, optimizers: Sequence[Optimizer]) -> None:
 
 def _stored(reader: TensorReader) -> dict[str, WeightSource]:
     return {
-        key: WeightSource(entry.shape, functools.partial(reader.read, key)) for key, entry in reader.entries.items()
+        key: WeightSource(entry.shape, functools.partial(reader.read, key), key)
+        for key, entry in reader.entries.items()
     }
 
 

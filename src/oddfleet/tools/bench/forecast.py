@@ -2,9 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from oddfleet.config.errors import Error
 from oddfleet.config.fleet import Device, Fleet, find_card
 from oddfleet.config.units import format_names
 from oddfleet.data.batch import read_batch
@@ -12,15 +15,21 @@ from oddfleet.data.loss import Objective
 from oddfleet.planner.advice import Advice, Question, advise
 from oddfleet.planner.search import PlanOptions, choose_plan
 from oddfleet.profiler.survey import Survey, survey_model
+from oddfleet.recipes.tasks.options import TaskOptions
+from oddfleet.recipes.tasks.pretrained import add_lora
 from oddfleet.state.optimizer import sizes_of
+from oddfleet.state.quantized import packed_bytes
 from oddfleet.state.update import autocast_dtype
 from oddfleet.tools.bench.options import Setup
 from oddfleet.tools.bench.workload import Logits, Workload, loss, make_workload, place_buffers
 
 
-def forecast(setup: Setup, fleet: Fleet, requested: PlanOptions) -> Advice:
+def forecast(
+    setup: Setup, fleet: Fleet, requested: PlanOptions, lora: int | None = None, quantize: str | None = None
+) -> Advice:
+    """`lora` is the adapters' rank."""
     workload = make_workload(setup)
-    survey = _survey(workload)
+    survey = _survey(workload, lora, is_packed=bool(quantize))
     in_bf16 = setup.precision == "bf16" or setup.dtype == "bfloat16"
     dated = [device for device in fleet.devices if in_bf16 and _lacks_bf16(device)]
     devices = (dataclasses.replace(d, half_flops_per_second=None) if d in dated else d for d in fleet.devices)
@@ -41,17 +50,43 @@ def forecast(setup: Setup, fleet: Fleet, requested: PlanOptions) -> Advice:
     )
 
 
-def _survey(workload: Workload) -> Survey:
+def _survey(workload: Workload, lora: int | None, *, is_packed: bool) -> Survey:
     setup = workload.setup
     cpu = torch.device("cpu")
-    whole = workload.model(meta=True)
+    whole: Any = workload.model(meta=True)
     place_buffers(whole, cpu)
+    matrices: set[Tensor] = set()
+    if lora:
+        base = getattr(whole, "model", None)
+        if base is None:
+            raise Error(f"--lora is for Hugging Face models, and {setup.model} is a built-in one. Omit it.")
+        matrices = _quantized_matrices(base) if is_packed else set()
+        options = TaskOptions(model=setup.model, lora=lora)
+        with torch.device("meta"):
+            whole.model = add_lora(base, options, "causal" if base.can_generate() else "masked", [])
     model = whole.model if isinstance(whole, Logits) else whole  # A plan must know the model that users train.
     row = dataclasses.replace(workload, setup=dataclasses.replace(setup, rows=1)).batch(0)
     batch = read_batch(tuple(part.expand(setup.rows, *part.shape[1:]) for part in row))
     precision = autocast_dtype(None if setup.precision == "none" else setup.precision)
     objective = Objective(model, lambda _, rows: loss(whole, rows), cpu, precision)
-    return survey_model(objective, batch, sizes_of(model, [workload.optimizer(model.parameters())]))
+    sizes = sizes_of(model, [workload.optimizer(p for p in model.parameters() if p.requires_grad)])
+    packed = {name: packed_bytes(p.numel()) for name, p in model.named_parameters() if p in matrices}
+    survey = survey_model(
+        objective, batch, sizes._replace(stored_bytes={**sizes.stored_bytes, **packed}), evaluates=False
+    )
+    saved_bytes = sum(sizes.stored_bytes[name] - size_bytes for name, size_bytes in packed.items())
+    is_half = survey.demands.is_half or workload.dtype.itemsize == 2
+    survey.demands = dataclasses.replace(
+        survey.demands, weight_bytes=survey.demands.weight_bytes - saved_bytes, is_half=is_half
+    )
+    survey.subject.is_packed = is_packed
+    return survey
+
+
+def _quantized_matrices(model: Any) -> set[Tensor]:
+    """Those of the linear layers, but for the head's."""
+    layers = [module for module in model.base_model.modules() if type(module).__name__ in ("Linear", "Conv1D")]
+    return {layer.weight for layer in layers}
 
 
 def _lacks_bf16(device: Device) -> bool:

@@ -250,7 +250,7 @@ def _broadcast(call: Call) -> Shardings:
 
 def rule_of(call: Call) -> Rule | None:
     """Also for the operators that ATen tags as pointwise, and for the in-place forms of elementwise ones."""
-    if not call.name:
+    if not call.name or not call.outputs:  # One that only writes, as into `out=`, runs whole.
         return None
     found = RULES.get(call.name)
     pointwise = RULES["add"]
