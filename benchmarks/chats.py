@@ -3,7 +3,7 @@
     python benchmarks/chats.py
 
 Each contender is a process of its own, and trains on the same chats for one epoch, without gradient checkpointing.
-The first step doesn't count. Only replies are learnt.
+The first step doesn't count, and the others are taken to hold equally many chats. Only replies are learnt.
 """
 
 import json
@@ -17,7 +17,11 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, STEPS = 8, 5
-OF_TRL = {"padded": {}, "padding-free": {"padding_free": True, "max_length": None}}
+OF_TRL = {
+    "padded": {},
+    "padding-free": {"padding_free": True, "max_length": None},
+    "packed": {"packing": True, "max_length": 256, "per_device_train_batch_size": 4},
+}
 WORDS = ["the", "a", "of", "and", "to", "in", "is", "that", "it", "with", "for", "on", "as", "was", "by"]
 
 
@@ -66,8 +70,9 @@ def contend(name, folder):
         with_oddfleet(folder, note)
     else:
         with_trl(folder, note, OF_TRL[name])
+    epoch_seconds = (ends[-1] - ends[0]) * len(ends) / (len(ends) - 1)
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(f"{name}: {(ends[-1] - ends[0]) / (len(ends) - 1):.2f} s a step, {peak_gb:.2f} GB at the peak")
+    print(f"{name}: {epoch_seconds:.1f} s an epoch, {peak_gb:.2f} GB at the peak")
 
 
 def main():

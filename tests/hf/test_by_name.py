@@ -47,7 +47,7 @@ def _script(folder, name, options, *, quantises=True, touches=False, resume=None
             layer.support_avx512bf16_for_cpu = False
         touched = trainer.model.get_input_embeddings().weight.sum().item() if touches else 0
         before = trainer.evaluate()["eval_loss"]
-        trainer.train(resume_from_checkpoint=resume and str(folder / resume))
+        trainer.train(resume_from_checkpoint=resume and rank() == 0 and str(folder / resume))
         after = trainer.evaluate()["eval_loss"]
         trainer.save_model(str(folder / name / "saved"))
         trainer.model.save_pretrained(folder / name / f"of rank {rank()}")

@@ -158,7 +158,9 @@ class Engine:
     def _plan(self, step: PendingStep) -> None:
         """On a topology's first batch: measure, and under `auto` choose the layout."""
         call = step.calls[0]
-        with call.as_made(self.state.loss), self.state.private_generators("dry_run"):
+        with call.as_made(self.state.loss), self.state.private_generators("dry_run"), contextlib.ExitStack() as undo:
+            self.state.findings.clear()
+            undo.callback(self.state.findings.clear)
             if self.planner.is_open:
                 if isinstance(self.parallelism.topology.layout, Data):
                     self.parallelism.dry_run(call.batch)

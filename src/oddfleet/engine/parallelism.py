@@ -90,7 +90,7 @@ class Parallelism:
         self.inspection = Inspection(self.workers, self.replica, inspected, state.sharded_state, state.update)
         self.balancer = self._make_balancer()
         steps_apart = self.sync.peers.size < self.workers.size
-        self.splitter = Splitter(self.context, self.layout, is_spare=is_spare, steps_apart=steps_apart)
+        self.splitter = Splitter(self.context, self.layout, state.findings, is_spare=is_spare, steps_apart=steps_apart)
         self._whole_taker: int | None = None
 
         self.peers = group if topology.has_spares else self.sync.peers

@@ -23,6 +23,7 @@ from oddfleet.layouts.base import layout_class
 from oddfleet.layouts.driver import MOST_COPIES
 from oddfleet.planner.balancer import SlowdownWatch
 from oddfleet.profiler.survey import Identity
+from oddfleet.state import quantized
 from oddfleet.state.hooks import needs_the_whole_model
 
 if TYPE_CHECKING:
@@ -60,7 +61,11 @@ class Planner:
 
     def before_first_step(self, present: Topology) -> Topology:
         """For a model that must run now, and that waits for a plan as it fits no single rank."""
-        return self.topology_of(_instead(present.layout, Sharded)) if isinstance(present.layout, Auto) else present
+        if not isinstance(present.layout, Auto):
+            return present
+        # Under `sharded` each call would gather all weights, which a 4-bit model's fleet has no time for.
+        is_packed = quantized.is_in(self._state.model) and self._state.sharded_state.finest_cut() != "none"
+        return self.topology_of(_instead(present.layout, Pipeline if is_packed else Sharded))
 
     def choose(self, present: Parallelism, batch: Batch) -> Topology:
         """On the first batch, of which `present` has made a dry run if its layout is `data`."""
@@ -77,7 +82,7 @@ class Planner:
         levels, are_plain, are_hooked = zip(*state.group.exchange("how far the batch is split", mine), strict=True)
         is_whole = isinstance(present.topology.layout, Data)
         if max(levels) >= Level.CALLS or (is_whole and any(are_hooked)):
-            self._planned = self.before_first_step(present.topology)
+            self._planned = present.topology if is_whole else self.topology_of(_instead(state.settings.layout, Sharded))
             self._notes = (_COUPLED if max(levels) >= Level.CALLS else _HOOKED,)
         elif self._is_slight(present, terms.batch.samples):
             self._planned = present.topology

@@ -84,7 +84,11 @@ class _Report(NamedTuple):
 class Splitter:
     """The ranks that share a batch call each method together."""
 
-    def __init__(self, context: Context, layout: Layout, *, is_spare: bool, steps_apart: bool) -> None:
+    def __init__(
+        self, context: Context, layout: Layout, findings: dict[Hashable, Finding], *, is_spare: bool, steps_apart: bool
+    ) -> None:
+        """`findings` outlive the topology, so that a batch that is planned for again is not checked again."""
+        self._findings = findings
         self._context = context
         self._layout = layout
         self._is_spare = is_spare
@@ -268,6 +272,9 @@ class Splitter:
     ) -> Finding | None:
         """If memory runs out, it does with fewer samples and without gradients. None if not even one fits."""
         most = max(2, min(self._checked_samples, self._context.limit.chosen(batch) or CHECKED_SAMPLES))
+        is_first = before is None and level == Level.COUNTS and phase == "training" and not self._steps_apart
+        if is_first and (earlier := self._findings.get(self._key)):
+            return earlier._replace(splitting=self._within_the_layout(phase, earlier.splitting, None))
         for is_tight, samples in ((False, most), (True, 2), (True, 1)):
             if witness and is_tight:
                 witness = witness._replace(samples=witness.samples[:samples])
@@ -275,6 +282,8 @@ class Splitter:
                 with self._checking(phase, loss, samples, witness=witness) as check:
                     check.trials.room_bytes *= not is_tight
                     finding = check(batch, level, reason)
+                if is_first and finding.splitting.level == Level.COUNTS:  # Which no layout's abilities have shaped.
+                    self._findings[self._key] = finding
                 return finding._replace(splitting=self._within_the_layout(phase, finding.splitting, before))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

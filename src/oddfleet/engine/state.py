@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from oddfleet.data.modes import Modes, derive_seed, private_generators
 from oddfleet.data.stats import StepStats, accumulated, total_count
 from oddfleet.engine.telemetry import Meter
 from oddfleet.profiler.profiler import Profiler
+from oddfleet.profiler.split_check import Finding
 from oddfleet.state import quantized
 from oddfleet.state.buffers import Snapshot
 from oddfleet.state.hooks import OutsideGradients
@@ -209,6 +210,8 @@ class TrainingState:
     profiler: Profiler
     budgets: tuple[int, ...]
     """The bytes that each rank may use on its device."""
+    findings: dict[Hashable, Finding] = field(default_factory=dict)
+    """Of the split checks while the present batch is planned for."""
 
     @property
     def model(self) -> nn.Module:

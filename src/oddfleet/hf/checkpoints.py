@@ -38,21 +38,21 @@ class Checkpointing(Training):
 
     @contextlib.contextmanager
     def _resuming(self, checkpoint: str | bool | None) -> Iterator[str | None]:
-        """Gives a folder in which this rank finds what transformers reads."""
+        """Gives a folder in which this rank finds what transformers reads.
+
+        The main rank's wish counts, since a script that looks for its last checkpoint finds none on other machines.
+        """
         self._resumed = None
-        if not checkpoint:
-            yield None
-            return
         with tempfile.TemporaryDirectory() as copy:
             with contextlib.closing(connect()) as group, group.call("resume_from_checkpoint"):
-                found = self._find(checkpoint) if group.rank == 0 else None
-                folder, names = group.exchange("the checkpoint", found)[0]
+                found = self._find(checkpoint) if group.rank == 0 and checkpoint else None
+                folder, names = group.exchange("the checkpoint", found)[0] or ("", [])
                 for name in sorted(set(names) & set(_FOR_ALL_RANKS)):
                     content = bytearray(Path(folder, name).read_bytes() if found else b"\0")
                     received = all_gather(group, name, torch.frombuffer(content, dtype=torch.uint8))[0]
                     Path(copy, name).write_bytes(received.cpu().numpy().tobytes())
             self._resumed = Path(folder, _OURS) if _OURS in names else None
-            yield folder if found else copy
+            yield (folder if found else copy) if folder else None
 
     def _find(self, checkpoint: str | bool) -> tuple[str, list[str]]:
         where: Any = self.args.output_dir if checkpoint is True else checkpoint

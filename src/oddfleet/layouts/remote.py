@@ -5,6 +5,7 @@ that another rank holds is computed there. Once that has cost as many bytes as t
 the weight is fetched, and kept while there is room.
 """
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -167,8 +168,9 @@ def _answer(context: Context, caller: int, request: Mapping[str, Any], tensors: 
         def real(item: Any) -> Any:
             return sharded_state.of(item["weight"])[0].tensor.to(device) if isinstance(item, dict) else item
 
-        model = context.objective.model
-        run = _SERVED[request["run"]] if "run" in request else model.get_submodule(request["layer"]).forward
+        run = (
+            _SERVED[request["run"]] if "run" in request else functools.partial(_packed_layer, context, request["layer"])
+        )
         args, kwargs = decode(request["arguments"], tensors)
         autocast = dtype_named(request["autocast"]) if request["autocast"] else None
         with torch.autocast(device.type, autocast, enabled=bool(autocast), cache_enabled=False):
@@ -178,6 +180,16 @@ def _answer(context: Context, caller: int, request: Mapping[str, Any], tensors: 
         result = torch.empty(shape, dtype=dtype_named(dtype), device=device)
     send(replica, result, owner, [caller])
     return result
+
+
+def _packed_layer(context: Context, name: str, x: Tensor) -> Any:
+    """Of this rank's shards, which before the first plan are in the host's memory."""
+    layer = context.objective.model.get_submodule(name)
+    with contextlib.ExitStack() as undo:
+        for key, parameter in layer.named_parameters(name):
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = context.sharded_state.of(key)[0].tensor.data.to(x.device)
+        return layer.forward(x)
 
 
 def _flat(args: Any, kwargs: Mapping[str, Any]) -> list[Any]:

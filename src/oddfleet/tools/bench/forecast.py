@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from oddfleet.data.loss import Objective
 from oddfleet.planner.advice import Advice, Question, advise
 from oddfleet.planner.search import PlanOptions, choose_plan
 from oddfleet.profiler.survey import Survey, survey_model
+from oddfleet.recipes.readers.hub import import_extra
 from oddfleet.recipes.tasks.options import TaskOptions
 from oddfleet.recipes.tasks.pretrained import add_lora
 from oddfleet.state.optimizer import sizes_of
@@ -62,7 +64,10 @@ def _survey(workload: Workload, lora: int | None, *, is_packed: bool) -> Survey:
             raise Error(f"--lora is for Hugging Face models, and {setup.model} is a built-in one. Omit it.")
         matrices = _quantized_matrices(base) if is_packed else set()
         options = TaskOptions(model=setup.model, lora=lora)
-        with torch.device("meta"):
+        # peft would import bitsandbytes to look for its layers, which takes seconds, and may fetch a kernel.
+        absent: dict[str, Any] = dict.fromkeys(["is_bnb_available", "is_bnb_4bit_available"], lambda: False)
+        import_extra("peft", "--lora")
+        with torch.device("meta"), mock.patch.multiple("peft.tuners.lora.model", create=True, **absent):
             whole.model = add_lora(base, options, "causal" if base.can_generate() else "masked", [])
     model = whole.model if isinstance(whole, Logits) else whole  # A plan must know the model that users train.
     row = dataclasses.replace(workload, setup=dataclasses.replace(setup, rows=1)).batch(0)
