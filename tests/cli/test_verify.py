@@ -14,9 +14,10 @@ import sys, torch, oddfleet
 from pathlib import Path
 
 print("the script's own output")
-torch.manual_seed(0)
+torch.manual_seed(0) if sys.argv[1] == "seeded" else torch.seed()
 model = torch.nn.Linear(4, 2)
-loss = lambda model, x: getattr(model(x).square(), sys.argv[1])()
+torch.manual_seed(0)
+loss = lambda model, x: model(x).square().sum()
 with open("log.txt", "a") as log:
     log.write(", new")
 assert Path("log.txt").read_text().startswith("old, new")
@@ -48,13 +49,13 @@ def old_files(script):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("reduction", "expected"), [("mean", 0), ("sum", 1)])
-def test_a_script_is_stopped_judged_and_kept_from_its_files(oddfleet, reduction, expected):
+@pytest.mark.parametrize(("start", "expected"), [("seeded", 0), ("random", 1)])
+def test_a_script_is_stopped_judged_and_kept_from_its_files(oddfleet, start, expected):
     before = old_files(SCRIPT)
-    status, out, err = oddfleet("verify", "--devices", "cpu,cpu", "--steps", "3", "--json", "train.py", reduction)
+    status, out, err = oddfleet("verify", "--devices", "cpu,cpu", "--steps", "3", "--json", "train.py", start)
     assert (status, "the script's own output" in err) == (expected, True), err
     last = json.loads(out)["checks"][-1]
-    assert [cause["name"] for cause in last["causes"]] == ["sum"] * expected
+    assert [cause["name"] for cause in last["causes"]] == ["unseeded_model"] * expected
     assert all(last["steps"][0]["shares"])
     assert files() == before
 
@@ -68,7 +69,7 @@ def as_watched_rank(folder, scratch, *program):
 def test_a_watched_rank_changes_no_old_file_and_stops_without_a_finally(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before, scratch = old_files(SCRIPT), tmp_path_factory.mktemp("scratch")
-    outcomes(1, as_watched_rank, tmp_path, scratch, "train.py", "mean")
+    outcomes(1, as_watched_rank, tmp_path, scratch, "train.py", "seeded")
     assert len(json.loads((scratch / "rank-0.json").read_text())[0]["steps"]) == 2
     assert files() == before
 

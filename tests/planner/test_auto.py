@@ -124,7 +124,7 @@ def test_a_loss_that_can_no_longer_be_captured_gets_another_layout():
 
     for layout in ("pipeline:stages=captured", "spmd"):
         with choosing(layout), toy.trainer(model(), logging, layout="auto") as fleet_trainer:
-            with pytest.warns(match="had to give way to data") if rank() == 0 else contextlib.nullcontext():
+            with pytest.warns(match="had to give way to") if rank() == 0 else contextlib.nullcontext():
                 assert_trains_like_one_process(fleet_trainer)
             assert "value.item()" in fleet_trainer.plan.notes[0]
 

@@ -148,9 +148,6 @@ def _marks(fleet, case):
 )
 def test_qlora_equals_plain_peft_across_a_resume(fleet, case):
     by_rank = [each[case] for each in results(fleet, (fleet, case) in QUICK)]
-    if case == "an optimizer in 8 bits" and "sharded" in str(FLEETS[fleet]):
-        assert_refused([got for got, _ in by_rank], "PagedAdamW8bit", "data or pipeline")
-        return
     for got, _ in by_rank:
         toy.assert_close(succeeded(got), by_rank[0][1], 1e-3 if "8 bits" in case else TOLERANCE)
 

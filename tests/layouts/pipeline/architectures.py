@@ -106,6 +106,14 @@ def _branching(block, x):
     return y if y.isfinite().all() else x
 
 
+def _branching_in_a_helper(block, x):
+    def holds(condition):
+        return bool(condition)
+
+    y = block(x)
+    return y if not (rank() == 0 and holds(y.isnan().any())) and holds(y.isfinite().all()) else x
+
+
 def _late_skip(model, x):
     """Stand-in weights never take this way."""
     first = model.blocks[0](x)
@@ -160,6 +168,7 @@ JOBS = TABLE | {
     "deep, with fewer rows than stages": Job(models.deep, batch=models.few_rows, optimizers=("sgd",)),
     "deep, with kernels": _stack(lambda model, x: _Doubling.apply(_through(model, x)), block=lambda: _WithKernel(4, 4)),
     "deep, with branches": _stack(lambda model, x: _through(model, x, _branching)),
+    "deep, with branches in a helper": _stack(lambda model, x: _through(model, x, _branching_in_a_helper)),
     "deep, with a skip that the dry run misses": _stack(_late_skip),
     "deep, with writes in place": _stack(lambda model, x: _through(model, x * model.offset, _written_in_place)),
     "deep, in checkpoints": _stack(lambda m, x: _through(m, x, lambda *each: checkpoint(*each, use_reentrant=False))),

@@ -9,8 +9,9 @@ it enters a unit, becomes a result of the loss, or leaves torch.
 
 import contextlib
 import functools
+import itertools
 import re
-import sys
+import traceback
 import weakref
 import zlib
 from collections import Counter
@@ -25,6 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oddfleet import torch_compat
 from oddfleet.config.errors import NoGraph
+from oddfleet.data.loss import Objective
 from oddfleet.data.modes import seed_generators, with_forwards
 from oddfleet.data.trees import leaves, map_leaves, tensors_in
 from oddfleet.layouts.activations import repeated_blocks
@@ -211,10 +213,15 @@ class Dataflow(TorchFunctionMode):
 
     def _place(self, origins: Origins) -> str:
         """The same on all ranks, also if some read numbers that others don't, to log them."""
-        frame = sys._getframe(1)
-        while frame.f_code.co_name == "__torch_function__" and frame.f_back:
-            frame = frame.f_back
-        place = f"{frame.f_code.co_name}:{frame.f_lineno} of {zlib.crc32(repr(sorted(origins)).encode()):x}"
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        in_the_loss = itertools.takewhile(lambda frame: frame.f_code is not Objective.answer.__code__, frames)
+        # All of the user's frames, with their columns, since one helper or one line may make several reads.
+        calls = [
+            (frame.f_code.co_name, next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)))
+            for frame in in_the_loss
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("oddfleet", "torch")
+        ]
+        place = f"{zlib.crc32(repr(calls).encode()):x} of {zlib.crc32(repr(sorted(origins)).encode()):x}"
         self._calls[place] += 1
         return f"{place}#{self._calls[place]}"
 

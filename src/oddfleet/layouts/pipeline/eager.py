@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from typing import NamedTuple
 
 import numpy
-from torch import Tensor
+from torch import Tensor, nn
 
 from oddfleet.comm.group import Group
 from oddfleet.comm.transfer import Kinds, Message
@@ -83,6 +83,12 @@ class EagerStages(Keeper):
         """The trace of the plan, until a step has taken it over."""
         self._news: list[NewPath] = []
         self._pass: StagePass | None = None
+        self._driver: Driver | None = None
+        self._present = _Known()
+        """Of the loss that is running."""
+        self._places: frozenset[Hashable] = frozenset()
+        """Those that the latest trace has reached."""
+        self._absent: dict[str, nn.Parameter] = {}
         self.parameters: list[set[str]] = []
         """Those that each chunk uses on the present batch."""
 
@@ -168,8 +174,14 @@ class EagerStages(Keeper):
             self._absent = {name: p for name, p in context.sharded_state.lacking.items() if name not in borrowed}
             with absent(self._absent, self), ready(context.objective, self._units, self._options.activations):
                 yield
+        # Only the stage that has changed one would know. No dry run need show it, as with a running maximum.
+        backprop = self._driver and self._driver.backprop
+        if backprop and (changed := backprop.buffers.before.changes()):
+            raise refusal(f"it changes the buffer {next(iter(changed))}")
+        self._driver = None
 
     def forward(self, chunk: int, samples: range, seed: int, arrived: Message) -> Flight:
+        assert self._driver
         known = self._present
         terms = self._driver.terms
         levels = self._chunks[chunk]
