@@ -15,7 +15,9 @@ from oddfleet.launch.local import run_local
 from tests.ranks import on_ranks
 
 ROOT = Path(__file__).parent.parent
-OTHERS = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"quickstart", "pipeline", "fine_tune"})
+OTHERS = sorted(
+    {path.stem for path in ROOT.glob("examples/*.py")} - {"quickstart", "pipeline", "fine_tune", "own_model"}
+)
 SETUP = """
 import torch
 torch.manual_seed(0)

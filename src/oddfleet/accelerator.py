@@ -172,6 +172,19 @@ def gloo_takes(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda")
 
 
+def copied_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from pageable memory would wait for all that a GPU has queued, so it goes through pinned memory."""
+    in_background = copies_in_background(device)
+    if in_background and tensor.device == CPU and tensor.layout == torch.strided and not tensor.requires_grad:
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor) if type(tensor) is torch.Tensor else tensor
+    return tensor.to(device, copy=True, non_blocking=in_background)
+
+
+def is_idle(device: torch.device) -> bool:
+    """Whether it has done all that was queued."""
+    return device.type != "cuda" or torch.cuda.current_stream(device).query()
+
+
 def copies_in_background(device: torch.device) -> bool:
     """Whether pinned memory and `non_blocking` copies are safe and of use."""
     return device.type == "cuda"
@@ -296,8 +309,9 @@ class Moment(NamedTuple):
         """Waits for the device to get here."""
         if self.event is None or earlier.event is None:
             return self.on_host - earlier.on_host
-        earlier.event.synchronize()  # The user may have changed streams in between.
-        self.event.synchronize()
+        for event in (self.event, earlier.event):  # The user may have changed streams in between.
+            if not event.query():
+                event.synchronize()
         return float(earlier.event.elapsed_time(self.event)) / 1000
 
 

@@ -40,10 +40,12 @@ _FUNCTIONS = {
     "autograd_nodes_so_far": "torch.autograd._get_sequence_nr",
     "beneath_autograd": "torch._C._AutoDispatchBelowADInplaceOrView",
     "dispatch_modes": "torch.utils._python_dispatch._get_current_dispatch_mode_stack",
+    "foreach_copy_": "torch._foreach_copy_",
     "foreach_lerp_": "torch._foreach_lerp_",
     "foreach_mul_": "torch._foreach_mul_",
     "profiler_is_running": "torch._C._autograd._profiler_enabled",
     "set_grad_enabled": "torch._C._set_grad_enabled",
+    "storage_users": "torch._C._storage_Use_Count",
     "swap_contents": "torch._C._swap_tensor_impl",
     "without_autocast": "torch._C._DisableAutocast",
     "without_dispatch": "torch._C._DisableTorchDispatch",
@@ -67,6 +69,11 @@ class BareDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def has_alias(tensor: Tensor) -> bool:
+    """Whether another tensor, such as its `.data`, has the same memory."""
+    return bool(__getattr__("storage_users")(tensor.untyped_storage()._cdata) > 2)  # Itself, and that wrapper.
 
 
 # Modules

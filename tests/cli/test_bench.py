@@ -62,3 +62,15 @@ def test_bad_input_is_refused_before_any_step(oddfleet, line, message):
     status, out, err = oddfleet("bench", "--devices", "cpu", *line.split())
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+@pytest.mark.thorough
+def test_ones_own_model_is_timed_beside_the_peers_that_can_take_it(oddfleet):
+    model = f"{Path(__file__).parents[2] / 'examples' / 'own_model.py'}:build"
+    names = ["oddfleet=pipeline:order=0+1+exact", "ddp", "1f1b"]
+    flags = ["--devices", "cpu,cpu", "--warmup", "1", "--rounds", "1", "--json"]
+    status, out, err = oddfleet("bench", *names, "--model", model, *flags)
+    assert status == 0, err
+    figures = json.loads(out)
+    assert (list(figures["seconds"]), figures["rows"]) == ([*names[:2], "alone", "limit"], 12)
+    assert "stages that are written for the model" in figures["contenders"]["1f1b"]["reason"]

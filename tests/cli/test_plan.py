@@ -150,3 +150,19 @@ def test_qlora_fits_two_cards_that_plain_lora_does_not(plan, tmp_path):
     assert "stages=eager" in packed["plan"]["options"]
     assert 20e9 < packed["state_bytes"] < 23e9
     assert "--lora 16" in plan("--quantize", "nf4")[2]
+
+
+def test_ones_own_model_is_planned_from_its_function(plan, tmp_path):
+    status, out, err = plan("--json", model=f"{EXAMPLES.parent / 'own_model.py'}:build")
+    advice = json.loads(out)
+    assert (status, advice["rows"], advice["parameters"], advice["fits"]) == (0, 12, 100_416, True), err
+    (tmp_path / "net.py").write_text("import torch\ndef model():\n    return torch.nn.Linear(2, 2)\n")
+    for model, flags, words in [
+        ("missing.py:build", [], "There is no file missing.py"),
+        ("net.py", [], "--model net.py:model"),
+        ("net.py:build", [], "no function 'build'"),
+        ("net.py:model", [], "returned Linear. Return a model"),
+        ("net.py:model", ["--batch-size", "5"], "--batch-size can't apply"),
+    ]:
+        status, _, err = plan(*flags, model=model)
+        assert (status, words in err) == (2, True), err

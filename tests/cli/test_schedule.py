@@ -5,7 +5,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from oddfleet.layouts.pipeline.schedule import KINDS
+from oddfleet.config.options import SCHEDULES
+from oddfleet.config.settings import parse_layout
+from oddfleet.layouts.pipeline.schedule import PassCosts
+from oddfleet.layouts.pipeline.schedule_search import make_schedule
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -47,7 +50,7 @@ def test_a_long_schedule_goes_on_in_bands_and_loses_no_pass(oddfleet):
     assert "".join(bands).replace(".", "").upper() == figures(oddfleet, line)["orders"][2]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", SCHEDULES)
 @pytest.mark.parametrize("costs", ["2,3,1,0.5", "1,2,0,0", "0,1e-9,0,1e20"])
 def test_every_kind_is_drawn_with_a_box_for_each_pass(oddfleet, tmp_path, kind, costs):
     line = ["schedule", "--kind", kind, "--costs", costs, "--stages", 3, "--microbatches", 2]
@@ -86,3 +89,13 @@ def test_a_mistake_gets_one_message(oddfleet, line, message):
 def test_it_needs_no_torch():
     script = "import sys; sys.modules['torch'] = None; from oddfleet.cli import main; main(['schedule'])"
     assert "bubble rate" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+
+
+def test_a_schedule_is_taken_as_the_command_prints_it(oddfleet):
+    for kind in ("zb-h1", "zb-v", "1f1b"):
+        _, out, _ = oddfleet("schedule", "--kind", kind, "--stages", "2", "--microbatches", "3")
+        options = parse_layout(out.splitlines()[-1].removeprefix("As a layout: "))
+        assert parse_layout(f"pipeline:schedule={out.partition('F forward')[0]}") == options
+        costs = PassCosts.uniform(2, chunks=4 if kind == "zb-v" else 2)
+        assert make_schedule(options.schedule, 2, 3, costs).orders == make_schedule(kind, 2, 3, costs).orders
+        assert oddfleet("schedule", "--kind", options.schedule)[1].splitlines()[-1] == out.splitlines()[-1]

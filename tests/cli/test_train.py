@@ -146,6 +146,7 @@ def test_a_mistake_is_found_before_any_rank_starts(oddfleet, tmp_path, arguments
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_two_ranks_save_at_ctrl_c_and_one_goes_on_as_if_it_had_been_alone(oddfleet, start, small, tmp_path):
     flags = [*small, "--schedule", "constant", "--optimizer", "sgd", "--lr", 0.01, "--save-every", 0, "--warmup", 0]
     flags += ["--layout", "data"]

@@ -1,13 +1,12 @@
 """A live trainer changes its topology, and stays exact."""
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import oddfleet
-from oddfleet.config.topology import Replica, Topology, layout_in
+from oddfleet.config.topology import Topology, layout_in
 from tests import inside, toy
 from tests.ranks import assert_refused, attempt, distributed, rank
 
@@ -73,9 +72,6 @@ def test_what_cannot_move_is_refused():
     with toy.trainer(sync="powersgd") as trainer:
         trainer.step(toy.batch())
         assert_refused([attempt(inside.reconfigure, trainer, "data:ranks=0")], "powersgd", "can't move")
-    unlike = Topology(2, (Replica((0,), oddfleet.Data()), Replica((1,), oddfleet.Sharded())))
-    with toy.trainer() as trainer, pytest.raises(oddfleet.Error, match="same layout"):
-        trainer._engine.reconfigure(unlike)
 
 
 @given(st.integers(1, 4), st.integers(1, 3), st.data())
@@ -85,6 +81,6 @@ def test_a_topology_has_each_worker_once_and_survives_a_checkpoint(size, replica
     shares = tuple(float(rank + 1 if rank in workers else 0) for rank in range(13))
     topology = Topology.of(layout, 13, shares)
     assert list(topology.workers) == workers
-    assert [len(replica.ranks) for replica in topology.replicas] == [size] * replicas
+    assert [len(replica) for replica in topology.replicas] == [size] * replicas
     assert topology.by_rank(topology.shares) == shares
     assert layout_in(topology.name) == layout

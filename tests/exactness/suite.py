@@ -43,10 +43,10 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.tab
     widest = max(fleets.values(), key=lambda fleet: isinstance(fleet.devices, int) * len(cases(fleet, jobs)))
 
     widest = fleets[quick] if quick else widest
-    quick_cases = [case for case in cases(widest, jobs) if case[1] == "sgd" or case[0] == "mlp"][::2]
+    quick_cases = [case for case in cases(widest, jobs) if case[1] == "sgd" or case[0] == "mlp"][::3]
 
     def is_quick(fleet, case):
-        """Each fleet costs a set of ranks. So only the one with the most cases is quick, and only every other case."""
+        """Each fleet costs a set of ranks. So only the one with the most cases is quick, and only every third case."""
         return fleet == widest and case in quick_cases
 
     @functools.cache

@@ -28,6 +28,7 @@ def run_doctor(prints_json, sabotage=None):
     return output.getvalue(), error
 
 
+@pytest.mark.thorough
 @needs_the_stand_in
 def test_a_healthy_fleet_passes_and_its_old_gpu_gets_advice():
     devices, variables = ["cuda:0", "cuda:1", "cpu"], {"HOSTCUDA_CC": "8.9,7.5"}

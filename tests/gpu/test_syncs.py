@@ -25,7 +25,9 @@ _QUICK_ON_ALL = re.compile("powersgd:rank=2|gossip:gamma|reducer=intsgd")
 
 
 def is_quick(fleet, sync):
-    return fleet == "2 GPUs" or bool(_QUICK_ON_ALL.search(sync))
+    if fleet == "2 GPUs":
+        return sync in SYNCS[::3] or bool(_QUICK_ON_ALL.search(sync))
+    return not fleet.startswith("4") and sync == "powersgd:rank=2"
 
 
 def run_with(fleet, sync):

@@ -324,6 +324,7 @@ def test_every_layout_is_exact_on_mps(tmp_path):
     assert_every_layout_is_exact(tmp_path)
 
 
+@pytest.mark.thorough
 @distributed("cuda:0,cuda:1")
 def test_every_layout_is_exact_with_a_gpu_as_torchs_default_device(tmp_path):
     assert_every_layout_is_exact(tmp_path, "cuda")
@@ -344,3 +345,35 @@ def test_mps_is_measured_its_generator_is_resumed_and_float64_is_refused(tmp_pat
         assert torch.equal(torch.rand(3, device="mps"), drawn)
     with pytest.raises(oddfleet.Error, match=r"0\.weight is in float64, which mps lacks"):
         toy.trainer()
+
+
+def _labelled(model, batch):
+    logits = model(batch[0])
+    return oddfleet.Loss(F.cross_entropy(logits, batch[1]), metrics={"confidence": logits.softmax(-1).amax(-1).mean()})
+
+
+def _own_count(model, batch):
+    counted = batch[1] >= 0
+    return (model(batch[0]).square().sum(1) * counted).sum() / counted.sum(), counted.sum()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 1, reason="only the stand-in counts the waits")
+@distributed("cuda:0,cuda:1")
+def test_a_step_waits_for_the_gpu_only_after_its_passes_and_for_the_norm():
+    from tests.hostcuda import runtime
+
+    batch = toy.batch()[0], torch.tensor([0, 1, 1] * 4)
+    for layout in ("data", "sharded"):
+        with toy.trainer(None, _labelled, layout=layout, shares=(1, 1), microbatch_size=3, clip_norm=1) as trainer:
+            for _ in range(3):
+                before = runtime.host_syncs()
+                trainer.step(batch)
+            assert runtime.host_syncs() - before == 2, layout
+
+
+@distributed("cuda:0,cpu")
+def test_a_count_that_is_read_late_may_turn_out_to_be_zero():
+    labels = [[0, 1, -100] * 4, [-100] * 6 + [1] * 6, [0, 1] * 6]
+    batches = [(toy.batch(step)[0], torch.tensor(each)) for step, each in enumerate(labels)]
+    expected = toy.plain(toy.model(), batches, lambda model, batch: _own_count(model, batch)[0])
+    toy.assert_close(losses(toy.trainer(None, _own_count, shares=(1, 1)), batches), expected)

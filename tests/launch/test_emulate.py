@@ -135,3 +135,23 @@ def test_other_systems_are_refused(monkeypatch):
     monkeypatch.setattr(emulate.sys, "platform", "darwin")
     with pytest.raises(Error, match="needs Linux"):
         seat_ranks([1, 1])
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="--paced needs a C compiler")
+def test_paced_ranks_share_cores_by_their_speeds_and_sleep_in_their_children_too(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(emulate, "usable_cores", lambda: [4, 5])
+        seats = seat_ranks([0.2, 0.4, 0.2, 0.4], paced=True)
+        assert [(seat.core, seat.speed) for seat in seats] == [(4, 0.2), (4, 0.4), (5, 0.2), (5, 0.4)]
+        assert not emulate.are_crowded(seats)
+        assert emulate.are_crowded(seat_ranks([0.5] * 3, paced=True))
+    with pytest.raises(Error, match="a part of one core"):
+        seat_ranks([2, 1], paced=True)
+    # A busy loop never gives up its core by itself, so each time that it has was a sleep of the pacer's.
+    program = (
+        "import os, resource, time\n"
+        "if child := os.fork(): raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))\n"
+        "while time.thread_time() < 0.2: pass\n"
+        "os._exit(resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw < 5)"
+    )
+    assert run_emulated([sys.executable, "-c", program], seat_ranks([0.5], paced=True)).outcome.status == 0

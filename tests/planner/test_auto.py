@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
+import warnings
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ import oddfleet
 from oddfleet.config.plan import layout_text
 from oddfleet.config.settings import parse_layout
 from oddfleet.engine import measured_search, planning
+from oddfleet.planner import balancer
 from oddfleet.profiler import dry_run, profiler
 from oddfleet.profiler.dry_run import Timing
 from tests import inside, toy
@@ -194,3 +197,38 @@ def test_a_second_start_takes_the_cached_plan_unless_the_fleet_or_the_loss_has_c
         assert started() == ("pipeline", 0)
         assert started(function=peeking) == ("data", 1)
         assert started((0.1, 0.3))[1] == 1
+
+
+@pytest.mark.thorough
+@distributed(2)
+def test_a_plan_that_stays_far_slower_than_predicted_is_replaced():
+    def run(seconds, holds_data=False):
+        """`seconds` has what a step takes under each layout. Gives the layouts in force, and the last note."""
+        real = balancer.SlowdownWatch.observe
+
+        def observe(watch, _, rank_stats):
+            return real(watch, seconds.get(layouts[-1], 50), rank_stats)
+
+        net, layouts, losses = model(), ["data"], []
+        with (
+            measured(),
+            mock.patch.object(balancer, "_STEPS", 2),
+            mock.patch.object(balancer.SlowdownWatch, "observe", observe),
+            warnings.catch_warnings(action="ignore"),
+            trainer(net) as each,
+        ):
+            for step in range(12):
+                losses.append(each.step(batch(step)).loss)
+                layouts.append(layout_text(each.plan))
+                if holds_data and rank() == 1 and not step:
+                    seconds["held"] = next(net.parameters()).data
+            notes = each.plan.notes
+        toy.assert_close(losses, toy.plain(model(), map(batch, range(12)), loss))
+        return [layout for layout, _ in itertools.groupby(layouts)], notes
+
+    layouts, notes = run({"data": 9, "data:ranks=0": 1.3})
+    assert (layouts[0], layouts[-1]) == ("data", "data:ranks=0")
+    assert "gives way to data:ranks=0" in notes[0]
+    layouts, _ = run({"data": 1.2})  # All others are slower still.
+    assert layouts[0] == layouts[-1] == "data" != layouts[1]
+    assert run({"data": 9}, holds_data=True)[0] == ["data"]

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import pytest
@@ -7,9 +8,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import oddfleet
+from oddfleet.config.fleet import Uplink
+from oddfleet.config.fleet_file import fleet_from_toml
 from oddfleet.config.plan import layout_text
-from oddfleet.config.settings import parse_layout, parse_sync
-from oddfleet.planner.search import NothingFits, PlanOptions, choose_plan
+from oddfleet.config.settings import MemoryBudget, parse_layout, parse_sync
+from oddfleet.planner.search import HEADROOM, NothingFits, PlanOptions, choose_plan
 from tests.planner import fleets
 from tests.planner.fleets import fleet, survey, tower
 
@@ -149,3 +152,65 @@ def _without_search():
     found = survey(functools.partial(tower, depth=4))
     found._estimators["spmd"] = oddfleet.Error("It takes a while.")
     return found
+
+
+def two_sites(mbit, uplink_mbit=None):
+    """Of two hosts each. The second site's are half as fast."""
+    sites = fleet((1, 1, 0.5, 0.5), mbit=1000)
+    links = [
+        link if link.source // 2 == link.target // 2 else dataclasses.replace(link, bytes_per_second=mbit * 1e6 / 8)
+        for link in sites.links
+    ]
+    uplinks = [Uplink(site, uplink_mbit * 1e6 / 8) for site in ((0, 1), (2, 3))] if uplink_mbit else []
+    return dataclasses.replace(sites, links=tuple(links), uplinks=tuple(uplinks))
+
+
+def test_each_site_becomes_a_stage_and_pairs_that_share_a_link_get_a_part_of_it():
+    found = plan(two_sites(100))
+    assert sorted(parse_layout(layout_text(found)).listed_groups()[0]) == [(0, 1), (2, 3)]
+    assert found.shares[0] == pytest.approx(found.shares[1])
+    assert "0 + 1" in found.details
+    shared, measured, apart = (
+        plan(two_sites(20, uplink), layout="sharded:replicas=2").predicted_seconds for uplink in (None, 20, 40)
+    )
+    assert shared == pytest.approx(measured)
+    assert shared == pytest.approx(2 * apart, rel=0.2)
+
+
+@pytest.mark.parametrize("large", range(3))
+def test_a_large_rank_holds_the_model_alone_and_two_small_ones_hold_another_copy(large):
+    model = survey(functools.partial(tower, 512), shape=(96, 64, 512))
+    rooms = [MemoryBudget(int(model.demands.stored_bytes * (3 if rank == large else 1.1))) for rank in range(3)]
+    odd = fleet([1 if rank == large else 0.5 for rank in range(3)], mbit=1000)
+    found = choose_plan(odd, model, PlanOptions(rooms=rooms))
+    uniform = choose_plan(odd, model, PlanOptions(parse_layout("pipeline"), rooms=rooms))
+    unequal = f"pipeline:order={large}:{'/'.join(str(rank) for rank in range(3) if rank != large)}"
+    priced = choose_plan(odd, model, PlanOptions(parse_layout(unequal), rooms=rooms))
+    assert all(found.shares)
+    assert found.predicted_seconds <= 1.001 * min(priced.predicted_seconds, uniform.predicted_seconds)
+    assert priced.shares[large] == pytest.approx(0.5, abs=0.06)
+    assert all(needed <= room.budget_bytes for needed, room in zip(priced.predicted_bytes, rooms, strict=True))
+
+
+def test_a_plan_leaves_headroom_unless_nothing_else_fits():
+    stored = TOWER().demands.stored_bytes
+    for factor, most in [(3, 1 - HEADROOM), (1.38, 1)]:
+        rooms = [MemoryBudget(int(factor * stored))]
+        assert 0.7 < plan(fleet((1,)), rooms=rooms).predicted_bytes[0] / rooms[0].budget_bytes <= most
+
+
+def test_a_refusal_that_is_not_about_memory_does_not_speak_of_it():
+    with pytest.raises(NothingFits, match=r"^The layout spmd can't train it here. Programs are searched for up to 8"):
+        plan(fleet([1] * 9), layout="spmd")
+
+
+def test_a_written_collective_replaces_what_the_links_would_give():
+    def seconds(layout, collectives=""):
+        text = f'network = "1 Gbit/s"\n[[hosts]]\ncount = 4\ndevices = "T4"\n[collectives]\n{collectives}'
+        return plan(fleet_from_toml(text, "fleet.toml"), layout=layout).predicted_seconds
+
+    gradient_bytes = TOWER().demands.gradient_bytes
+    assert seconds("data", 'all_reduce = "1 MB/s"') == pytest.approx(gradient_bytes / 1e6, rel=0.01)
+    assert seconds("sharded", 'all_reduce = "1 MB/s"') == seconds("sharded")
+    slow = seconds("sharded:keep=all", 'all_gather = "1 MB/s"\nreduce_scatter = "2 MB/s"')
+    assert slow == pytest.approx(1.5 * gradient_bytes / 1e6, rel=0.02)

@@ -127,7 +127,7 @@ def test_after_a_failure_that_ends_a_flight_the_ranks_still_agree(reducer, tmp_p
     trainer = toy.trainer(runs.model(), sync=f"diloco:every=4,fragments=1,delay=2,reducer={reducer}", shares=(1, 1))
     runs.train(trainer, 4)
     # One rank's transfer is over, and the other hasn't looked at its own yet.
-    sync = inside.parallelism(trainer).sync._across.sync
+    sync = inside.parallelism(trainer).sync._across[0].sync
     with inside.group(trainer).call("a test"):
         sync._job.finish()
     with contextlib.suppress(oddfleet.Error):

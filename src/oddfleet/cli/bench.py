@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oddfleet.cli.flags import Backend, Devices, Json, Ranks, become_rank, by_rank
+from oddfleet.cli.flags import Backend, Devices, Json, Model, Ranks, become_rank, by_rank
 from oddfleet.config.errors import Error
 from oddfleet.config.settings import check_timeout
 from oddfleet.launch.failure import Failure
@@ -31,9 +31,7 @@ def bench(
             f"fsdp2:keep=forward. Default: {' '.join(_DEFAULT_CONTENDERS)}.",
         ),
     ] = None,
-    model: Annotated[
-        str, typer.Option(metavar="NAME", help="A built-in model, or a Hugging Face model's name or folder.")
-    ] = Setup.model,
+    model: Model = Setup.model,
     batch_size: Annotated[int, _count("Rows in a step, over all ranks.")] = Setup.rows,
     length: Annotated[int, _count("Tokens in a row, for a language model.")] = Setup.length,
     vocabulary: Annotated[int | None, _count("Of a language model. Default: its own, or 256.")] = None,

@@ -130,7 +130,10 @@ def count(text: str) -> Any:
     return typer.Option(metavar="N", min=1, help=text)
 
 
-Model = Annotated[str, typer.Option(metavar="NAME", help="A built-in model, or a Hugging Face model's name or folder.")]
+Model = Annotated[
+    str,
+    typer.Option(metavar="NAME", help="A built-in model, a Hugging Face model's name or folder, or FILE.py:FUNCTION."),
+]
 BatchSize = Annotated[int, count("Rows in a step, over all ranks.")]
 Vocabulary = Annotated[int | None, count("Of a language model. Default: its own, or 256.")]
 ImageSize = Annotated[int | None, count("An image's side in pixels. Default: the model's own, or 32.")]

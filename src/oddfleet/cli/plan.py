@@ -71,7 +71,7 @@ def plan(
     fleet = read_fleet(fleet_file)
     layout_options = parse_layout(layout)
     sync_options = parse_sync(sync)
-    layout_options.replica_size(len(layout_options.working_ranks(len(fleet.devices))))
+    layout_options.replicas_among(len(layout_options.working_ranks(len(fleet.devices))))
     if budgets := read_memory(memory, len(fleet.devices)):
         devices = (dataclasses.replace(device, memory_bytes=budgets[device.rank]) for device in fleet.devices)
         fleet = dataclasses.replace(fleet, devices=tuple(devices))

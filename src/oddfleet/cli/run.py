@@ -16,7 +16,7 @@ from oddfleet.config.errors import Error
 from oddfleet.config.options import check_positive
 from oddfleet.config.settings import parse_layout, parse_sync
 from oddfleet.launch.bootstrap import python_command
-from oddfleet.launch.emulate import read_sites, read_wiring, run_emulated, seat_ranks
+from oddfleet.launch.emulate import MOST_PACED_LOAD, are_crowded, read_sites, read_wiring, run_emulated, seat_ranks
 from oddfleet.launch.local import choose_devices, run_local
 
 
@@ -79,6 +79,9 @@ def emulate(
         str | None,
         typer.Option(metavar="LIST", help="Each rank's speed relative to the fastest, such as 1,0.33. Default: equal."),
     ] = None,
+    paced: Annotated[
+        bool, typer.Option("--paced", help="Speeds are parts of one core, and ranks sleep, so that many fit on few.")
+    ] = False,
     sites: Annotated[
         str | None,
         typer.Option(
@@ -103,18 +106,20 @@ def emulate(
 ) -> None:
     """Run a command as ranks with unequal CPUs and slow links (Linux)."""
     sizes = None if sites is None else read_sites(sites)
-    seats = seat_ranks([1] * sum(sizes or [2]) if speeds is None else flags.by_rank("--speeds", speeds, "1,0.33"))
+    each = [1] * sum(sizes or [2]) if speeds is None else flags.by_rank("--speeds", speeds, "1,0.33")
+    seats = seat_ranks(each, paced=paced)
     wiring = read_wiring(len(seats), sizes, mbit, delay, link or ())
     cores = len({seat.core for seat in seats})
-    if cores < len(seats):
+    if are_crowded(seats):
         print(
             f"Warning: {len(seats)} ranks share {cores} core{'s' * (cores > 1)}, "
-            "so they won't have the speeds asked for. Results hold, but timings don't.",
+            "so they won't have the speeds asked for. Results hold, but timings don't. "
+            f"With --paced they do, while the speeds on a core add up to {MOST_PACED_LOAD} at most.",
             file=sys.stderr,
         )
     emulation = run_emulated(command, seats, wiring, stdout=_STANDARD_ERROR if as_json else None)
     if emulation.outcome.status == 0 and as_json:
-        granted = [round(seat.speed, 3) for seat in seats] if cores == len(seats) else None
+        granted = None if are_crowded(seats) else [round(seat.speed, 3) for seat in seats]
         figures = {"version": 1, "speeds": granted, "mbit": mbit, "wire_bytes": emulation.wire_bytes}
         print(json.dumps(figures | ({"site_bytes": emulation.site_bytes} if emulation.site_bytes else {})))
     elif emulation.outcome.status == 0 and emulation.wire_bytes:

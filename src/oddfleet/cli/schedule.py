@@ -12,7 +12,8 @@ from rich.console import Console
 
 from oddfleet.cli.flags import Json
 from oddfleet.config.errors import Error
-from oddfleet.layouts.pipeline.schedule import KINDS, PassCosts, chunk_devices, simulate
+from oddfleet.config.options import SCHEDULES, Pipeline
+from oddfleet.layouts.pipeline.schedule import PassCosts, check_written, chunk_devices, simulate
 from oddfleet.layouts.pipeline.schedule_search import make_schedule
 from oddfleet.report.schedule import draw_text
 
@@ -20,7 +21,9 @@ _MOST_FORWARDS = 50_000
 
 
 def schedule(
-    kind: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(KINDS)}.")] = "auto",
+    kind: Annotated[
+        str, typer.Option(metavar="NAME", help=f"One of {', '.join(SCHEDULES)}, or each stage's passes.")
+    ] = "auto",
     stages: Annotated[int, typer.Option(metavar="N", min=1, help="The number of devices.")] = 4,
     microbatches: Annotated[int, typer.Option(metavar="N", min=1, help="The microbatches of a step.")] = 8,
     costs: Annotated[
@@ -40,6 +43,10 @@ def schedule(
     as_json: Json = False,
 ) -> None:
     """Draw a pipeline schedule, and give its bubble rate."""
+    if "F" in kind:
+        kind = Pipeline(schedule=kind).schedule
+        stages = kind.count("/") + 1
+        microbatches = check_written(kind, stages)
     if stages * microbatches > _MOST_FORWARDS:
         raise Error(f"--stages times --microbatches may be {_MOST_FORWARDS} at most, not {stages * microbatches}.")
     figures = _read_costs(chunk_devices(kind, stages), costs, speeds, math.inf if memory is None else memory, kept)
@@ -51,7 +58,8 @@ def schedule(
             "Use --kind auto, which keeps to any memory, or a shorter --warmup."
         )
     summary = (
-        f"{kind}, {stages} stage{'s' * (stages > 1)}, {microbatches} microbatch{'es' * (microbatches > 1)}: "
+        f"{kind if kind in SCHEDULES else 'As written'}, {stages} stage{'s' * (stages > 1)}, "
+        f"{microbatches} microbatch{'es' * (microbatches > 1)}: "
         f"bubble rate {timeline.bubble:.4f}, time {timeline.seconds:.6g}, peak memory {max(timeline.peaks):.4g}"
     )
     if svg:
@@ -71,6 +79,8 @@ def schedule(
         console = Console()
         console.print(draw_text(timeline, console.width), soft_wrap=True)
     print(summary)
+    if not svg:
+        print(f"As a layout: pipeline:schedule={built.text}")
 
 
 def _read_costs(devices: tuple[int, ...], times: str, speeds: str | None, memory: float, kept: float) -> PassCosts:

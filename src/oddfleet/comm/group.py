@@ -94,8 +94,11 @@ class Group:
         return group
 
     def among(self, ranks: Iterable[int]) -> "Group":
-        """The group of some ranks, this one included. They all ask at once, and no others need to."""
-        chosen = [self._ranks[rank] for rank in sorted(ranks)]
+        """The group of some ranks, this one included. They all ask at once, and no others need to.
+
+        It numbers them in the order given, unless they are all.
+        """
+        chosen = [self._ranks[rank] for rank in ranks]
         if len(chosen) in (1, self.size):
             return self if len(chosen) == self.size else self.alone()
         group = Group(self._communicator, chosen)

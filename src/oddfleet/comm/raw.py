@@ -9,7 +9,10 @@ from torch import Tensor
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """A flat uint8 tensor on the same device: a view where that is possible."""
-    flat = tensor.detach().resolve_conj().contiguous().view(-1)
+    flat = tensor.detach().resolve_conj().reshape(-1)
+    if flat.stride() == (1,):
+        return flat.view(torch.uint8)
+    flat = flat.contiguous()
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element counts as contiguous at any stride.
 
 

@@ -13,6 +13,10 @@ class PeerError(Error):
     """Another rank failed, died or froze. The cause is in the message, and the mistake is not this rank's."""
 
 
+class NoRoom(Error):
+    """A plan needs more memory than its ranks have."""
+
+
 class NoGraph(Error):
     """The loss does something that a layout which captures it can't follow."""
 
@@ -97,6 +101,14 @@ class NeedsTotals:
 
 
 @dataclass(frozen=True)
+class NoTerms:
+    """A microbatch whose count was read only after its backward had none, so its gradients may be 0 / 0."""
+
+    def __str__(self) -> str:
+        return "a microbatch without labels"
+
+
+@dataclass(frozen=True)
 class NewPath:
     """A stage without a graph met something that its dry run had not, in the microbatch that begins at `sample`."""
 
@@ -117,6 +129,7 @@ Cause = (
     | UnsafeSplit
     | NeedsTotals
     | NewPath
+    | NoTerms
 )
 _CAUSES = {kind.__name__: kind for kind in get_args(Cause)}
 

@@ -193,6 +193,14 @@ class Collective:
 
 
 @dataclass(frozen=True)
+class Uplink:
+    """What the ranks of a site can send to other sites, all at once."""
+
+    ranks: tuple[int, ...]
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
 class Fleet:
     backend: str
     devices: tuple[Device, ...]
@@ -200,6 +208,8 @@ class Fleet:
     collectives: tuple[Collective, ...]
     measured: bool = True
     """Whether its figures come from a probe."""
+    uplinks: tuple[Uplink, ...] = ()
+    """A site that has none here is taken to share its fastest link to the outside."""
 
     def link(self, source: int, target: int) -> Link:
         return self._by_ends[source, target]
@@ -237,6 +247,9 @@ class Fleet:
             collectives = [(collective.name, *speed(collective)) for collective in self.collectives]
             tables.append(format_table(("link", "latency", "bandwidth"), links))
             tables.append(format_table((f"collective ({self.backend})", "latency", "bandwidth"), collectives))
+        if self.uplinks:
+            shared = [(", ".join(map(str, up.ranks)), format_bandwidth(up.bytes_per_second)) for up in self.uplinks]
+            tables.append(format_table(("ranks of a site", "send to other sites, together"), shared))
         return "\n\n".join(tables)
 
 

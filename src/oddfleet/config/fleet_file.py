@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -128,6 +129,28 @@ class PairForm:
 
 
 @dataclass(frozen=True)
+class CollectivesForm:
+    """Each is a rate for the whole tensor, among all ranks."""
+
+    all_reduce: Outside = None
+    all_gather: Outside = None
+    reduce_scatter: Outside = None
+    all_to_all: Outside = None
+    broadcast: Outside = None
+    padded_all_gather: Outside = None
+    exact_all_gather: Outside = None
+    padded_reduce_scatter: Outside = None
+    exact_reduce_scatter: Outside = None
+
+    def given(self) -> Iterator[Collective]:
+        """One that names no way of moving unequal shards stands for both."""
+        for name in ("all_reduce", "broadcast", "all_gather", "all_to_all", *UNEVEN_COLLECTIVES):
+            general = name.removeprefix("padded_").removeprefix("exact_")
+            if wire := getattr(self, name) or getattr(self, general):
+                yield Collective(name, wire.latency_seconds, wire.bytes_per_second)
+
+
+@dataclass(frozen=True)
 class FleetForm:
     hosts: tuple[HostForm, ...] = ()
     devices: DevicesField = ()
@@ -135,6 +158,7 @@ class FleetForm:
     link: Inside = None
     network: Outside = None
     links: tuple[PairForm, ...] = ()
+    collectives: CollectivesForm = CollectivesForm()
 
 
 def estimate_collectives(fleet: Fleet) -> tuple[Collective, ...]:
@@ -159,6 +183,16 @@ def with_collectives(fleet: Fleet) -> Fleet:
     known = {collective.name for collective in fleet.collectives}
     missing = [collective for collective in estimate_collectives(fleet) if collective.name not in known]
     return dataclasses.replace(fleet, collectives=(*fleet.collectives, *missing))
+
+
+def known_collectives(fleet: Fleet) -> dict[str, Collective]:
+    """Those that were measured or written, and don't merely follow from the links."""
+    estimates = {each.name: each.bytes_per_second for each in estimate_collectives(fleet)}
+    return {
+        each.name: each
+        for each in fleet.collectives
+        if not math.isclose(each.bytes_per_second, estimates.get(each.name, 0), rel_tol=1e-6)
+    }
 
 
 def _all_to_all(fleet: Fleet) -> Collective:
@@ -192,7 +226,7 @@ def fleet_from_json(text: str, source: str) -> Fleet:
     size = len(fleet.devices)
     if not size:
         raise mistake(source, ["devices"], [], "List at least one, or make the file again with oddfleet probe.")
-    for key in ("devices", "links", "collectives"):
+    for key in ("devices", "links", "collectives", "uplinks"):
         for index, entry in enumerate(getattr(fleet, key)):
             for name, value in vars(entry).items():
                 if name.endswith(("_bytes", "_per_second")) and value is not None and value <= 0:
@@ -234,7 +268,8 @@ def fleet_from_toml(text: str, source: str) -> Fleet:
                 'Add it above the first [[hosts]], as in: network = "1 Gbit/s"'
             )
         links.append(Link(a, b, wire.latency_seconds, wire.bytes_per_second))
-    return with_collectives(Fleet(backend, tuple(seat.device for seat in seats), tuple(links), (), measured=False))
+    devices = tuple(seat.device for seat in seats)
+    return with_collectives(Fleet(backend, devices, tuple(links), tuple(form.collectives.given()), measured=False))
 
 
 def _seats(form: FleetForm, source: str) -> Iterator[_Seat]:

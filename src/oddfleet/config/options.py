@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import types
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -101,8 +102,23 @@ class LayoutOptions(Options):
         return tuple(sorted(listed) if self.ranks else range(count))
 
     def replica_size(self, ranks: int) -> int:
-        """How many of the working ranks hold one copy of the model between them."""
+        """How many of the working ranks hold one copy of the model between them, where all copies are alike."""
         return 1
+
+    def replicas_among(self, ranks: int) -> tuple[tuple[int, ...], ...]:
+        """Those of so many working ranks that hold each copy of the model."""
+        size = self.replica_size(ranks)
+        return tuple(tuple(range(first, first + size)) for first in range(0, ranks, size))
+
+    @property
+    def are_unlike(self) -> bool:
+        """Whether each replica is laid out in its own way."""
+        return False
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether a stage has several ranks."""
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,22 +172,98 @@ class Mean(Options):
     """The mean starts afresh after this many updates. Default: never."""
 
 
+SCHEDULES = ("auto", "gpipe", "1f1b", "zb-h1", "zb-h2", "zb-v")
+
+Groups = tuple[tuple[int, ...], ...]
+"""The ranks of each stage of a pipeline, from the first stage on."""
+
+
+def order_text(replicas: Iterable[Groups]) -> str:
+    """As the option `order` takes it."""
+    return ":".join("/".join("+".join(map(str, group)) for group in groups) for groups in replicas)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pipeline(SplitOptions):
     """The model is cut into stages, through which microbatches flow."""
 
     name = "pipeline"
-    schedule: Literal["auto", "gpipe", "1f1b", "zb-h1", "zb-h2", "zb-v"] = "auto"
+    schedule: str = "auto"
+    """One of `SCHEDULES`, or each stage's passes, as in `FFBWBW/FBFBWW`."""
     microbatches: int | None = bounded(None, at_least=1)
     """Of each replica's rows. Default: the number that is predicted to be fastest."""
     warmup: int | None = bounded(None, at_least=1)
     """The forward passes that the first stage runs before its first backward. Default: the schedule's own."""
     cuts: str = ""
-    """The modules at which the second and later stages begin, as in `blocks.2/blocks.5.mlp`. Default: measured."""
+    """The modules at which the second and later stages begin, as in `blocks.2/blocks.5.mlp`. Default: measured.
+
+    Unequal replicas each have their own, with colons between.
+    """
     order: str = ""
-    """A replica's ranks from the first stage to the last, as in `1/0/2`. Default: the fastest."""
+    """A replica's ranks from the first stage to the last, as in `1/0/2`. Default: the fastest.
+
+    A plus joins the ranks of one stage, as in `0+1/2+3`. A colon parts unequal replicas, as in `0:1/2`.
+    """
     stages: Literal["auto", "captured", "eager"] = "auto"
     """Parts of a captured graph, or runs of the model's own blocks. Default: whichever is possible and faster."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.schedule not in SCHEDULES:
+            object.__setattr__(self, "schedule", _written_schedule(self.schedule))
+        if self.are_unlike and self.replicas > 1:
+            raise Error(f"order={self.order} lists every replica itself, so leave out replicas={self.replicas}.")
+
+    @property
+    def are_unlike(self) -> bool:
+        return ":" in self.order
+
+    @property
+    def has_groups(self) -> bool:
+        return "+" in self.order
+
+    def listed_groups(self) -> list[Groups]:
+        """Of each replica that `order` lists. What is no rank is -1."""
+
+        def ranks(group: str) -> tuple[int, ...]:
+            return tuple(sorted(int(word) if word.strip().isdecimal() else -1 for word in group.split("+")))
+
+        return [tuple(map(ranks, replica.split("/"))) for replica in self.order.split(":")] if self.order else []
+
+    def replicas_among(self, ranks: int) -> tuple[tuple[int, ...], ...]:
+        if not self.are_unlike:
+            return super().replicas_among(ranks)
+        replicas = tuple(tuple(sorted(sum(groups, ()))) for groups in self.listed_groups())
+        if sorted(sum(replicas, ())) != list(range(ranks)):
+            raise Error(
+                f"The option order is '{self.order}', and {ranks} rank{'s work' if ranks > 1 else ' works'}. Number "
+                "them from 0, and list each once: a colon between replicas, and a slash between stages, as in "
+                "order=0:1/2. Leave ranks out with the option ranks."
+            )
+        return replicas
+
+
+def _written_schedule(text: str) -> str:
+    """The letters alone, also from a drawing of `oddfleet schedule` that numbers its passes."""
+    is_drawing = bool(re.search(r"stage \d", text))
+    lines = re.findall(r"stage (\d+) (.*)", text) if is_drawing else list(enumerate(re.split(r"[/\n]", text.strip())))
+    stages: dict[int, str] = {}
+    for stage, line in lines:  # A long drawing goes on in further bands.
+        stages[int(stage)] = stages.get(int(stage), "") + re.sub(r"[\s.]", "", line)
+    one_pass = r"[FBWfbw]\d+" if is_drawing else r"[FBWfbw]\d*"
+    if not all(re.fullmatch(f"({one_pass})+", line) for line in stages.values()):
+        raise Error(
+            f"The option schedule of pipeline takes {' or '.join(SCHEDULES)}, or each stage's passes, not {text!r}. "
+            "Copy the last line that oddfleet schedule prints, as in schedule=FFBWBW/FBFBWW."
+        )
+    for stage, line in stages.items():
+        for letter in "FBWfbw":
+            numbers = [int(number) for number in re.findall(rf"{letter}(\d+)", line)]
+            if numbers != list(range(len(numbers))):
+                raise Error(
+                    f"Stage {stage} of the schedule must run {letter} for microbatches 0, 1, 2 and so on, in order."
+                )
+    return "/".join(re.sub(r"\d", "", line) for line in stages.values())
 
 
 Keep = Literal["none", "forward", "all"]

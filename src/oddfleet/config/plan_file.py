@@ -69,7 +69,7 @@ def _with_checked_layout(plan: Plan) -> Plan:
     try:
         options = parse_layout(layout_text(plan))
         working = options.working_ranks(len(plan.shares))
-        options.replica_size(len(working))
+        options.replicas_among(len(working))
         if idle := [rank for rank, share in enumerate(plan.shares) if share and rank not in working]:
             raise Error(f"That leaves rank {idle[0]} idle, and `shares` gives it work. Change one of the two.")
     except Error as error:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from oddfleet.accelerator import copies_in_background
+from oddfleet.accelerator import copied_to
 from oddfleet.config.errors import Error
 from oddfleet.config.shares import Split
 from oddfleet.data.trees import children_of, leaves, map_leaves, path_of, rebuilt
@@ -153,7 +153,7 @@ class Batch:
         def place(_: str, leaf: Any) -> Any:
             # A copy, since a loss that edits its batch in place may be called again on the same samples.
             if isinstance(leaf, Tensor):
-                return leaf.to(device, copy=True, non_blocking=copies_in_background(device))
+                return copied_to(leaf, device)
             return leaf
 
         tree = self.tree if is_whole else cut_tree(self.tree, "batch", self.shapes, samples)

@@ -22,36 +22,39 @@ Part = tuple[int, Any]
 """A number of samples, and the tree that was computed for them."""
 
 
-def join_parts(group: Group, what: str, parts: Sequence[Part], padding: int = 0) -> Any:
-    """One tree for all parts of all ranks, in order. A part of no samples only shows the containers' types.
+def join_parts(group: Group, what: str, parts: Sequence[Part], padding: int = 0, starts: Sequence[int] = ()) -> Any:
+    """One tree for all parts of all ranks, in order, or by their `starts`.
 
     Tensors and arrays are concatenated, and filled up with `padding` where their other dimensions differ. So are lists
     with an entry a sample. Scalars are averaged by samples. A model's cache, which is of some samples only, becomes
-    None.
+    None. A part of no samples only shows the containers' types.
     """
     like = parts[0][1] if parts else None
-    parts = [part for part in parts if part[0]]
-    if group.size == 1 and len(parts) == 1:
-        return detached(parts[0][1])
-    every, like = gather_parts(group, what, parts, like)
+    filled = [part for part in parts if part[0]]
+    if group.size == 1 and len(filled) == 1:
+        return detached(filled[0][1])
+    every, like = gather_parts(group, what, parts, like, starts)
     return _join(what, like, [tree for _, tree in every], [samples for samples, _ in every], padding) if every else None
 
 
-def gather_parts(group: Group, what: str, parts: Sequence[Part], like: Any = None) -> tuple[list[Part], Any]:
-    """All ranks' parts, in plain containers. Also a tree that shows their true types: `like`, or another rank's."""
+def gather_parts(
+    group: Group, what: str, parts: Sequence[Part], like: Any = None, starts: Sequence[int] = ()
+) -> tuple[list[Part], Any]:
+    """All ranks' parts with samples, in plain containers. Also a tree of their true types: `like`, or a peer's."""
     tensors: list[Tensor] = []
-    outlines = [[samples, _outline(tree, what, tensors)] for samples, tree in parts]
+    numbered = zip(parts, starts or [0] * len(parts), strict=True)
+    outlines = [[start, samples, _outline(tree, what, tensors)] for (samples, tree), start in numbered if samples]
     kinds = [[dtype_name(tensor.dtype), list(tensor.shape)] for tensor in tensors]
-    by_rank = group.exchange(what, [outlines, kinds, parts and _classes(like)])
+    by_rank = group.exchange(what, [outlines, kinds, outlines and _classes(like)])
     if like is None:
         like = next((_example(classes) for _, _, classes in by_rank if classes), None)
     message = join_bytes(tensors, group.device) if tensors else torch.empty(0, dtype=torch.uint8, device=group.device)
-    every: list[Part] = []
+    every: list[tuple[int, Part]] = []
     for (listed, kinds, _), data in zip(by_rank, all_gather(group, f"the tensors of the {what}", message), strict=True):
         blanks = [torch.empty(shape, dtype=dtype_named(dtype), device="meta") for dtype, shape in kinds]
         arrived = iter(split_bytes(data, blanks) if blanks else ())
-        every += [(samples, _filled(outline, arrived)) for samples, outline in listed]
-    return every, like
+        every += [(start, (samples, _filled(outline, arrived))) for start, samples, outline in listed]
+    return [part for _, part in sorted(every, key=lambda each: each[0])], like
 
 
 def detached(tree: Any) -> Any:

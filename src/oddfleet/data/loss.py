@@ -43,6 +43,27 @@ class Outcome(NamedTuple):
     weight: float
     metrics: dict[str, Tensor | float]
     carry: Any
+    unread_weight: Tensor | None = None
+    """In place of `weight`, a count that is still on a GPU."""
+
+
+def read_together(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """With their scalars on the host. That waits for a GPU once, however many they are."""
+    scalars = (x for each in outcomes for x in (each.mean, each.unread_weight, *each.metrics.values()))
+    on_gpu = [x for x in scalars if isinstance(x, Tensor) and x.is_cuda]
+    if not on_gpu:
+        return list(outcomes)
+    values = torch.stack([x.detach().reshape(()).to(on_gpu[0].device, torch.float64) for x in on_gpu]).cpu()
+    on_host: dict[int, Any] = dict(zip(map(id, on_gpu), values.unbind(), strict=True))
+    return [
+        Outcome(
+            on_host.get(id(each.mean), each.mean),
+            each.weight if each.unread_weight is None else _checked_count(on_host[id(each.unread_weight)]),
+            {name: on_host.get(id(value), value) for name, value in each.metrics.items()},
+            each.carry,
+        )
+        for each in outcomes
+    ]
 
 
 def add_outcome(stats: StepStats, outcome: Outcome) -> None:
@@ -97,8 +118,8 @@ class Objective:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.autocast_dtype)
 
-    def __call__(self, batch: Batch, samples: range) -> Outcome:
-        return checked(self.answer(batch.take(samples, self.device), samples), len(samples))
+    def __call__(self, batch: Batch, samples: range, *, reads_late: bool = False) -> Outcome:
+        return checked(self.answer(batch.take(samples, self.device), samples), len(samples), reads_late=reads_late)
 
     def answer(self, tree: Any, samples: range) -> object:
         """What the loss returns for the user's own tree of some samples, weighted as the terms in force say."""
@@ -130,7 +151,8 @@ def as_loss(answer: Any) -> Loss:
     return Loss(*answer) if isinstance(answer, tuple) and len(answer) == 2 else Loss(answer)
 
 
-def checked(answer: object, samples: int) -> Outcome:
+def checked(answer: object, samples: int, *, reads_late: bool = False) -> Outcome:
+    """If it `reads_late`, a count on a GPU stays there."""
     mean, count, metrics, carry = as_loss(answer)
     if not (isinstance(mean, Tensor) and mean.numel() == 1 and mean.is_floating_point()):
         raise Error(
@@ -139,8 +161,8 @@ def checked(answer: object, samples: int) -> Outcome:
         )
     if count is None:
         count = samples
-    if not _is_scalar(count) or not (0 <= (weight := _number(count)) < math.inf or math.isnan(weight)):
-        raise Error(f"The loss's count is {_described(count)}. Return the number of terms in its mean, 0 or more.")
+    stays = reads_late and isinstance(count, Tensor) and count.is_cuda and _is_scalar(count)
+    weight = math.nan if stays else _checked_count(count)
     if not isinstance(metrics, Mapping | None):
         raise Error(f"The loss's metrics are {_described(metrics)}. Return a dict from names to scalars.")
     for name, value in (metrics or {}).items():
@@ -153,7 +175,13 @@ def checked(answer: object, samples: int) -> Outcome:
                 "LSTM's state needs .transpose(0, 1)."
             )
     detached = {name: value.detach() if isinstance(value, Tensor) else value for name, value in (metrics or {}).items()}
-    return Outcome(mean.reshape(()), weight, detached, carry)
+    return Outcome(mean.reshape(()), weight, detached, carry, count.detach().reshape(()) if stays else None)  # type: ignore[union-attr]
+
+
+def _checked_count(count: Any) -> float:
+    if not _is_scalar(count) or not (0 <= (weight := _number(count)) < math.inf or math.isnan(weight)):
+        raise Error(f"The loss's count is {_described(count)}. Return the number of terms in its mean, 0 or more.")
+    return weight
 
 
 def _number(value: Tensor | float) -> float:
@@ -174,7 +202,7 @@ def _described(value: object) -> str:
     return repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"
 
 
-def backward(mean: Tensor, weight: float) -> None:
+def backward(mean: Tensor, weight: float | Tensor) -> None:
     """Add `weight` times the gradient of `mean`.
 
     A part with no weight still runs, since other ranks may wait for it, or depend on its samples through BatchNorm.
@@ -182,10 +210,10 @@ def backward(mean: Tensor, weight: float) -> None:
     """
     if not mean.requires_grad:
         return
-    if weight == 0:
+    if not isinstance(weight, Tensor) and weight == 0:
         for node in graph_nodes(mean):
             node.register_hook(_finite)
-    propagate([mean], [torch.full_like(mean, 1) * weight])
+    propagate([mean], [(torch.full_like(mean, 1) * weight).to(mean.dtype)])
 
 
 def propagate(tensors: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:

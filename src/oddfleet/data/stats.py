@@ -33,6 +33,10 @@ class StepStats:
     """The layout's own."""
     lead_seconds: float | None = None
     """From the last step's gradients to this step's first pass: the optimizer, and the user's loop."""
+    last_seconds: float = 0.0
+    """Of the step before."""
+    bubble_seconds: float = 0.0
+    """For which even the busiest rank of its replica must wait for the others."""
     totals: Sequence[int] = ()
     """Of this rank's earlier steps, if the run is recorded."""
     parts: list[dict[str, Any]] = field(default_factory=list)
@@ -79,7 +83,7 @@ def merged(rank_stats: Sequence[StepStats]) -> StepStats:
         fingerprint=rank_stats[0].fingerprint,
         growth=slowest.growth,
         busy_seconds=slowest.busy_seconds,
-        lead_seconds=slowest.lead_seconds,
+        lead_seconds=slowest.lead_seconds and slowest.lead_seconds + slowest.bubble_seconds,
         parts=[vars(stats) for stats in rank_stats],
     )
 

@@ -223,6 +223,8 @@ class Terms:
     """Calls a loss on the parts of one batch, as its `Splitting` says."""
 
     def __init__(self, splitting: Splitting, outline: ModelOutline, batch: Batch, device: torch.device) -> None:
+        self.seed: int | None = None
+        """In training, one that all ranks have for this batch."""
         self.splitting = splitting
         self.outline = outline
         self.batch = batch.using(splitting.collation)

@@ -28,6 +28,7 @@ from oddfleet.data.batch import read_batch
 from oddfleet.data.fingerprint import fingerprint, require_same_batch
 from oddfleet.data.join import join_parts
 from oddfleet.data.loss import LossFunction, check_loss
+from oddfleet.data.modes import derive_seed
 from oddfleet.data.stats import StepStats, accumulated, mean_loss, mean_metrics, total_count
 from oddfleet.data.terms import Terms
 from oddfleet.engine import drift
@@ -74,6 +75,7 @@ class Engine:
         self._tracer = tracer
         self._checked_failures = state.group.failures
         self._between_batches: Stopwatch | None = None
+        self._last_seconds = 0.0
         self._skipped_steps = 0
         """In a row."""
         self._unaudited: BackwardCall | None = None
@@ -106,6 +108,7 @@ class Engine:
             diagnostics = self._step_optimizers(step, chosen, verdict)
             diagnostics |= self._conclude(step, verdict)
             result = _result(step, verdict, diagnostics)
+            self._last_seconds = result.seconds
             self._record(step, result)
             self._watch_over(step, result)
         return result
@@ -130,6 +133,8 @@ class Engine:
 
     def _run_until_agreed(self, step: PendingStep, *, finish_sync: bool) -> None:
         """Run the calls that have no result yet: the latest, or after a roll-back all of them."""
+        if not step.results:
+            self.reconfigure(self.planner.replacement(self.parallelism))
         while True:
             try:
                 with torch_compat.without_gradient_hooks(self.state.sharded_state.parameters.values()):
@@ -178,6 +183,7 @@ class Engine:
         assert parallelism.profile is not None
         with call.as_made(state.loss):
             terms = parallelism.terms("training", call.batch, call.loss)
+            terms.seed = derive_seed(state.progress.seed, "all ranks", state.progress.batches, len(step.results))
             splitting = terms.splitting
             call.is_sum = splitting.is_sum
             buffers = BufferChanges(state.model, splitting.buffer_rules)
@@ -204,6 +210,8 @@ class Engine:
                 buffers,
                 parallelism.sync if overlap else None,
                 earlier_count,
+                parallelism.reads_late,
+                functools.partial(fingerprint, state.group, call.batch),
             )
             with (
                 state.private_generators("step", state.progress.batches, offset=len(step.results)),
@@ -221,7 +229,7 @@ class Engine:
         buffers.merge(peers, {name for stats in rank_stats for name in stats.changed_buffers})
         parallelism.splitter.share_effects(terms, peers, rank_stats)
         has_carry = parallelism.profile.carries or any(stats.carries for stats in rank_stats)
-        carry = join_parts(parallelism.workers, "carry", driver.outputs) if has_carry else None
+        carry = join_parts(parallelism.workers, "carry", driver.outputs, starts=driver.starts) if has_carry else None
         step.results.append(CallResult(driver.split, own, rank_stats, carry))
 
     def _run_layout(
@@ -229,13 +237,13 @@ class Engine:
     ) -> tuple[Driver, StepStats]:
         """Forward and backward, with the timings from which the shares follow."""
         group = self.state.group
-        marks = fingerprint(group, step.calls[len(step.results)].batch)
         between = self._between_batches
         if between:
             between.stop()
         with step.meter.phases.during("passes"):
             driver, own = self.parallelism.run("training", terms, loss, backprop=backprop)
-        own.fingerprint = marks
+        own.fingerprint = fingerprint(group, step.calls[len(step.results)].batch)
+        own.last_seconds = self._last_seconds
         own.settings = drift.settings_mark(self.state.update.settings())
         own.lead_seconds = between.read() if between else None
         own.totals = self._recorder.totals
@@ -321,7 +329,7 @@ class Engine:
         state = self.state
         parallelism = self.parallelism
         assert step.rank_stats is not None
-        shards = state.weights.shards()
+        shards = state.weights.shards() if parallelism.sync.local or state.average else []
         unstepped = {shard.label for shard in set(step.shards) - set(verdict.stepped)}
         # Only gossip and DiLoCo talk here. They notice by themselves if a failure cuts that short.
         with step.meter.phases.during("sync"):
@@ -329,7 +337,7 @@ class Engine:
         for fleet_stats in [verdict.rank_stats] if parallelism.membership.has_spares else known_steps:
             drift.require_same_settings(state.group, fleet_stats)
             parallelism.balancer.observe(fleet_stats)
-            self.planner.observe(parallelism, step.meter.spent().seconds, fleet_stats)
+            self.planner.observe(parallelism, fleet_stats)
             self._recorder.observe(fleet_stats)
         diagnostics = parallelism.sync.diagnostics(verdict.is_inspected)
         if verdict.counts and state.average:

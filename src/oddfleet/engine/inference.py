@@ -190,7 +190,7 @@ class Inference:
 def _joined(driver: Driver, padding: int) -> Any:
     """What the split check couldn't foresee, such as a count after `generate`, is made again on the whole batch."""
     if driver.batch.holds_microbatches:
-        parts, _ = gather_parts(driver.peers, "prediction", [part for part in driver.outputs if part[0]])
+        parts, _ = gather_parts(driver.peers, "prediction", driver.outputs, starts=driver.starts)
         return [entry for _, entries in parts for entry in entries]
     splitting = driver.terms.splitting
     is_split = splitting.level < Level.CALLS and any(
@@ -200,7 +200,7 @@ def _joined(driver: Driver, padding: int) -> Any:
     has_total = any(isinstance(x, Number) or getattr(x, "ndim", 1) == 0 for x in results)
     if is_split and has_total and not splitting.is_watched:
         raise Replan(UnsafeSplit(Level.WHOLE, "the prediction holds a number for the whole batch"))
-    return join_parts(driver.peers, "prediction", driver.outputs, padding)
+    return join_parts(driver.peers, "prediction", driver.outputs, padding, driver.starts)
 
 
 def share_generators(peers: Group, source: int) -> None:

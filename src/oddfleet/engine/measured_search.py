@@ -103,7 +103,8 @@ class LayoutSearch:
         context = present.context
         counted = counted_pace(survey.demands, fleet.devices[group.rank])
         pass_samples = 0 if survey.is_guess else counted.pass_seconds / counted.sample_seconds
-        guess = Guess(present.paces[group.rank], context.limit.samples(batch), pass_samples)
+        room_bytes = state.budgets[group.rank] - sum(shard.tensor.nbytes for shard in state.sharded_state.shards)
+        guess = Guess(present.paces[group.rank], context.limit.samples(batch), pass_samples, room_bytes)
         mine = time_rank(group, context.objective, batch, state.sharded_state, state.update.optimizers[0], guess)
         timings = [fields and Timing(*fields) for fields in group.exchange("the paces", mine)]
         return timed_paces(survey.demands, fleet.devices, timings)

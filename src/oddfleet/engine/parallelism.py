@@ -11,7 +11,7 @@ import torch
 from oddfleet import torch_compat
 from oddfleet.comm.collectives import SMALLEST_BYTES
 from oddfleet.comm.group import Group
-from oddfleet.config.errors import Cause, Error, Phase
+from oddfleet.config.errors import Cause, Error, NoTerms, Phase
 from oddfleet.config.fleet import round_alike
 from oddfleet.config.local_syncs import LOCAL_SYNCS
 from oddfleet.config.options import Auto
@@ -56,42 +56,48 @@ class Parallelism:
         is_spare = self.membership.is_spare
 
         self.workers = group.alone() if is_spare else group.among(topology.workers)
-        first = self.workers.rank - self.workers.rank % topology.replica_size
-        self.replica = self.workers if is_spare else self.workers.among(range(first, first + topology.replica_size))
-        state.sharded_state.regroup([replica.ranks for replica in topology.replicas], self.replica)
+        copies = [tuple(topology.workers[worker] for worker in replica) for replica in topology.replicas]
+        own = next((ranks for ranks in topology.replicas if self.workers.rank in ranks), ())
+        self.replica = self.workers if is_spare else self.workers.among(own)
+        state.sharded_state.regroup(copies, self.replica)
 
         self._kind = NoLayout if isinstance(options, Auto) else layout_class(options.name)
         sync = self._sync_options()
         self.is_lossy = not isinstance(sync, Exact)
         if is_spare:
             sync = Exact()
-        # Unlike devices round an update differently, and under these syncs nothing else pulls replicas together.
-        drifts = not round_alike(self.workers.members) and not isinstance(sync, tuple(LOCAL_SYNCS))
-        first_in_fleet = group.rank if is_spare else topology.workers[first]
-        state.update.regroup(self.replica, first_in_fleet, self.workers if drifts else None)
+        # Unlike devices round an update differently, as unlike replicas do the gradient's norm, and under these syncs
+        # nothing else pulls replicas together.
+        are_alike = round_alike(self.workers.members) and not options.are_unlike
+        drifts = not are_alike and not isinstance(sync, tuple(LOCAL_SYNCS)) and not is_spare
+        in_fleet = next((ranks for ranks in copies if group.rank in ranks), (group.rank,))
+        state.update.regroup(self.replica, in_fleet, (self.workers, topology.replicas[0]) if drifts else None)
 
         objective = dataclasses.replace(state.objective, contexts=[])
         limit = MicrobatchLimit(state.settings.microbatch_size)
         self.context = Context(
             group=self.workers,
             replica=self.replica,
+            replicas=((0,),) if is_spare else topology.replicas,
             objective=objective,
             limit=limit,
             sharded_state=state.sharded_state,
             probe=state.profiler.among(self.workers, objective, limit),
             shares=topology.shares,
             budgets=tuple(state.budgets[rank] for rank in topology.workers),
-            may_move=not self.is_lossy or self.replica is self.workers,
+            may_move=not self.is_lossy or (self.replica is self.workers and not options.has_groups),
             splits_always=state.settings.split == "always",
         )
         self.layout = (NoLayout if is_spare else self._kind)(options, self.context)
-        self.sync = make_sync(sync, self.workers, self.replica, self.layout)
+        self.sync = make_sync(sync, self.workers, self.replica, self.context.replicas, self.layout)
         inspected = sync if is_spare else state.settings.sync
         self.inspection = Inspection(self.workers, self.replica, inspected, state.sharded_state, state.update)
         self.balancer = self._make_balancer()
         steps_apart = self.sync.peers.size < self.workers.size
         self.splitter = Splitter(self.context, self.layout, state.findings, is_spare=is_spare, steps_apart=steps_apart)
         self._whole_taker: int | None = None
+        self.reads_late = not self.is_lossy and any(member.device.startswith("cuda") for member in self.workers.members)
+        """Whether counts stay on a GPU until the passes are over. A lossy sync needs them earlier."""
 
         self.peers = group if topology.has_spares else self.sync.peers
         """The ranks that take a step together."""
@@ -202,7 +208,7 @@ class Parallelism:
     def split(self, samples: int, *, training: bool, among: Group | None = None) -> Split:
         if among is None:
             return self.balancer.balance.split(samples, training)
-        return self.balancer.split_within(samples, among.rank, among.size)
+        return self.balancer.split_within(samples, *((0, 1) if self.samples_by_replica else (among.rank, among.size)))
 
     def dry_run(self, batch: Batch) -> None:
         """Let the layout measure a batch, agree on what that showed, and set the first shares."""
@@ -234,6 +240,7 @@ class Parallelism:
         self.profile = profile
 
     def recover(self, causes: set[Cause]) -> None:
+        self.reads_late &= NoTerms() not in causes
         self.layout.recover(causes)
         self.splitter.recover(causes)
         free_caches(self.workers.device)
@@ -241,7 +248,7 @@ class Parallelism:
     def change_shares(self, topology: Topology) -> bool:
         """Take up a topology that differs in its fixed shares alone, if no shard has to move for that."""
         are_fixed = topology.shares and self.topology.shares
-        if not are_fixed or topology.replica_size > 1 or topology.without_shares() != self.topology.without_shares():
+        if not are_fixed or topology.splits_model or topology.without_shares() != self.topology.without_shares():
             return False
         self.topology = topology
         self.balancer = self._make_balancer()
@@ -275,21 +282,18 @@ class Parallelism:
         )
 
     def _make_balancer(self) -> LoadBalancer:
-        taker_size = self.topology.replica_size if self.samples_by_replica else 1
-        return LoadBalancer(self.topology, self._state.group.rank, taker_size)
+        return LoadBalancer(self.topology, self._state.group.rank, by_replica=self.samples_by_replica)
 
     def _sync_options(self) -> SyncOptions:
         """Where the planner has found a way without replicas, a lossy sync has nothing to save."""
         settings = self._state.settings
         topology = self.topology
-        has_replicas = len(topology.workers) > (1 if self._kind.data_parallel else topology.replica_size)
+        has_replicas = len(topology.workers if self._kind.data_parallel else topology.replicas) > 1
         is_needless = isinstance(settings.layout, Auto) and not has_replicas and topology.world_size > 1
         return Exact() if is_needless else settings.sync
 
 
 def _check(state: TrainingState, topology: Topology) -> None:
-    if not topology.is_uniform:
-        raise Error("All replicas must have the same layout and equally many ranks, in the fleet's order.")
     listed = "/".join(map(str, topology.workers))
     if topology.has_spares and isinstance(state.settings.sync, tuple(LOCAL_SYNCS)):
         raise Error(

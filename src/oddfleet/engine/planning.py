@@ -1,4 +1,5 @@
-"""`Planner`: the topology with which a trainer starts, the one that its first batch calls for, and a fallback.
+"""`Planner`: the topology with which a trainer starts, the one that its first batch calls for, a fallback, and
+a replacement for one that turns out slow.
 
 It only returns topologies. The engine takes them up.
 """
@@ -6,8 +7,9 @@ It only returns topologies. The engine takes them up.
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from oddfleet import torch_compat
 from oddfleet.config.errors import Cause, GraphRefused
 from oddfleet.config.options import Auto, Data, LayoutOptions, Pipeline, Sharded
 from oddfleet.config.plan import Alternative, Plan, layout_text
@@ -21,7 +23,7 @@ from oddfleet.engine.parallelism import Parallelism
 from oddfleet.engine.state import TrainingState
 from oddfleet.layouts.base import layout_class
 from oddfleet.layouts.driver import MOST_COPIES
-from oddfleet.planner.balancer import SlowdownWatch
+from oddfleet.planner.balancer import MUCH_SLOWER, SlowdownWatch
 from oddfleet.profiler.survey import Identity
 from oddfleet.state import quantized
 from oddfleet.state.hooks import needs_the_whole_model
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 
 _SMALL_BYTES = 16_000_000  # Of weights and activations. Such a step takes milliseconds under any layout,
 _QUICK_SECONDS = 0.1  # unless its gradients take longer than this.
+_WORTH_A_TRIAL = 1.25  # A runner-up must promise to be so many times as fast as the best plan that has run.
+_START_AGAIN = "If that is to stay, save and start again, and the fleet is measured anew."
 _SLIGHT = "The model is so small, and the links so fast, that no other layout was weighed."
 _COUPLED = "The loss couples samples, so no other layout was weighed."
 _HOOKED = "The script's hooks may use any parameter, or the model is in int8, so every rank holds all of it."
@@ -55,6 +59,10 @@ class Planner:
         self._forecast = given if given and given.predicted_bytes else None
         self._notes: tuple[str, ...] = ()
         self._watch: SlowdownWatch | None = None
+        self._slow: dict[Topology, float] = {}
+        """The plans that have turned out far slower than predicted, with their seconds."""
+        self._news = ""
+        """Why the plan in force is to be replaced before the next step."""
 
     def topology_of(self, layout: LayoutOptions) -> Topology:
         return Topology.of(layout, self._state.group.size, self._state.settings.shares)
@@ -105,11 +113,12 @@ class Planner:
             return
         if self._search and self._search.sample_seconds and not parallelism.samples_by_replica:
             parallelism.balancer.start(self._search.sample_seconds, samples)
-        if self._forecast and self._forecast.predicted_seconds:
+        predicted = self._forecast and self._forecast.predicted_seconds
+        if predicted and self._planned not in self._slow:
             group = self._state.group
-            self._watch = SlowdownWatch(
-                self._forecast.predicted_seconds, [group.name(rank) for rank in range(group.size)]
-            )
+            # A replacement must also beat the plans that it has replaced.
+            expected = min([predicted, *(seconds / MUCH_SLOWER for seconds in self._slow.values())])
+            self._watch = SlowdownWatch(expected, [group.name(rank) for rank in range(group.size)])
 
     def has_fallback(self, present: Parallelism) -> bool:
         return self._fallback(present) is not None
@@ -127,10 +136,51 @@ class Planner:
         self._planned = self.topology_of(parse_layout(layout_text(fallback)))
         return self._planned
 
-    def observe(self, present: Parallelism, seconds: float, rank_stats: Sequence[StepStats]) -> None:
-        """A step's time on this rank, and all ranks' statistics of some step."""
-        if self._watch and present.topology == self._planned and (message := self._watch.observe(seconds, rank_stats)):
-            self._withdraw(message)
+    def observe(self, present: Parallelism, rank_stats: Sequence[StepStats]) -> None:
+        """All ranks' statistics of some step. So all come to the same verdict at once."""
+        watch = self._watch if present.topology == self._planned else None
+        message = watch and watch.observe(max(stats.last_seconds for stats in rank_stats), rank_stats)
+        if not (watch and message):
+            return
+        if self._search and not present.is_lossy and not watch.blames_the_script:
+            self._slow[self._planned] = watch.seconds
+            self._news = message
+        else:
+            self._withdraw(f"{message} {_START_AGAIN}")
+
+    def replacement(self, present: Parallelism) -> Topology:
+        """Before a step. After a slow plan, that is the best runner-up that promises more, or the fastest tried."""
+        news, self._news = self._news, ""
+        if not (news and self._search and self._search.plan and self._forecast) or present.topology != self._planned:
+            return present.topology
+        state = self._state
+        best = min(self._slow, key=self._slow.__getitem__)
+        untried = {
+            topology: other
+            for other in self._search.plan.alternatives
+            if other.predicted_seconds
+            and other.predicted_seconds * _WORTH_A_TRIAL < self._slow[best]
+            and (topology := self.topology_of(parse_layout(layout_text(other)))) not in self._slow
+        }
+        is_held = not state.sharded_state.is_split and (
+            needs_the_whole_model(state.sharded_state, state.update.optimizers)
+            # What the script has taken by `.data` wouldn't follow the weights to another rank.
+            or any(map(torch_compat.has_alias, state.sharded_state.parameters.values()))
+        )
+        if any(state.group.exchange("the script's hold on the model", is_held)):
+            best, untried = present.topology, {}
+        chosen = min(untried, key=lambda topology: untried[topology].predicted_seconds or 0, default=best)
+        self._watch = None
+        if chosen == present.topology:
+            self._withdraw(f"{news} {_START_AGAIN}")
+            return chosen
+        note = f"{news} So {present.topology.layout} gives way to {chosen.layout}."
+        self._withdraw(note)
+        seconds = untried[chosen].predicted_seconds if chosen in untried else self._slow[chosen]
+        forgotten: dict[str, Any] = {"predicted_bytes": (), "bottleneck": "", "alternatives": ()}
+        self._forecast = dataclasses.replace(self._forecast, predicted_seconds=seconds, notes=(note,), **forgotten)
+        self._planned = chosen
+        return chosen
 
     def annotated(self, present: Parallelism) -> Plan:
         """The plan in force, with whom it is for, and what was predicted when it was chosen."""

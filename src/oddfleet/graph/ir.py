@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from oddfleet.accelerator import copies_in_background
+from oddfleet.accelerator import copied_to
 from oddfleet.data.batch import Batch
 from oddfleet.data.loss import Loss
 from oddfleet.data.trees import leaves, tensors_in
@@ -130,7 +130,7 @@ class Graph:
         if names := {v.source.name: v.index for v in sources if v.source and v.source.kind == "batch"}:
             for path, leaf in leaves(batch.take(samples, torch.device("cpu"), copy=False), "batch"):
                 if path in names:
-                    bound[names[path]] = leaf.detach().to(device, copy=True, non_blocking=copies_in_background(device))
+                    bound[names[path]] = copied_to(leaf.detach(), device)
         return bound
 
 

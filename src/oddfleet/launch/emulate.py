@@ -1,6 +1,7 @@
 """Runs a command as the ranks of an unequal fleet, on one Linux machine.
 
-Each rank is pinned to a core. A slow one shares its core with a busy loop, and their nice values set the split.
+Each rank is pinned to a core. A slow one shares its core with a busy loop, and their nice values set the split. Or
+it is paced: it sleeps for the rest of the time, which leaves the core to other ranks.
 """
 
 import contextlib
@@ -281,6 +282,8 @@ def _run(line: str) -> str:
 
 _WEIGHT_PER_NICE = 1.25  # Linux gives a process this much more of a contended core for each step of nice less.
 _MAX_NICE = 19
+_LEAST_PACE = 0.01
+MOST_PACED_LOAD = 0.8  # Of a core. Beyond that, ranks that wake at once wait for each other.
 _BUSY_LOOP = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10000))"
 
 
@@ -291,11 +294,15 @@ class Seat:
     core: int
     nice: int = 0
     loop_nice: int | None = None
+    pace: float | None = None
+    """The part of the time in which a paced rank may compute."""
 
     @property
     def speed(self) -> float:
         """The part of the core that the rank gets."""
-        return 1.0 if self.loop_nice is None else 1 / (1 + _WEIGHT_PER_NICE ** (self.nice - self.loop_nice))
+        return (
+            (self.pace or 1.0) if self.loop_nice is None else 1 / (1 + _WEIGHT_PER_NICE ** (self.nice - self.loop_nice))
+        )
 
 
 @dataclass(frozen=True)
@@ -307,15 +314,23 @@ class Emulation:
     """What each site sent to the others."""
 
 
-def seat_ranks(speeds: Sequence[float]) -> list[Seat]:
-    """The seats that come nearest to `speeds`, which count relative to the fastest."""
+def seat_ranks(speeds: Sequence[float], *, paced: bool = False) -> list[Seat]:
+    """The seats that come nearest to `speeds`, which count relative to the fastest, or if `paced` to a whole core."""
     if sys.platform != "linux":
         raise Error("oddfleet emulate needs Linux's scheduler and namespaces. For equal ranks, use oddfleet run.")
     if not 0 < len(speeds) <= MAX_HOSTS or not all(0 < speed < math.inf for speed in speeds):
         raise Error(f"--speeds takes a number above 0 for each of up to {MAX_HOSTS} ranks, as in 1,0.33.")
     cores = usable_cores()
+    if paced:
+        return _paced_seats(speeds, cores)
     room = _MAX_NICE - os.nice(0)
     return [_seat(cores[rank % len(cores)], speed / max(speeds), room) for rank, speed in enumerate(speeds)]
+
+
+def are_crowded(seats: Sequence[Seat]) -> bool:
+    """Whether ranks that share a core will slow each other down."""
+    by_core = [[seat.pace or 1 for seat in seats if seat.core == core] for core in {seat.core for seat in seats}]
+    return any(len(paces) > 1 and sum(paces) > MOST_PACED_LOAD + 1e-9 for paces in by_core)
 
 
 def run_emulated(
@@ -330,9 +345,11 @@ def run_emulated(
         network = build_sites(wiring, reaper) if wiring else None
         env = {"OMP_NUM_THREADS": "1", **rank_variables("cpu", "gloo"), **(network.variables() if network else {})}
         sites = wiring.site_of_each_rank() if wiring and max(wiring.sites) > 1 else None
+        pacer = _build_pacer(reaper.folder) if any(seat.pace for seat in seats) else None
         ranks = []
         for rank, seat in enumerate(seats):
-            line = network.on_host(rank, command) if network else command
+            line = ["env", f"LD_PRELOAD={pacer}", f"ODDFLEET_PACE={seat.pace}", *command] if seat.pace else command
+            line = network.on_host(rank, line) if network else line
             site = {SITE_VARIABLE: str(sites[rank])} if sites else {}
             ranks.append(Rank(_pinned(line, seat.core, seat.nice), env | site, stdout))
             if seat.loop_nice is not None:
@@ -341,6 +358,30 @@ def run_emulated(
         return Emulation(
             outcome, network.wire_bytes() if network else None, network.site_bytes() if network and sites else None
         )
+
+
+def _paced_seats(speeds: Sequence[float], cores: Sequence[int]) -> list[Seat]:
+    """The fastest first, each to the core with the least load."""
+    if not all(_LEAST_PACE <= speed <= 1 for speed in speeds):
+        raise Error(f"With --paced, each speed is a part of one core, from {_LEAST_PACE} to 1, as in 0.4,0.4,0.2,0.2.")
+    loads = dict.fromkeys(cores, 0.0)
+    seats = {}
+    for rank in sorted(range(len(speeds)), key=lambda rank: -speeds[rank]):
+        seats[rank] = Seat(min(loads, key=loads.__getitem__), pace=speeds[rank])
+        loads[seats[rank].core] += speeds[rank]
+    return [seats[rank] for rank in range(len(speeds))]
+
+
+def _build_pacer(folder: Path) -> Path:
+    library = folder / "pace.so"
+    source = Path(__file__).with_name("pace.c")
+    if shutil.which("cc") is None:
+        raise Error("--paced needs a C compiler, as the command `cc`. Install gcc.")
+    command = ["cc", "-O2", "-shared", "-fPIC", "-o", str(library), str(source), "-pthread", "-lrt"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise Error(f"--paced could not compile its pacer: {result.stderr.strip()}. Install the C library's headers.")
+    return library
 
 
 def _seat(core: int, speed: float, room: int) -> Seat:

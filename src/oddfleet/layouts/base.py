@@ -1,7 +1,7 @@
 """What the engine asks of a layout."""
 
 import pkgutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from oddfleet.config.errors import Cause
@@ -17,7 +17,7 @@ class LayoutView(NamedTuple):
     details: str = ""
     """What the plan prints below its table."""
     work_shares: Sequence[float] | None = None
-    """Where samples go by replica: each of its ranks' fraction of its work, once that is planned."""
+    """Where samples go by replica: each of its ranks' fraction of its work. Unlike replicas follow each other."""
     seconds: float | None = None
     """Of a step, where the layout knows better than the ranks' paces do."""
     decided: dict[str, Any] | None = None
@@ -46,6 +46,8 @@ class Layout(Protocol):
     """Whether its shards are in the host's memory, whatever the rank's device."""
     already_summed: Collection[str] = ()
     """The parameters of which those ranks each compute the whole sum."""
+    holders: Mapping[str, tuple[int, ...]] | None = None
+    """The workers that hold each parameter, unless those are always the same place in each replica, or all."""
 
     def prepare(self, driver: Driver) -> DryRun:
         """Measure and plan on the first batch of training. Evaluation and prediction may come before it."""

@@ -1,10 +1,10 @@
 """The cost model's terms: what a model demands, what some ranks offer, and what a layout makes of the two."""
 
-import collections
 import dataclasses
+import functools
 import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
@@ -12,11 +12,12 @@ import numpy
 from numpy.typing import NDArray
 from torch import nn
 
-from oddfleet.config.errors import Error
-from oddfleet.config.fleet import Fleet, sites_of
+from oddfleet.config.errors import Error, NoRoom
+from oddfleet.config.fleet import Collective, Fleet, sites_by_label, sites_of
+from oddfleet.config.fleet_file import known_collectives
 from oddfleet.config.local_syncs import LOCAL_SYNCS
 from oddfleet.config.options import Activations, LayoutOptions, SplitOptions
-from oddfleet.config.syncs import Shapes, SyncOptions
+from oddfleet.config.syncs import Shapes, SyncOptions, SyncTraffic
 from oddfleet.config.units import format_bytes
 from oddfleet.data.batch import Batch
 from oddfleet.data.loss import Objective
@@ -27,7 +28,8 @@ from oddfleet.state.optimizer import CUTS, Granularity, Sizes
 if TYPE_CHECKING:
     from oddfleet.layouts.pipeline.trace import Trace
 
-# A fleet's links, as the cost model asks about them. The ranks of a host share its one connection to other hosts.
+# A fleet's links, as the cost model asks about them. The ranks of a host share its one connection to other hosts,
+# and those of a site share its uplink.
 
 Matrix = NDArray[numpy.float64]
 
@@ -42,6 +44,10 @@ class Network:
     staged_bytes_per_second: Matrix
     """Through the hosts' memory, as a pipeline sends."""
     staged_latency_seconds: Matrix
+    uplinks: tuple[float, ...]
+    """By site: the bytes that all its ranks together can send to the others in a second."""
+    collectives: Mapping[str, Collective]
+    """Among exactly these ranks, where they were measured or written. They replace what the links would give."""
 
     @classmethod
     def of(cls, fleet: Fleet) -> Self:
@@ -54,14 +60,22 @@ class Network:
             staged_rates[link.source, link.target], staged_latencies[link.source, link.target] = fleet.staged(link)
             rates[link.source, link.target] = link.bytes_per_second
             latencies[link.source, link.target] = link.latency_seconds
-        sites = {rank: number for number, site in enumerate(sites_of(fleet)) for rank in site}
+        sites = sites_of(fleet)
+        site_of = {rank: number for number, site in enumerate(sites) for rank in site}
+        measured = {uplink.ranks: uplink.bytes_per_second for uplink in fleet.uplinks}
+        leaving = [numpy.delete(rates[list(site)], site, axis=1) for site in sites]
         return cls(
             rates,
             latencies,
             tuple(d.host for d in fleet.devices),
-            tuple(sites[r] for r in range(size)),
+            tuple(site_of[rank] for rank in range(size)),
             staged_rates,
             staged_latencies,
+            tuple(
+                measured.get(site) or out.max(initial=0) or math.inf for site, out in zip(sites, leaving, strict=True)
+            ),
+            # A probe's collectives take no account of sites, and a sync does.
+            known_collectives(fleet) if len(sites) in (1, size) or not fleet.measured else {},
         )
 
     def among(self, ranks: Sequence[int]) -> Self:
@@ -75,29 +89,32 @@ class Network:
             staged_latency_seconds=self.staged_latency_seconds[pairs],
             hosts=tuple(self.hosts[rank] for rank in ranks),
             sites=tuple(self.sites[rank] for rank in ranks),
+            collectives=self.collectives if len(ranks) == len(self.hosts) else {},
         )
 
     @property
-    def ring_bytes_per_second(self) -> float:
-        """Of the slowest link on the way round all ranks."""
-        return float(numpy.roll(self.bytes_per_second, -1, axis=1).diagonal().min())
-
-    @property
     def lap_seconds(self) -> float:
-        """The latency of that way."""
+        """The latency of the way round all ranks."""
         return float(numpy.roll(self.latency_seconds, -1, axis=1).diagonal().sum())
 
-    @property
-    def most_on_a_host(self) -> int:
-        return max(collections.Counter(self.hosts).values())
+    @functools.cached_property
+    def _places(self) -> list[NDArray[numpy.intp]]:
+        """Each rank's host and site, as numbers."""
+        return [numpy.unique(self.hosts, return_inverse=True)[1], numpy.array(self.sites)]
 
-    def dealing_seconds(self, size_bytes: Matrix) -> float:
-        """For each rank to send each so many bytes, all at once."""
+    def dealing_seconds(self, size_bytes: Matrix, collective: str = "") -> float:
+        """For each rank to send each so many bytes, all at once. That may be the work of a `collective`."""
+        size = len(self.hosts)
+        if known := self.collectives.get(collective):
+            most_bytes = max((size_bytes.sum(axis) - size_bytes.diagonal()).max() for axis in (0, 1))
+            return float(most_bytes * size / (size - 1) / known.bytes_per_second)
+        hosts, sites = self._places
         seconds = size_bytes / self.bytes_per_second
-        _, hosts = numpy.unique(self.hosts, return_inverse=True)
         between = seconds * (hosts[:, None] != hosts[None, :])
+        leaving = (size_bytes * (sites[:, None] != sites[None, :])).sum(1)
         loads = [(seconds - between).sum(axis) for axis in (0, 1)]
         loads += [numpy.bincount(hosts, between.sum(axis)) for axis in (0, 1)]
+        loads.append(numpy.bincount(sites, leaving, len(self.uplinks)) / self.uplinks)
         return float(max(load.max() for load in loads))
 
 
@@ -146,6 +163,15 @@ class Demands:
     """Whether microbatches change nothing, change a layer's statistics, or are impossible."""
     captured_factor: float = 1
     """How much more work a captured graph does than the model itself."""
+    traffics: dict[tuple[str, int], SyncTraffic] = field(default_factory=dict, compare=False)
+    """Those that have been worked out."""
+
+    def traffic(self, sync: SyncOptions, replicas: int) -> SyncTraffic:
+        key = repr(sync), replicas
+        if key not in self.traffics:
+            width = max(1, round(self.gradient_bytes / max(1, sum(map(math.prod, self.shapes)))))
+            self.traffics[key] = sync.traffic(self.shapes, width, replicas)
+        return self.traffics[key]
 
 
 @dataclass(frozen=True)
@@ -190,6 +216,8 @@ class Situation:
     most_samples: float
     """In a pass."""
     seconds_to_beat: float = math.inf
+    is_rough: bool = False
+    """Whether a quick estimate will do, which is rather too low than too high."""
 
     @property
     def size(self) -> int:
@@ -244,24 +272,37 @@ class Situation:
 
     def syncing(self, replicas: int, part: float = 1) -> "Syncing":
         """Between replicas of consecutive ranks, each of which holds that part of the gradients."""
-        if replicas == 1:
-            return Syncing(0, 0, [0.0] * self.size, True, False)
-        demands = self.demands
         size = self.size // replicas
-        width = max(1, round(demands.gradient_bytes / max(1, sum(map(math.prod, demands.shapes)))))
-        traffic = self.sync.traffic(demands.shapes, width, replicas)
-        seconds = 0.0
+        return self.syncing_among([(range(place, self.size, size), part) for place in range(size)], self.sync)
+
+    def syncing_among(self, groups: Iterable[tuple[Sequence[int], float]], sync: SyncOptions) -> "Syncing":
+        """Each of these groups of ranks has that part of the gradients in common, and all sync at once."""
+        network = self.network
+        sent = numpy.zeros((self.size, self.size))
+        own = [0.0] * self.size
         latency = 0.0
-        for ring in (self.network.among(range(place, self.size, size)) for place in {0, size - 1}):
-            sent = traffic.bytes_sent
-            sites = len(set(ring.sites))
-            if 1 < sites < replicas and not getattr(self.sync, "gathers", False):  # Each site sums its own first.
-                sent = self.sync.traffic(demands.shapes, width, sites).bytes_sent
-            sharers = self.network.among(range(size)).most_on_a_host if len(set(ring.hosts)) > 1 else 1
-            seconds = max(seconds, part * sent * sharers / ring.ring_bytes_per_second)
-            latency = max(latency, 2 * traffic.rounds * ring.lap_seconds)
-        own = [part * (2 * traffic.bytes_sent * p.byte_seconds + traffic.flops * p.flop_seconds) for p in self.paces]
-        return Syncing(seconds, latency, own, traffic.overlaps, isinstance(self.sync, tuple(LOCAL_SYNCS)))
+        seconds = 0.0
+        overlaps = True
+        for ranks, part in groups:
+            if len(ranks) == 1:
+                continue
+            traffic = self.demands.traffic(sync, len(ranks))
+            overlaps = traffic.overlaps
+            rings = [list(ranks)]
+            sites = [[ranks[place] for place in site] for site in sites_by_label([network.sites[r] for r in ranks])]
+            if 1 < len(sites) < len(ranks) and not getattr(sync, "gathers", False):  # Each site sums its own first.
+                rings = [*sites, [site[0] for site in sites]]
+            known = network.collectives.get("all_reduce") if len(ranks) == self.size else None
+            if known:
+                seconds += part * traffic.bytes_sent * self.size / (2 * self.size - 2) / known.bytes_per_second
+            for ring in rings if not known else ():
+                sent[ring, [*ring[1:], ring[0]]] += part * self.demands.traffic(sync, len(ring)).bytes_sent
+            latency = max(latency, 2 * traffic.rounds * network.latency_seconds[ranks, [*ranks[1:], ranks[0]]].sum())
+            for rank in ranks:
+                pace = self.paces[rank]
+                own[rank] += part * (2 * traffic.bytes_sent * pace.byte_seconds + traffic.flops * pace.flop_seconds)
+        seconds += network.dealing_seconds(sent)
+        return Syncing(seconds, float(latency), own, overlaps, bool(seconds) and isinstance(sync, tuple(LOCAL_SYNCS)))
 
 
 class Syncing(NamedTuple):
@@ -283,7 +324,7 @@ class Syncing(NamedTuple):
 
 
 def no_room(needed_bytes: float, room_bytes: float) -> Error:
-    return Error(f"A rank would need {format_bytes(needed_bytes)}, and has {format_bytes(max(room_bytes, 0))} for it.")
+    return NoRoom(f"A rank would need {format_bytes(needed_bytes)}, and has {format_bytes(max(room_bytes, 0))} for it.")
 
 
 # What the planner asks of a layout before there is one: what a step would take, in time and in memory.
@@ -334,6 +375,8 @@ class Estimator(Protocol):
     """By how much it must be predicted to win, since its estimate is rougher than another's or its start slower."""
     searches: ClassVar[bool] = False
     """Whether each estimate takes seconds."""
+    has_rough_estimates: ClassVar[bool] = False
+    """Whether all its variants are to be estimated roughly first, and only the most promising in full."""
 
     def __init__(self, subject: Subject) -> None: ...
 
@@ -345,7 +388,7 @@ class Estimator(Protocol):
 
 
 def no_room_for_one_pass() -> Error:
-    return Error("BatchNorm, a router or all_rows needs the batch in one pass, and its activations don't fit.")
+    return NoRoom("BatchNorm, a router or all_rows needs the batch in one pass, and its activations don't fit.")
 
 
 def with_replicas(plain: SplitOptions, situation: Situation) -> list[LayoutOptions]:

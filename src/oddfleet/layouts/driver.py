@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from oddfleet.comm.group import Group
-from oddfleet.config.errors import Error, Phase, UnsafeSplit
+from oddfleet.config.errors import Error, NoTerms, Phase, Replan, UnsafeSplit
 from oddfleet.config.fleet import Collective, Fleet, Link
 from oddfleet.config.profile import DryRun, Profile
 from oddfleet.config.settings import MemoryBudget
@@ -23,7 +23,7 @@ from oddfleet.config.units import format_bytes
 from oddfleet.data.batch import Batch, cut_tree, entries_by_sample
 from oddfleet.data.join import Part, detached
 from oddfleet.data.limit import MicrobatchLimit, retry_if_full
-from oddfleet.data.loss import Objective, Outcome, add_outcome, backward
+from oddfleet.data.loss import Objective, Outcome, add_outcome, backward, read_together
 from oddfleet.data.splitting import Level, Splitting
 from oddfleet.data.stats import StepStats
 from oddfleet.data.terms import IMBALANCE, Terms
@@ -64,7 +64,9 @@ class Context:
     group: Group
     """The ranks at work. Idle ones are no layout's business."""
     replica: Group
-    """The run of consecutive ranks that holds one copy of the model between them."""
+    """The ranks that hold this rank's copy of the model between them."""
+    replicas: Sequence[tuple[int, ...]]
+    """Those of every copy. Under any layout but `pipeline` they are equal runs of consecutive ranks."""
     objective: Objective
     limit: MicrobatchLimit
     sharded_state: ShardedState
@@ -96,6 +98,10 @@ class Context:
                     f"{format_bytes(room.budget_bytes)}. Raise that, or split the model over the ranks' "
                     f"{format_bytes(sum(self.budgets))} with layout='sharded'."
                 )
+
+
+_RUN_BYTES = 128_000
+_FEWEST_RUNS = 32
 
 
 class Microbatch(NamedTuple):
@@ -134,6 +140,10 @@ class Backprop:
     """None if the gradients are to stay on the shards, since more will be added."""
     earlier_count: float
     """Of this rank's terms in the step's earlier batches."""
+    reads_late: bool = False
+    """Whether counts may stay on a GPU until the passes are over, so that backward is queued without a wait."""
+    meanwhile: Callable[[], object] = object
+    """Work for the host, once all passes are queued."""
 
 
 class Driver:
@@ -167,9 +177,10 @@ class Driver:
         self.outcomes: list[tuple[int, Outcome]] = []
         self.outputs: list[Part] = []
         """The carries or the predictions."""
+        self.starts: list[int] = []
+        """The first sample of each, if the order of the ranks is not that of the samples."""
         self.forward_time = context.group.stopwatch()
         self._busy_time = context.group.stopwatch().start()
-        self._imbalances: list[Tensor | float] = []
         self._group = context.group
         self._limit = context.limit
         self._in_last_backward = False
@@ -225,8 +236,10 @@ class Driver:
             counts = microbatch.own_samples == len(microbatch.samples) or (self.samples and not self.samples.start)
             self.outputs.append((len(microbatch.samples) if counts and microbatch.own_samples else 0, answer))
             return
+        is_plain = microbatch.own_samples == len(microbatch.samples) and not self.terms.splitting.needs_true_scale
+        reads_late = is_plain and (self.backprop is None or self.backprop.reads_late)
         with self.forward_time, self._group.span("forward", rows=microbatch.own_samples):
-            outcome = forward() if forward else self.objective(self.batch, microbatch.samples)
+            outcome = forward() if forward else self.objective(self.batch, microbatch.samples, reads_late=reads_late)
         if self.backprop and self.terms.splitting.needs_true_scale and outcome.weight:
             outcome = outcome._replace(weight=self.batch.samples * self.backprop.terms_per_sample)
         if 0 < microbatch.own_samples < len(microbatch.samples):
@@ -235,29 +248,43 @@ class Driver:
         if self.backprop is None:
             return
         self._in_last_backward = microbatch.last
-        if microbatch.last and self.backprop.listener:
+        if microbatch.last and self.backprop.listener and not self.backprop.reads_late:
             count = sum(each.weight for samples, each in self.outcomes if samples)
             self.backprop.listener.counted(self.backprop.earlier_count + count)
+        weight = outcome.weight if outcome.unread_weight is None else outcome.unread_weight.double()
         with self._group.span("backward", rows=microbatch.own_samples):
-            backward(outcome.mean, 0 if microbatch.is_dummy else outcome.weight * self.backprop.factor)
+            backward(outcome.mean, 0 if microbatch.is_dummy else weight * self.backprop.factor)
 
     def record(self, own_samples: int, outcome: Outcome) -> None:
         """Keep a microbatch's result without its graph. It is read only at the end, as that waits for a GPU."""
-        if IMBALANCE in outcome.metrics:
-            self._imbalances.append(outcome.metrics.pop(IMBALANCE) * bool(own_samples))
         self.outcomes.append((own_samples, outcome._replace(mean=outcome.mean.detach(), carry=None)))
         if self.phase == "training" and outcome.carry is not None:
             self.outputs.append((own_samples, detached(outcome.carry)))
 
     @contextlib.contextmanager
-    def reporting_gradients(self) -> Iterator[None]:
-        """Tell the listener of each gradient that autograd leaves on a shard that has replicas."""
-        with contextlib.ExitStack() as hooks:
-            for shard in self.backprop.trained if self.backprop and self.backprop.listener else ():
-                if len(shard.ranks) > 1:
-                    hook = shard.tensor.register_post_accumulate_grad_hook(functools.partial(self._arrived, shard))
-                    hooks.callback(hook.remove)
+    def reporting_gradients(self, *, in_runs: bool = False) -> Iterator[None]:
+        """Tell the listener of each gradient that autograd leaves on a shard that has replicas.
+
+        A hook costs as much as a small gradient's copy. So `in_runs`, the last of several small ones speaks for all.
+        """
+        trained = self.backprop.trained if self.backprop and self.backprop.listener else ()
+        shards = [shard for shard in trained if len(shard.ranks) > 1]
+        hooks = []
+        run: list[Shard] = []
+        run_bytes = 0
+        enough_bytes = min(_RUN_BYTES, sum(shard.tensor.nbytes for shard in shards) / _FEWEST_RUNS) * in_runs
+        try:
+            for shard in self.profile.by_arrival(shards) if in_runs else shards:
+                run.append(shard)
+                run_bytes += shard.tensor.nbytes
+                if run_bytes >= enough_bytes:
+                    hooks.append(shard.tensor.register_post_accumulate_grad_hook(functools.partial(self._arrived, run)))
+                    run = []
+                    run_bytes = 0
             yield
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     def report_complete(self, shard: Shard) -> None:
         """For a layout that brings a shard its gradient by other means than autograd."""
@@ -268,10 +295,17 @@ class Driver:
         stats = StepStats(
             samples=sum(samples for samples, _ in self.outcomes), carries=any(samples for samples, _ in self.outputs)
         )
-        for samples, outcome in self.outcomes:
-            if samples:
-                add_outcome(stats, outcome)
-        self.terms.is_imbalanced = any(self._imbalances)
+        self._busy_time.stop()
+        if self.backprop:
+            self.backprop.meanwhile()
+        counted = [outcome for samples, outcome in self.outcomes if samples]
+        imbalances = []
+        for queued, outcome in zip(counted, read_together(counted), strict=True):
+            if self.backprop and queued.unread_weight is not None and not outcome.weight:
+                raise Replan(NoTerms())
+            imbalances.append(outcome.metrics.pop(IMBALANCE, 0))
+            add_outcome(stats, outcome)
+        self.terms.is_imbalanced = any(imbalances)
         self._limit.has_failed = False
         stats.changed_buffers = list(self.backprop.buffers.sums) if self.backprop else []
         stats.growth = self._limit.growth(self.batch) * self.relative_size
@@ -279,10 +313,12 @@ class Driver:
         stats.forward_seconds = self.forward_time.read()
         return stats
 
-    def _arrived(self, shard: Shard, _: Tensor) -> None:
+    def _arrived(self, shards: Sequence[Shard], _: Tensor) -> None:
         assert self.backprop
         assert self.backprop.listener
-        self.backprop.listener.add(shard, self._in_last_backward)
+        for shard in shards:
+            if shard.tensor.grad is not None:
+                self.backprop.listener.add(shard, self._in_last_backward)
 
 
 def _part_of(outcome: Outcome, own: range, samples: int) -> Outcome:

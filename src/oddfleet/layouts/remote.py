@@ -71,6 +71,7 @@ def predict_remotely(context: Context, driver: Driver) -> StepStats:
             with driver.guard(microbatch):
                 driver.run(microbatch)
     replica.exchange(_TOPIC, None)  # The others stop serving.
+    driver.starts = [driver.samples.start] * len(driver.outputs)
     return driver.stats()
 
 

@@ -56,7 +56,7 @@ def with_links_of(fleet: Fleet, bytes_per_second: float) -> Fleet:
 
 def _changed(fleet: Fleet, devices: Sequence[Device], links: Sequence[Link]) -> Fleet:
     """Measured collectives keep their ratio to the estimated ones, so that only the change shows in a comparison."""
-    new = dataclasses.replace(fleet, devices=tuple(devices), links=tuple(links), collectives=())
+    new = dataclasses.replace(fleet, devices=tuple(devices), links=tuple(links), collectives=(), uplinks=())
     before, after = ({each.name: each for each in estimate_collectives(which)} for which in (fleet, new))
 
     def follow(old: Collective) -> Collective:
@@ -89,6 +89,10 @@ class Question:
     """Tokens in a row, for a language model."""
     in_16_bits: bool
     caveats: tuple[str, ...] = ()
+
+    @property
+    def row_name(self) -> str:
+        return "rows" if ".py:" in self.model else "images"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +129,11 @@ class Advice:
         question = self.question
         devices = self.fleet.devices
         hosts = len({device.host for device in devices})
-        rows = f"{question.rows} rows of {question.length} tokens" if question.length else f"{question.rows} images"
+        rows = (
+            f"{question.rows} rows of {question.length} tokens"
+            if question.length
+            else f"{question.rows} {question.row_name}"
+        )
         origin = "the probe's figures" if self.fleet.measured else "the fleet's description"
         opening = (
             f"{question.model}: {question.parameters:,} parameters, {rows} a step, on {len(devices)} "
@@ -153,7 +161,8 @@ class Advice:
         fullest = f"rank {device.rank}, {device.name}: {format_bytes(need)} of {format_bytes(device.memory_bytes)}"
         seconds = plan.predicted_seconds or math.nan
         rate = self.question.rows * (self.question.length or 1) / seconds
-        speed = f"{rate:,.{0 if rate >= 10 else 2}f} {'tokens' if self.question.length else 'images'}/s"
+        unit = "tokens" if self.question.length else self.question.row_name
+        speed = f"{rate:,.{0 if rate >= 10 else 2}f} {unit}/s"
         return [
             ("Fits", f"yes. The fullest device is {fullest}."),
             ("Speed", f"{format_seconds(seconds)} a step, {speed}, with {_brief(plan)}."),

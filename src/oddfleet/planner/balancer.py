@@ -3,13 +3,14 @@
 Samples go to takers: workers, or whole replicas under a layout whose ranks work on the same samples.
 """
 
+import itertools
 import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from oddfleet.config.shares import Split, normalise, split_samples
+from oddfleet.config.shares import Split, split_samples
 from oddfleet.config.topology import Topology
 from oddfleet.config.units import format_seconds
 from oddfleet.data.stats import StepStats, merged
@@ -19,14 +20,14 @@ T = TypeVar("T")
 
 
 class LoadBalancer:
-    def __init__(self, topology: Topology, rank: int, taker_size: int) -> None:
-        self.taker = topology.workers.index(rank) // taker_size if rank in topology.workers else None
-        """This rank's entry in a `Split`."""
-        self._rank = rank
+    def __init__(self, topology: Topology, rank: int, *, by_replica: bool) -> None:
         self._workers = topology.workers
-        self._taker_size = taker_size
+        self._takers = topology.replicas if by_replica else [(worker,) for worker in range(len(self._workers))]
+        worker = self._workers.index(rank) if rank in self._workers else None
+        self.taker = next((number for number, workers in enumerate(self._takers) if worker in workers), None)
+        """This rank's entry in a `Split`."""
         fixed = topology.shares and tuple(map(math.fsum, self._by_taker(topology.shares)))
-        self.balance = SampleBalancer(len(self._workers) // taker_size, fixed)
+        self.balance = SampleBalancer(len(self._takers), fixed)
 
     def start(self, paces: Sequence[float | None], samples: int) -> None:
         """Set the shares from the seconds of a sample on each rank of the fleet."""
@@ -38,25 +39,31 @@ class LoadBalancer:
         together = self._by_taker([rank_stats[rank] for rank in self._workers])
         self.balance.observe([merged(each) for each in together])
 
-    def split_within(self, samples: int, place: int, size: int) -> Split:
-        """All samples to the takers among a run of `size` ranks, in which this rank has that `place`."""
+    def split_within(self, samples: int, place: int, count: int) -> Split:
+        """All samples to a run of `count` takers, in which this rank's has that `place`."""
+        assert self.taker is not None
         shares = self.balance.shares
-        first = (self._rank - place) // self._taker_size
-        count = size // self._taker_size
+        first = self.taker - place
         own = shares[first : first + count]
         counts = split_samples(samples, own if any(own) else [1] * count)
         return (0,) * first + counts + (0,) * (len(shares) - first - count)
 
-    def worker_shares(self, within_taker: Sequence[float] | None) -> list[float]:
-        parts = within_taker or normalise([1] * self._taker_size)
-        return [share * part for share in self.balance.shares for part in parts]
+    def worker_shares(self, within_takers: Sequence[float] | None) -> list[float]:
+        """From the fractions of a taker's work, for one taker or for each in turn."""
+        parts = itertools.cycle(within_takers or ())
+        shares = {
+            worker: share * next(parts, 1 / len(workers))
+            for share, workers in zip(self.balance.shares, self._takers, strict=True)
+            for worker in workers
+        }
+        return [shares[worker] for worker in sorted(shares)]
 
     def _by_taker(self, values: Sequence[T]) -> list[Sequence[T]]:
-        return [values[first : first + self._taker_size] for first in range(0, len(values), self._taker_size)]
+        return [[values[worker] for worker in workers] for workers in self._takers]
 
 
 _STEPS = 20
-_MUCH_SLOWER = 1.5
+MUCH_SLOWER = 1.5
 _LEAST_SECONDS = 0.05  # Less than this is not worth the user's attention.
 
 
@@ -76,6 +83,13 @@ class SlowdownWatch:
         self._slow: deque[_Step] = deque(maxlen=_STEPS)
         self._first_samples: int | None = None
         self._has_spoken = False
+        self.blames_the_script = False
+        """Whether its message says that the time goes between the passes, which no other plan would change."""
+
+    @property
+    def seconds(self) -> float:
+        """Of a slow step, at the first batch's size."""
+        return statistics.median(step.seconds / step.predicted_seconds for step in self._slow) * self._predicted_seconds
 
     def observe(self, seconds: float, rank_stats: Sequence[StepStats]) -> str | None:
         """A step, with all ranks' statistics. Returns a message once, when it completes a long run of slow ones."""
@@ -83,7 +97,7 @@ class SlowdownWatch:
         self._first_samples = self._first_samples or samples
         size = samples * max(stats.growth for stats in rank_stats) / (self._first_samples or 1)
         predicted = self._predicted_seconds * max(size, 1)
-        if seconds < max(_MUCH_SLOWER * predicted, predicted + _LEAST_SECONDS):
+        if seconds < max(MUCH_SLOWER * predicted, predicted + _LEAST_SECONDS):
             self._slow.clear()
         else:
             leads = [stats.lead_seconds or 0 for stats in rank_stats]
@@ -105,6 +119,7 @@ class SlowdownWatch:
                 "program may be using that device, or it may be throttled or short of memory."
             )
         elif max(leads) - min(leads) > half or min(leads) > predicted + half:
+            self.blames_the_script = True
             cause = (
                 f"Rank {self._names[leads.index(max(leads))]} spends {format_seconds(max(leads))} between two steps' "
                 "passes, in the optimizer and in your loop. Data may load slowly there."
@@ -114,7 +129,4 @@ class SlowdownWatch:
                 f"No rank computes for more than {format_seconds(max(busy))} of it, so the rest goes to transfers. A "
                 "link is slower than it was measured to be; `oddfleet probe` shows which."
             )
-        return (
-            f"Steps take {format_seconds(seconds)}, and the plan predicted {format_seconds(predicted)}. {cause} If "
-            "that is to stay, save and start again, and the fleet is measured anew."
-        )
+        return f"Steps take {format_seconds(seconds)}, and the plan predicted {format_seconds(predicted)}. {cause}"

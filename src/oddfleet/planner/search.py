@@ -11,7 +11,7 @@ import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from oddfleet.config.errors import Error
+from oddfleet.config.errors import Error, NoRoom
 from oddfleet.config.fleet import Device, Fleet
 from oddfleet.config.local_syncs import LOCAL_SYNCS
 from oddfleet.config.options import Activations, Auto, LayoutOptions, SplitOptions
@@ -20,7 +20,7 @@ from oddfleet.config.settings import MemoryBudget, parse_layout
 from oddfleet.config.syncs import Exact, PowerSGD, SyncOptions
 from oddfleet.config.units import format_bytes, format_names, format_seconds
 from oddfleet.layouts.base import NAMES
-from oddfleet.layouts.cost_model import Demands, Estimate, Network, Situation, Throughput
+from oddfleet.layouts.cost_model import Demands, Estimate, Estimator, Network, Situation, Throughput
 from oddfleet.profiler.dry_run import Timing
 from oddfleet.profiler.survey import Survey
 
@@ -109,6 +109,7 @@ def timed_paces(demands: Demands, devices: Sequence[Device], timings: Sequence[T
 # From the estimates that were weighed to a plan that says why it was chosen.
 
 USABLE = 0.9  # Of a device's memory. The rest is lost to fragmentation.
+HEADROOM = 0.08  # Stays free beyond that, for longer rows and errors of the estimate, unless nothing else fits.
 _MOSTLY_WAITING = 0.25
 _WORTH_COMPRESSING = 1.25
 
@@ -169,7 +170,12 @@ def explain(
     )
 
 
-def nothing_fits(demands: Demands, rooms: Sequence[MemoryBudget], reasons: Mapping[str, str]) -> NothingFits:
+def nothing_fits(
+    demands: Demands, rooms: Sequence[MemoryBudget], reasons: Mapping[str, str], *, lacks_room: bool
+) -> NothingFits:
+    if not lacks_room:
+        listed = " ".join(f"The layout {name} can't train it here. {reason}" for name, reason in reasons.items())
+        return NothingFits(f"{listed} Choose another layout, or auto.")
     return NothingFits(
         f"The model does not fit. With gradients and optimizer state it needs {format_bytes(demands.stored_bytes)}, "
         f"and a row's activations {format_bytes(min(demands.sample_bytes.values()))} more. The ranks have "
@@ -231,6 +237,7 @@ def _notes(best: Candidate, found: Sequence[Candidate], size: int, compressed: C
 _PROCESS_BYTES = 400_000_000  # For Python and torch, or for a GPU's context.
 _STRAGGLING = 0.06  # Ranks that wait for each other go at the pace of whichever is slow at the moment.
 _WITHOUT_MAIN = 0.06  # Among ranks that are much alike, the main one should have the model.
+_MOST_REFINED = 3
 _WORTH_A_LOOK = 3  # A runner-up may be so many times slower at best.
 
 
@@ -258,16 +265,20 @@ def best_of(
     fleet: Fleet, survey: Survey, requested: PlanOptions, paces: Sequence[Throughput] | None
 ) -> tuple[LayoutOptions, Plan]:
     """Also the options with which a real fleet starts, which leave the layout its own choices."""
-    weighing = _Search(fleet, survey, requested, paces)
+    network = Network.of(fleet)
     names = NAMES if isinstance(requested.layout, Auto) else [requested.layout.name]
-    for name in names:
-        weighing.weigh(name)
+    for fill in (1 - HEADROOM, 1):
+        weighing = _Search(fleet, network, survey, requested, paces, fill)
+        for name in names:
+            weighing.weigh(name)
+        if weighing.found or not weighing.lacks_room:
+            break
     if not weighing.found:
-        raise nothing_fits(survey.demands, weighing.rooms, weighing.reasons)
+        raise nothing_fits(survey.demands, weighing.rooms, weighing.reasons, lacks_room=weighing.lacks_room)
     best = min(weighing.found, key=Candidate.order)
     compressed = None
     if isinstance(requested.sync, Exact) and isinstance(requested.layout, Auto) and len(fleet.devices) > 1:
-        lossy = _Search(fleet, survey, dataclasses.replace(requested, sync=PowerSGD()), paces)
+        lossy = _Search(fleet, network, survey, dataclasses.replace(requested, sync=PowerSGD()), paces, fill)
         lossy.weigh(NAMES[0])
         compressed = min(lossy.found, key=Candidate.order, default=None)
     plan = explain(fleet, survey.mark, weighing.rooms, best, weighing.found, weighing.reasons, compressed)
@@ -276,19 +287,28 @@ def best_of(
 
 class _Search:
     def __init__(
-        self, fleet: Fleet, survey: Survey, requested: PlanOptions, paces: Sequence[Throughput] | None
+        self,
+        fleet: Fleet,
+        network: Network,
+        survey: Survey,
+        requested: PlanOptions,
+        paces: Sequence[Throughput] | None,
+        fill: float,
     ) -> None:
+        """A plan may `fill` that part of what a process leaves of a rank's memory."""
         self.found: list[Candidate] = []
         self.reasons: dict[str, str] = {}
         """Of each layout's first refusal, which is that on most ranks."""
+        self.lacks_room = False
+        """Whether any refusal was for want of memory."""
         self.rooms = requested.rooms or [MemoryBudget(device.memory_bytes, _PROCESS_BYTES) for device in fleet.devices]
         self._fleet = fleet
         self._survey = survey
         self._requested = requested
-        self._network = Network.of(fleet)
+        self._network = network
         self._paces = paces or [counted_pace(survey.demands, device) for device in fleet.devices]
         self._timed_with = requested.layout.activations if paces else "keep"
-        self._room_bytes = [USABLE * (room.budget_bytes - room.overhead_bytes) for room in self.rooms]
+        self._room_bytes = [fill * USABLE * (room.budget_bytes - room.overhead_bytes) for room in self.rooms]
 
     def weigh(self, name: str) -> None:
         try:
@@ -300,28 +320,53 @@ class _Search:
         searched = self._requested.searched
         if estimator.searches and searched is not None and name not in searched:
             return
+        rough: list[tuple[Candidate, Situation]] = []
         for workers, situation in self._situations():
-            best = min(self.found, key=Candidate.order, default=None)
-            to_beat = best.seconds if best else math.inf
-            has_one = any(each.options.name == name for each in self.found)
-            if situation.least_seconds > to_beat * (1 if has_one and len(workers) > 1 else _WORTH_A_LOOK):
+            own = [*(each for each in self.found if each.options.name == name), *(each for each, _ in rough)]
+            to_beat = min((each.seconds for each in [*self.found, *own]), default=math.inf)
+            if situation.least_seconds > to_beat * (1 if own and len(workers) > 1 else _WORTH_A_LOOK):
                 continue
-            situation = dataclasses.replace(situation, seconds_to_beat=to_beat)
+            is_rough = estimator.has_rough_estimates and isinstance(wished, Auto)
+            situation = dataclasses.replace(situation, seconds_to_beat=to_beat, is_rough=is_rough)
             plain = parse_layout(name) if isinstance(wished, Auto) else wished
             listed = "/".join(map(str, workers)) if len(workers) < len(self._paces) else ""
             plain = dataclasses.replace(plain, activations=situation.activations, ranks=listed)
             for options in estimator.variants(plain, situation) if isinstance(wished, Auto) else [plain]:
-                try:
-                    options.replica_size(len(workers))
-                    if self._needs_replicas and isinstance(options, SplitOptions) and options.replicas == 1:
-                        raise Error(f"The sync {self._requested.sync.name} needs replicas.")
-                    estimate = estimator.estimate(options, situation)
-                except Error as error:
-                    self.reasons.setdefault(name, first_sentence(error))
-                    continue
-                straggling = _STRAGGLING * max(estimate.busy_seconds) * (len(workers) > 1)
-                doubt = estimator.doubt + _WITHOUT_MAIN * (0 not in workers)
-                self.found.append(Candidate(workers, estimate, estimate.seconds + straggling, doubt))
+                if (candidate := self._estimated(estimator, options, workers, situation)) and is_rough:
+                    rough.append((candidate, situation))
+                elif candidate:
+                    self.found.append(candidate)
+        self._refine(estimator, rough)
+
+    def _refine(self, estimator: Estimator, rough: list[tuple[Candidate, Situation]]) -> None:
+        """The most promising first, while one could still win. The best on all ranks is a runner-up in any case."""
+        refined: list[Candidate] = []
+        for candidate, situation in sorted(rough, key=lambda each: each[0].order()):
+            to_beat = min((each.seconds for each in self.found), default=math.inf)
+            could_win = candidate.seconds < to_beat and len(refined) < _MOST_REFINED
+            size = len(self._paces)
+            is_first_of_all = len(candidate.workers) == size and all(len(each.workers) < size for each in refined)
+            if could_win or is_first_of_all or not refined:
+                situation = dataclasses.replace(situation, seconds_to_beat=to_beat, is_rough=False)
+                if found := self._estimated(estimator, candidate.options, candidate.workers, situation):
+                    refined.append(found)
+                    self.found.append(found)
+
+    def _estimated(
+        self, estimator: Estimator, options: LayoutOptions, workers: Sequence[int], situation: Situation
+    ) -> Candidate | None:
+        try:
+            replicas = options.replicas_among(len(workers))
+            if self._needs_replicas and isinstance(options, SplitOptions) and len(replicas) == 1:
+                raise Error(f"The sync {self._requested.sync.name} needs replicas.")
+            estimate = estimator.estimate(options, situation)
+        except Error as error:
+            self.reasons.setdefault(options.name, first_sentence(error))
+            self.lacks_room |= isinstance(error, NoRoom)
+            return None
+        straggling = _STRAGGLING * max(estimate.busy_seconds) * (len(workers) > 1)
+        doubt = estimator.doubt + _WITHOUT_MAIN * (0 not in workers)
+        return Candidate(workers, estimate, estimate.seconds + straggling, doubt)
 
     @property
     def _needs_replicas(self) -> bool:

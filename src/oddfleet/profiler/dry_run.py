@@ -200,9 +200,10 @@ def _saved_bytes(objective: Objective, outcome: Outcome, held: Sequence[Shard]) 
 
 # Timing the user's own loss and optimizer on each rank, well enough to compare layouts by.
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 8
-_ENOUGH_SECONDS = 4  # A core's speed can be off by half for a second or two.
-_PASS_SECONDS = 0.8  # Of the longer pass of a round.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 8
+_ENOUGH_SECONDS = 1.2
+_PASS_SECONDS = 0.4  # Of the longer pass of a round.
+_TWIN_COPIES = 8  # Of a tensor, with its gradient, the optimizer's state and its temporaries.
 _MOST_UPDATED = 1 << 23  # Elements. From about there on, a CPU's temporaries cost page faults.
 
 
@@ -213,6 +214,8 @@ class Guess(NamedTuple):
     most_samples: int
     pass_samples: float
     """How many samples take as long as a pass itself."""
+    room_bytes: float = math.inf
+    """What the rank's budget leaves."""
 
 
 class Timing(NamedTuple):
@@ -255,24 +258,27 @@ def time_rank(
     usual = numpy.median(owns[:, -1])
     per_sample = (long - short) / (many - counts[0]) if len(counts) > 1 else long / (many + guess.pass_samples)
     per_sample = min(max(per_sample, 0.1 * long / many), long / many) * usual / long
-    update = _time_update(optimizer, sharded_state, objective.device)
+    update = _time_update(optimizer, sharded_state, objective.device, guess.room_bytes)
     return Timing(float(per_sample), float(usual - many * per_sample), update, float(walls.sum() / owns.sum()))
 
 
-def _time_update(optimizer: Optimizer, sharded_state: ShardedState, device: torch.device) -> float | None:
+def _time_update(
+    optimizer: Optimizer, sharded_state: ShardedState, device: torch.device, room_bytes: float
+) -> float | None:
     """For all trained parameters, from a twin of the optimizer on one tensor. None if it has no twin."""
     trained = [sharded_state.parameters[name] for name in sharded_state.trained_names()]
     if not trained:
         return 0
     largest = max(trained, key=torch.Tensor.numel)
     total = sum(p.numel() for p in trained)
-    size = max(1, min(largest.numel(), total // 2, _MOST_UPDATED) // 64)
+    fitting = room_bytes / (_TWIN_COPIES * largest.element_size())
+    size = max(1, int(min(largest.numel(), total // 2, _MOST_UPDATED, fitting)) // 64)
     parameter = torch.nn.Parameter(torch.ones(size, 64, dtype=largest.dtype, device=device))
     gradient = parameter.grad = torch.full_like(parameter, 0.01)
     try:
         twin = twin_of(optimizer, [parameter])
         twin.step()
-        repeats = max(1, min(20, _MOST_UPDATED // parameter.numel()))
+        repeats = max(1, min(20, min(total, _MOST_UPDATED) // parameter.numel()))
         _, seconds = both_clocks(lambda: [(norms_of([gradient]), twin.step()) for _ in range(repeats)], device)
     except Exception:
         return None

@@ -11,7 +11,7 @@ import os
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from oddfleet.comm.group import BLOCKING, Group
 from oddfleet.comm.raw import as_bytes
 from oddfleet.comm.transfer import Channel, Channels, Cut, Transfer, Uneven
 from oddfleet.config import stored
-from oddfleet.config.fleet import UNEVEN_COLLECTIVES, Collective, Device, Fleet, Link
+from oddfleet.config.fleet import UNEVEN_COLLECTIVES, Collective, Device, Fleet, Link, Uplink, sites_of
 from oddfleet.config.profile import DryRun
 from oddfleet.config.settings import MemoryBudget
 from oddfleet.config.version import __version__
@@ -91,7 +91,7 @@ def probe_link(group: Group, source: int, target: int) -> Link:
     """The two have a group of their own, since a transfer in a larger one waits for its farthest rank."""
     curves = None
     if group.rank in (source, target):
-        with group.briefly_among((source, target)) as pair:
+        with group.briefly_among(sorted((source, target))) as pair:
             curves = [_direct_curve(pair, int(source > target))]
             if any(member.device != "cpu" for member in pair.members):
                 curves.append(_staged_curve(pair, int(source > target)))
@@ -130,12 +130,15 @@ def _curve(
 ) -> tuple[float, float]:
     """The time of a tiny transfer, and the rate of one that is long enough to show it."""
     seconds_of = functools.partial(_seconds, group, transfer, device or group.process_group(BLOCKING).device)
-    latency_seconds = seconds_of(4 * group.size, repeats=5)
+    latency_seconds = seconds_of(4 * group.size, repeats=3)
     size_bytes = _FIRST_BYTES
     most_bytes = min(most_bytes, _MOST_BYTES[group.backend])
-    while size_bytes < most_bytes and seconds_of(size_bytes, 1) < _LONG_ENOUGH_SECONDS + latency_seconds:
+    # On a long link, TCP takes some round trips to get up to speed. Each transfer warms it up for the next.
+    enough_seconds = _LONG_ENOUGH_SECONDS + 2 * latency_seconds
+    while (seconds := seconds_of(size_bytes, 1)) < enough_seconds and size_bytes < most_bytes:
         size_bytes *= 4
-    seconds = seconds_of(size_bytes, repeats=3)
+    again = seconds_of(size_bytes, repeats=3 if seconds < 2 * _LONG_ENOUGH_SECONDS else 1)
+    seconds = again if seconds < 2 * _LONG_ENOUGH_SECONDS else min(seconds, again)
     return latency_seconds, size_bytes / max(seconds - latency_seconds, seconds / 2)
 
 
@@ -156,8 +159,8 @@ _LONG_PRODUCT_SECONDS = 0.02
 _ALL_PAIRS = 4
 
 
-def probe_fleet(group: Group) -> Fleet:
-    """Every rank calls this, inside a call of the group."""
+def probe_fleet(group: Group, *, is_quick: bool = False) -> Fleet:
+    """Every rank calls this, inside a call of the group. A quick probe times fewer links, and no collectives."""
     group.exchange("the start of the probe")  # Ranks that share cores must be timed at the same moment.
     me = group.members[group.rank]
     memory_bytes = rank_memory(group).total_bytes
@@ -165,17 +168,48 @@ def probe_fleet(group: Group) -> Fleet:
         group.rank, me.host, me.device, described_device(group.device), memory_bytes, measure_flops(group.device)
     )
     devices = tuple(Device(**fields) for fields in group.exchange("the devices", asdict(mine)))
-    links = _links(group)
-    return Fleet(group.backend, devices, links, probe_collectives(group) if links else ())
+    fleet = Fleet(group.backend, devices, _links(group, is_quick), ())
+    if group.size == 1:
+        return fleet
+    fleet = replace(fleet, uplinks=tuple(_uplinks(group, fleet)))
+    return fleet if is_quick else replace(fleet, collectives=probe_collectives(group))
 
 
-def _links(group: Group) -> tuple[Link, ...]:
-    """In a large fleet, one pair of ranks stands for all that join the same two hosts."""
+def _uplinks(group: Group, fleet: Fleet) -> Iterator[Uplink]:
+    """Pairs that are timed one at a time can't show that they share a link. So all ranks of a site send at once."""
+    for site in sites_of(fleet):
+        outside = [rank for rank in range(group.size) if rank not in site]
+        if len(site) == 1 or not outside:
+            continue
+        nearest = sorted(outside, key=lambda rank: -fleet.link(site[0], rank).bytes_per_second)
+        pairs = list(zip(site, itertools.cycle(nearest)))
+        rate = fleet.link(*pairs[0]).bytes_per_second
+        size_bytes = int(min(max(rate * 2 * _LONG_ENOUGH_SECONDS, 2 * _FIRST_BYTES), _MOST_BYTES["gloo"])) // 4 * 4
+
+        def all_send(tensor: Tensor, pairs: Sequence[tuple[int, int]] = pairs) -> None:
+            sent = [tensor.nbytes * ((group.rank, rank) in pairs) for rank in range(group.size)]
+            coming = [tensor.nbytes * ((rank, group.rank) in pairs) for rank in range(group.size)]
+            Transfer(group, BLOCKING, as_bytes(tensor)[: sum(sent)], sent, coming).wait()
+
+        device = group.process_group(BLOCKING).device
+        seconds = min(_seconds(group, all_send, device, size_bytes, 1) for _ in range(2))
+        latency_seconds = 2 * max(fleet.link(*pair).latency_seconds for pair in pairs)
+        together = len(site) * size_bytes / max(seconds - latency_seconds, seconds / 2)
+        yield Uplink(site, min(max(together, rate), len(site) * rate))
+
+
+def _links(group: Group, is_quick: bool) -> tuple[Link, ...]:
+    """In a large fleet, one pair of ranks stands for all that join the same two hosts. If quick, the same two sites."""
     hosts = [(member.host, member.address) for member in group.members]
+    site_of = {rank: site for site in group.sites for rank in site}
     timed: dict[object, Link] = {}
     links = []
     for source, target in itertools.permutations(range(group.size), 2):
-        kind = (source, target) if group.size <= _ALL_PAIRS else (hosts[source], hosts[target])
+        kind: object = (source, target) if group.size <= _ALL_PAIRS else (hosts[source], hosts[target])
+        if is_quick and site_of[source] != site_of[target]:
+            kind = site_of[source], site_of[target]
+        elif is_quick and len(group.sites) > 1:  # The links inside a site are the fast ones, and alike both ways.
+            kind = frozenset([hosts[source], hosts[target]])
         if kind not in timed:
             timed[kind] = probe_link(group, source, target)
         links.append(replace(timed[kind], source=source, target=target))
@@ -294,7 +328,7 @@ class Profiler:
 
 
 def _fleet(group: Group, links: dict[tuple[int, int], Link]) -> Fleet:
-    fleet = probe_fleet(group)
+    fleet = probe_fleet(group, is_quick=True)
     links |= {(link.source, link.target): link for link in fleet.links}
     return fleet
 

@@ -1,10 +1,11 @@
 """`ShardedState`: this rank's shards of a model's parameters, and the one way in which a layout changes them.
 
-All replicas are laid out alike, so a placement speaks of one replica, and numbers its ranks from 0.
+A placement speaks of one replica, and numbers its ranks from 0. Unless it is told otherwise, all replicas have it.
 """
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -102,6 +103,8 @@ class ShardedState:
         self.parameters = parameters_of(model, optimizers)
         """The model's, and any others of the optimizers. One that this rank doesn't hold whole is a placeholder."""
         self.placement: dict[str, Places] = {}
+        self._in_fleet: dict[str, Places] = {}
+        """That of all replicas together, in the fleet's ranks."""
         self.unfilled = set(source.names)
         self._group = group
         self._replica = group
@@ -115,23 +118,23 @@ class ShardedState:
         self._shards: dict[str, list[Shard]] = {name: [] for name in self.parameters}
         self.lacking: dict[str, nn.Parameter] = {}
         """The parameters that are placeholders on this rank."""
-        self._is_pointed = False
+        self._is_pointed = self._is_split_elsewhere = False
         self._load_hook: Any = None
         self._moves_gradients = False
         for name, places in self.everywhere().items():
             if name not in self.unfilled:
-                self.placement[name] = places
-                ((box, ranks),) = places.items()
-                self._shards[name] = [self._shard(name, box, ranks, self.parameters[name])]
+                self.placement[name] = self._in_fleet[name] = places
+                self._shards[name] = [self._shard(name, box, self.parameters[name]) for box in places]
             else:  # State that was made on the meta device, as Adagrad's is, gets made again.
                 self._binding.take_states(self.parameters[name])
         self.shards = [shard for shards in self._shards.values() for shard in shards]
         """In the model's order. A shard stays the same object until its parameter is placed differently."""
         self._watch()
 
-    def everywhere(self) -> dict[str, Places]:
-        """The placement in which every rank holds the whole model."""
-        return {name: {whole_box(p.shape): tuple(range(self._replica.size))} for name, p in self.parameters.items()}
+    def everywhere(self, ranks: int | None = None) -> dict[str, Places]:
+        """The placement in which every rank holds the whole model. By default that of this rank's replica."""
+        holders = tuple(range(ranks or self._replica.size))
+        return {name: {whole_box(p.shape): holders} for name, p in self.parameters.items()}
 
     def of(self, name: str) -> list[Shard]:
         return self._shards[name]
@@ -202,14 +205,19 @@ class ShardedState:
                     f"layout {layout} puts them on different ranks. Use the layout {others}, or another optimizer."
                 )
 
-    def place(self, placement: Placement, *, device: torch.device | None = None, apart: bool = False) -> None:
+    def place(
+        self, placement: Placement | Sequence[Placement], *, device: torch.device | None = None, apart: bool = False
+    ) -> None:
         """Move these parameters, with their optimizer state and average. All ranks call it alike.
 
+        A sequence has a placement for each replica.
         Shards go to `device`, by default this rank's. With `apart`, even a whole shard is a tensor of its own, so
         that the layout is free to put what it likes in the model's parameter.
         """
         device = device or self._group.device
         replica = self._replica
+        placements = placement if isinstance(placement, Sequence) else [placement] * len(self._copies)
+        placement = self._own(placements, self._copies)
         self._binding.groups()  # Which may refuse, and then nothing has moved.
         travelling = {
             name
@@ -221,6 +229,7 @@ class ShardedState:
         for theirs in replica.exchange("the move of shards", outlines):
             outlines |= theirs
 
+        self._in_fleet |= _in_fleet(placements, self._copies)
         for name, places in placement.items():
             parameter = self.parameters[name]
             if name not in self.unfilled and not self._is_placed(name, places, device, apart):
@@ -229,6 +238,8 @@ class ShardedState:
                 if name in travelling:
                     held = relocate(replica, spread, held, outlines[name], places)
                 self._adopt(name, places, {b: held[b] for b in places if replica.rank in places[b]}, device, apart)
+            elif any(shard.ranks != self._in_fleet[name][shard.box] for shard in self._shards[name]):
+                self._shards[name] = [self._shard(name, shard.box, shard.tensor) for shard in self._shards[name]]
         if new := [name for name in placement if name in self.unfilled]:
             wanted = {name: [box for box, ranks in placement[name].items() if replica.rank in ranks] for name in new}
             values: dict[str, dict[Box, Any]] = {name: {} for name in new}
@@ -244,28 +255,31 @@ class ShardedState:
     def park(self) -> None:
         """Give values to a model that no plan has placed yet, a run of whole parameters a rank. All ranks call it."""
         if self.unfilled:
-            self.place(self._parked(self.unfilled, self._replica.size), device=_CPU)
+            self.place([self._parked(self.unfilled, len(copy)) for copy in self._copies], device=_CPU)
 
     def regroup(self, copies: Copies, replica: Group) -> None:
         """Lay the model out for other replicas, whole on each rank if it was, and else parked. All ranks call it."""
-        size = len(copies[0])
         has_idle = sum(map(len, copies)) < self._group.size
         filled = self.parameters.keys() - self.unfilled
-        before = tuple(itertools.chain(*self._copies))
+        before = tuple(sorted(itertools.chain(*self._copies)))
         self._widen()
         whole = all(list(self.placement[name].values()) == [before] for name in filled)
-        inside: dict[str, Places] = {
-            name: {whole_box(self.parameters[name].shape): tuple(range(size))} for name in self.placement
-        }
-        if not whole:
-            inside = self._parked(filled, size)
-        if has_idle:  # Filling may need every rank, and the idle ones won't be there later.
-            inside |= self._parked(self.unfilled, size)
+
+        @functools.cache
+        def inside(size: int) -> dict[str, Places]:
+            everywhere = {name: places for name, places in self.everywhere(size).items() if name in filled}
+            # Filling may need every rank, and the idle ones won't be there later.
+            return (everywhere if whole else self._parked(filled, size)) | self._parked(
+                self.unfilled if has_idle else (), size
+            )
+
+        placements = [inside(len(copy)) for copy in copies]
         if not whole or has_idle or len(before) < self._group.size:
-            self.place(_in_fleet(inside, copies), device=next(iter(self.parameters.values())).device if whole else _CPU)
+            device = next(iter(self.parameters.values())).device if whole else _CPU
+            self.place(_in_fleet(placements, copies), device=device)
         self._copies = copies
         self._replica = replica
-        self.placement = inside
+        self.placement = dict(self._own(placements, copies))
         self._watch()
 
     @contextlib.contextmanager
@@ -297,7 +311,8 @@ class ShardedState:
 
     @property
     def is_split(self) -> bool:
-        return self._is_pointed or self._has_idle
+        """Whether any rank lacks some of the model. A replica of one rank has all of it."""
+        return self._is_pointed or self._has_idle or self._is_split_elsewhere
 
     def may_hand_back(self, free_bytes: int) -> bool:
         """Whether the model came whole, and this rank's host has room for it."""
@@ -315,7 +330,8 @@ class ShardedState:
         """Make these parameters whole on every rank's CPU, before the trainer closes."""
         if self._has_idle:
             self._widen()
-        self.place({name: places for name, places in self.everywhere().items() if name in names}, device=_CPU)
+        wholes = [self.everywhere(len(copy)) for copy in self._copies]
+        self.place([{name: whole[name] for name in whole if name in names} for whole in wholes], device=_CPU)
 
     def release(self) -> None:
         if self._load_hook and not self._is_pointed:
@@ -329,7 +345,7 @@ class ShardedState:
 
     def _widen(self) -> None:
         """Speak of all ranks as one replica. Nothing moves."""
-        placement = _in_fleet(self.placement, self._copies)
+        placement = dict(self._in_fleet)
         if self._has_idle:  # Which have not seen where the layout put things.
             listed = {name: list(places.items()) for name, places in placement.items()}
             listed = self._group.exchange("the placement", listed)[self._copies[0][0]]
@@ -339,6 +355,13 @@ class ShardedState:
         self._copies = [range(self._group.size)]
         self._replica = self._group
         self.placement = placement
+        self._in_fleet = dict(placement)
+
+    def _own(self, placements: Sequence[Placement], copies: Copies) -> Placement:
+        """That of this rank's replica. An idle rank takes the first."""
+        return next(
+            (each for each, copy in zip(placements, copies, strict=True) if self._group.rank in copy), placements[0]
+        )
 
     def _parked(self, names: Collection[str], ranks: int) -> dict[str, Places]:
         sizes = {name: p.nbytes for name, p in self.parameters.items() if name in names}
@@ -385,15 +408,14 @@ class ShardedState:
                 parameter.data = values.new_empty_strided(values.shape, self._strides[name], device=device).copy_(
                     values
                 )
-            self._shards[name].append(self._shard(name, box, places[box], tensor))
+            self._shards[name].append(self._shard(name, box, tensor))
             self._binding.give_states(name, tensor, states)
             tensor.grad = None if gradient is None else gradient.to(device)
             if self._average and average is not None:
                 self._average.tensors[name, box] = average.to(device)
 
-    def _shard(self, name: str, box: Box, ranks: Sequence[int], tensor: Tensor) -> Shard:
-        in_fleet = tuple(copy[rank] for copy in self._copies for rank in ranks)
-        return Shard(name, tuple(self.parameters[name].shape), box, in_fleet, tensor)
+    def _shard(self, name: str, box: Box, tensor: Tensor) -> Shard:
+        return Shard(name, tuple(self.parameters[name].shape), box, self._in_fleet[name][box], tensor)
 
     def _watch(self) -> None:
         """Point the optimizers at this rank's shards, if any rank lacks some of the model."""
@@ -403,12 +425,16 @@ class ShardedState:
         if is_split or self._is_pointed:
             self._binding.point(self._shards, for_good=not is_split)
         self._is_pointed = is_split
+        holders = (ranks for places in self._in_fleet.values() for ranks in places.values())
+        self._is_split_elsewhere = any(len(ranks) < self._group.size for ranks in holders)
         if is_split and self._load_hook is None:
             self._load_hook = self._model.register_load_state_dict_pre_hook(require_present)
 
 
-def _in_fleet(placement: Placement, copies: Copies) -> dict[str, Places]:
+def _in_fleet(placements: Sequence[Placement], copies: Copies) -> dict[str, Places]:
+    """Replicas may hold a box on different ranks, but all cut a parameter into the same boxes."""
+    pairs = list(zip(placements, copies, strict=True))
     return {
-        name: {box: tuple(copy[rank] for copy in copies for rank in ranks) for box, ranks in places.items()}
-        for name, places in placement.items()
+        name: {box: tuple(sorted(copy[rank] for each, copy in pairs for rank in each[name][box])) for box in places}
+        for name, places in placements[0].items()
     }

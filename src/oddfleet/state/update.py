@@ -38,20 +38,21 @@ class Updater:
         self.schedulers: list[Any] = _listed(scheduler)
         self._rank = group.rank
         self._replica = group
-        self._first_rank = 0
-        self._clipping_alike: Group | None = None
+        self._replica_ranks: Sequence[int] = range(group.size)
+        self._clipping_alike: tuple[Group, Sequence[int]] | None = None
         self._clip_norm = clip_norm
         self._clip_value = clip_value
         _check_optimizers(self.optimizers)
         _check_schedulers(self.schedulers, self.optimizers)
 
-    def regroup(self, replica: Group, first_rank: int, unlike: Group | None) -> None:
-        """This rank is now of that replica, which begins at that rank of the fleet.
+    def regroup(self, replica: Group, ranks: Sequence[int], unlike: tuple[Group, Sequence[int]] | None) -> None:
+        """This rank is now of that replica, which has those ranks of the fleet.
 
-        `unlike` is all replicas, if they have one gradient but round differently. They then clip by the first's norm.
+        `unlike` is all replicas, and the first one's ranks among them, if they have one gradient but round differently.
+        They then clip by the first's norm.
         """
         self._replica = replica
-        self._first_rank = first_rank
+        self._replica_ranks = ranks
         self._clipping_alike = unlike if self._clip_norm is not None else None
 
     def select(self, optimizer: Any) -> list[int]:
@@ -73,8 +74,9 @@ class Updater:
         every = {shard: norm * factor for shard, norm in zip(held, norms_of(gradients), strict=True)}
         norms = {shard: norm for shard, norm in every.items() if self.counts(shard) or not math.isfinite(norm)}
         mine = [math.hypot(*norms.values()), len(gradients)]
-        among = self._clipping_alike or self._replica
-        reports = among.exchange("the norm of the gradient", mine)[: self._replica.size]  # The first replica's.
+        among, first_replica = self._clipping_alike or (self._replica, range(self._replica.size))
+        heard = among.exchange("the norm of the gradient", mine)
+        reports = [heard[rank] for rank in first_replica]
         norm = math.hypot(*(part for part, _ in reports))
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return Clipped(False, norm, norms)
@@ -93,7 +95,7 @@ class Updater:
 
     def counts(self, shard: Shard) -> bool:
         """Whether this is the first rank of its replica to hold the shard."""
-        return self._rank == next(rank for rank in shard.ranks if rank >= self._first_rank)
+        return self._rank == next(rank for rank in shard.ranks if rank in self._replica_ranks)
 
     def divide(self, shards: Sequence[Shard], divisor: float) -> None:
         """Ahead of `clip`, for hooks that must see the gradient as it is."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddfleet import torch_compat
 from oddfleet.comm import collectives
 from oddfleet.comm.group import BACKGROUND, Group
 from oddfleet.config.fleet import Collective
@@ -21,6 +22,7 @@ from oddfleet.state.shard import Shard
 from oddfleet.sync.base import Sync
 
 _UNMEASURED_BUCKET_BYTES = {"gloo": 1_000_000, "nccl": 16_000_000}
+_SMALL_BYTES = 64_000
 
 
 class ExactSync(Sync):
@@ -37,6 +39,8 @@ class ExactSync(Sync):
         self._buckets: list[collectives.Bucket] = []
         self._bucket_of: dict[int, int] = {}
         self._filled: set[int] = set()
+        self._uncopied: dict[int, Tensor] = {}
+        """Small gradients, which go into their buckets in one call."""
         self._awaited: list[set[int]] = []
         self._transfers: list[Any] = []
         group.sum_by_sites(BACKGROUND)
@@ -52,18 +56,25 @@ class ExactSync(Sync):
         if list(shards) != self._shards or elsewhere != self._elsewhere:
             self._arrange(list(shards), elsewhere)
         self._filled = set()
+        self._uncopied = {}
         self._transfers = []
         self._awaited = [set(bucket.views) for bucket in self._buckets]
 
     def add(self, shard: Shard, last_pass: bool) -> None:
-        self.peers.advance()
         index = self._indices[shard]
         gradient = shard.tensor.grad
         number = self._bucket_of.get(index, -1)
         if gradient is None or gradient.is_sparse or number < len(self._transfers):
             return
         view = self._buckets[number].views[index]
-        (view.add_ if index in self._filled else view.copy_)(gradient.detach())
+        if index in self._filled:
+            self._copy_small_ones()
+            view.add_(gradient.detach())
+        elif last_pass and view.nbytes < _SMALL_BYTES:
+            self._uncopied[index] = gradient
+        else:
+            self.peers.advance()
+            view.copy_(gradient.detach())
         self._filled.add(index)
         shard.tensor.grad = None
         if last_pass:
@@ -119,7 +130,15 @@ class ExactSync(Sync):
             return _UNMEASURED_BUCKET_BYTES[self.peers.backend]
         return collectives.best_bucket_bytes(total_bytes, self._link)
 
+    @torch.no_grad()
+    def _copy_small_ones(self) -> None:
+        if self._uncopied:
+            views = [self._buckets[self._bucket_of[index]].views[index] for index in self._uncopied]
+            torch_compat.foreach_copy_(views, list(self._uncopied.values()))
+            self._uncopied = {}
+
     def _send_next(self) -> None:
+        self._copy_small_ones()
         bucket = self._buckets[len(self._transfers)]
         for index in bucket.views.keys() - self._filled:
             bucket.views[index].zero_()

@@ -151,6 +151,7 @@ def test_mixed_precision_follows_the_data_layout():
         toy.assert_close(*losses, 0.02)
 
 
+@pytest.mark.thorough
 @distributed(4)
 def test_any_sync_joins_the_dense_rest_and_the_replicas():
     for layout, sync in (

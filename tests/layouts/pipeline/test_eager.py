@@ -21,6 +21,12 @@ test_stages_without_a_graph_get_what_one_process_gets = exactness_test(
         "measured": Fleet(EAGER, 2, only="deep (llama|t5|flux)|checkpointing"),
         "zb-v, recomputing": Fleet(f"{EAGER},schedule=zb-v,activations=recompute", 2, (1, 1), "deep (llama/|t5|bert)"),
         "2 replicas": Fleet(f"{EAGER},replicas=2", 4, (3, 3, 1, 1), "deep(, (tied|with fewer|with a skip)| llama/)"),
+        "groups": Fleet(
+            f"{EAGER},order=0+3/1+2", 4, (2, 1, 1, 1), "deep(, (tied|with a skip|with branches)| llama/sgd)"
+        ),
+        "unequal replicas": Fleet(
+            f"{EAGER},order=0/2:1", 3, only="deep(, (tied|with a skip)| llama/sgd| llama with lora)"
+        ),
         "one idle": Fleet(f"{EAGER},schedule=1f1b", 3, (1, 0, 2), "deep(, with (a skip|branches)| llama/sgd)"),
         "a GPU and a CPU": Fleet(EAGER, ["cuda:0", "cpu"], (1, 1), "deep (llama|t5).*sgd"),
     },

@@ -50,6 +50,26 @@ test_a_pipeline_gets_what_one_process_gets = exactness_test(
         "2 replicas": Fleet(
             "pipeline:replicas=2", 4, (3, 3, 1, 1), "(deep tied|fewer|unequal|carried|branches|thaw).*/sgd|sparse"
         ),
+        "groups on 3": Fleet("pipeline:order=0/1+2", 3, (2, 2, 1), "sgd|mlp|sparse", "bert|shift|llama|lora"),
+        "groups on 5, measured": Fleet("pipeline:order=1+3/2/0+4", 5, only="(deep.*(tied|skips)|carried).*/sgd"),
+        "groups on 4, one without samples": Fleet(
+            "pipeline:order=0+2/1+3,schedule=zb-v", 4, (3, 2, 1, 0), "(deep.*(tied|twice|fewer)|carried|gpt2).*/sgd"
+        ),
+        "2 replicas of groups": Fleet(
+            "pipeline:order=0+1/2,replicas=2,schedule=1f1b", 6, (3, 1, 2, 1, 1, 1), "deep tied|carried.*/sgd|sparse"
+        ),
+        "unequal replicas on 3": Fleet("pipeline:order=1:2/0", 3, (1, 3, 2), "sgd|mlp|sparse", "bert|shift|llama|lora"),
+        "unequal replicas on 6, measured": Fleet(
+            "pipeline:order=0/3/4:1+2/5", 6, only="deep (tied|skips).*/(sgd|adamw)"
+        ),
+        "unequal replicas, one without samples": Fleet(
+            "pipeline:order=0/2:1/3/4", 5, (0, 1, 0, 2, 1), "deep.*(tied|fewer).*/sgd"
+        ),
+        "a schedule as written": Fleet("pipeline:schedule=FFFBBWBWW/FBFWBFBWW", 2, (1, 2), "deep.*(tied|fewer).*/sgd"),
+        "groups of GPUs": Fleet("pipeline:order=0+2/1", ["cuda:0", "cpu", "cuda:1"], (2, 1, 1), "(mlp|gpt2)/sgd"),
+        "a GPU beside a pipeline": Fleet(
+            "pipeline:order=0:1/2", ["cuda:0", "cpu", "cuda:1"], (2, 1, 1), "(mlp|gpt2)/sgd"
+        ),
         "a GPU and a CPU": Fleet("pipeline", ["cuda:0", "cpu"], (3, 1), "sgd|fused"),
         "a CPU and a GPU": Fleet("pipeline:activations=offload", ["cpu", "cuda:0"], only="(deep|gpt2|lora).*/adamw"),
         "2 GPUs": Fleet("pipeline", ["cuda:0", "cuda:1"], (1, 2)),
@@ -59,4 +79,5 @@ test_a_pipeline_gets_what_one_process_gets = exactness_test(
         "buffers that change": ["changes the buffer", "data and sharded"],
     },
     jobs=_JOBS,
+    quick="auto on 2",
 )

@@ -248,7 +248,10 @@ def test_bad_input_is_refused_on_every_rank():
     refused(["changes blocks.1.layer.weight in place"], clamping)
     for since, keep in [(0, "all"), (2, "none"), (2, "all")]:
         loss, layout = functools.partial(crossed, since=since), f"sharded:keep={keep}"
-        refused(["used blocks.1 before blocks.2"], loss, batch=lambda step: (*toy.batch(step), step), layout=layout)
+        net = models.stack(64, 3)  # More blocks would travel together.
+        refused(
+            ["used blocks.1 before blocks.2"], loss, net=net, batch=lambda step: (*toy.batch(step), step), layout=layout
+        )
 
     net = models.stack()
     with toy.trainer(net, layout="sharded") as trainer:

@@ -23,7 +23,7 @@ def job(out, data=None, *, resume=False, at=None, **flags):
         flags = {"data": str(data), **({"length": 8} if data.is_file() else {}), **flags}
     # Timing the fleet for its file, and a sample of full length, would take longer than all the rest.
     with (
-        mock.patch.object(profiler, "probe_fleet", lambda group: Fleet(group.backend, (), (), ())),
+        mock.patch.object(profiler, "probe_fleet", lambda group, is_quick: Fleet(group.backend, (), (), ())),
         mock.patch.dict(text.LENGTHS, bytes=8, words=3, tokens=3),
     ):
         return run_job(JobRequest(flags=flags, out=out, resume=resume), watch)

@@ -80,7 +80,7 @@ IMAGE = {  # The config, the processor's name and its settings, and the layers f
         "project_conv",
     ),
 }
-USUAL = ("qwen2", "roberta", "mobilevit")
+USUAL = ("qwen2", "roberta", "vit")
 
 
 def cases(table):

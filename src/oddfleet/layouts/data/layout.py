@@ -115,7 +115,7 @@ class DataLayout(Layout):
                 raise Replan(SharesStatistics(phase))
             return Sharing(peers, is_dummy) if is_split else None
 
-        with driver.reporting_gradients():
+        with driver.reporting_gradients(in_runs=type(self) is DataLayout):  # Others bring gradients by other means too.
             for microbatch in driver.cut(count):
                 driver.terms.peers = Sharing(peers, microbatch.is_dummy)
                 with (

@@ -67,7 +67,9 @@ class ExpertsEstimator(Estimator):
         copying = 0.0
         for k, token_bytes in zip(self._choices, self._token_bytes, strict=True):
             sent = tokens * token_bytes * numpy.outer(shares, 1 - (1 - numpy.array(seats)) ** k)
-            link_seconds += 4 * (_UNHIDDEN * network.dealing_seconds(sent) + 2 * float(network.latency_seconds.max()))
+            link_seconds += 4 * (
+                _UNHIDDEN * network.dealing_seconds(sent, "all_to_all") + 2 * float(network.latency_seconds.max())
+            )
             copying += 8 * float(sent.sum() - sent.trace()) / size * max(pace.byte_seconds for pace in paces)
         seconds = max(dealt.seconds) + max(serving) + link_seconds + copying
         seconds += dense.exposed_seconds(seconds, last_backward_seconds(situation, dealt), demands.arrivals)

@@ -33,7 +33,6 @@ from oddfleet.timer import both_clocks
 
 _KEPT_PROGRAMS = 64
 _USUAL_MICROBATCHES = 4  # A graph that has read its samples is captured for each.
-_MOST_TIMED_ELEMENTS = 50_000_000  # In a trial's largest tensor, so that it fits beside anything.
 
 Check = Callable[[range, bool, bool], None]
 """Hears of a microbatch whether its loss calls `all_rows`, and whether a layer takes statistics. It may refuse."""
@@ -99,26 +98,30 @@ class CapturedStages:
         self._check = check
         self._programs: dict[Hashable, StagedGraph] = {}
 
-    def levels(self, driver: Driver, few: range, many: range) -> Levels:
-        """From `few` samples. They are timed, and so are `many` if those are more."""
+    def levels(self, driver: Driver, few: range, stages: int) -> Levels:
         context = self._context
         batch = driver.batch
         state = context.sharded_state
         flow = Flow(together(context.group, functools.partial(capture, context.objective, batch, few, 0)))
         of_parameter = context.group.exchange("the levels", rank_parameters(flow, state.parameters))[0]
-        trials = {few: SplitPoints(flow, of_parameter)}
-        largest = max((value.numel for node in flow.bound for value in node.outputs), default=1)
-        many = many[: len(few) * _MOST_TIMED_ELEMENTS // max(largest, 1)]
+        split_points = SplitPoints(flow, of_parameter)
         start = time.perf_counter()
-        graph = capture(context.objective, batch, max(few, many, key=len), 0)
+        graph = capture(context.objective, batch, few, 0)
         capture_seconds = time.perf_counter() - start  # Only the second is as quick as a step's.
-        if len(many) > len(few):
-            trials[many] = SplitPoints(Flow(graph), of_parameter)
+
+        def time_levels(many: range) -> dict[int, numpy.ndarray]:
+            trials = {few: split_points}
+            if len(many) > len(few):
+                trials[many] = SplitPoints(Flow(capture(context.objective, batch, many, 0)), of_parameter)
+            return self._time(batch, trials)
+
         return Levels(
             of_parameter,
-            graph_costs(trials[few], of_parameter, state.parameters, state.stored_bytes(), self._recomputing, len(few)),
+            graph_costs(
+                split_points, of_parameter, state.parameters, state.stored_bytes(), self._recomputing, len(few)
+            ),
             functools.partial(_level_of, flow, of_parameter),
-            functools.partial(self._time, batch, trials),
+            time_levels,
             flow.graph.couples_samples,
             _takes_statistics(flow.graph),
             capture_seconds * (_USUAL_MICROBATCHES if graph.of_these_samples else 1),
@@ -198,13 +201,13 @@ def graph_costs(
     samples: int,
 ) -> LevelCosts:
     users = [{name for node in nodes for name in levels.flow.parameters[node]} for nodes in levels.nodes]
-    stored, loans = storage_costs(of_parameter, users, parameters, stored_bytes)
+    stored, loans, gradients = storage_costs(of_parameter, users, parameters, stored_bytes)
     crossing = [
         sum(value.nbytes for value in values) if levels.can_cut_after(level) else None
         for level, values in enumerate(levels.crossing)
     ]
     held, kept = _activation_bytes(levels, recomputing)
-    return LevelCosts(samples, _counted(levels, recomputing), stored, held, kept, crossing, loans)
+    return LevelCosts(samples, _counted(levels, recomputing), stored, held, kept, crossing, loans, gradients)
 
 
 def _counted(levels: SplitPoints, recomputing: Recomputing) -> numpy.ndarray:

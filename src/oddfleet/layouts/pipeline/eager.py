@@ -92,16 +92,16 @@ class EagerStages(Keeper):
         self.parameters: list[set[str]] = []
         """Those that each chunk uses on the present batch."""
 
-    def levels(self, driver: Driver, few: range, many: range) -> Levels:
+    def levels(self, driver: Driver, few: range, stages: int) -> Levels:
         context = self._context
         activations = self._options.activations
         trace = together(context.group, functools.partial(self._trace, driver, few, None))
         of_parameter = context.group.exchange("the levels", trace.of_parameter)[0]
-        if trace.barriers and trace.count - len(trace.barriers) < context.replica.size:
+        if trace.barriers and trace.count - len(trace.barriers) < stages:
             raise refusal(next(iter(trace.barriers.values())))
         self._first = trace
 
-        def time() -> dict[int, numpy.ndarray]:
+        def time(many: range) -> dict[int, numpy.ndarray]:
             with driver.terms.used_for("dry run"):
                 traces = [trace]
                 if len(many) > len(few):

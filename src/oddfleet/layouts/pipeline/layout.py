@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
-from collections import ChainMap
-from collections.abc import Callable, Sequence
+import statistics
+import zlib
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oddfleet.comm.group import Posted
 from oddfleet.comm.transfer import Channels
 from oddfleet.config.errors import Cause, Error, NoGraph, OutOfMemory, PeerError, Replan, UnsafeSplit
 from oddfleet.config.options import Pipeline
@@ -25,10 +28,11 @@ from oddfleet.layouts.data.batch_norm import InPlaceOfBatchNorm, refuse_single_v
 from oddfleet.layouts.driver import ALL_ROWS, Backprop, Context, Driver
 from oddfleet.layouts.pipeline import planning
 from oddfleet.layouts.pipeline.captured import CapturedStages
+from oddfleet.layouts.pipeline.cost import is_timed
 from oddfleet.layouts.pipeline.eager import EagerStages
-from oddfleet.layouts.pipeline.runtime import ScheduleRunner, Staged, TiedWeights, channels_between
-from oddfleet.layouts.pipeline.schedule import Action, Schedule
-from oddfleet.layouts.pipeline.stages import schedule_for
+from oddfleet.layouts.pipeline.runtime import Routes, ScheduleRunner, Staged, TiedWeights, channels_between
+from oddfleet.layouts.pipeline.schedule import Action
+from oddfleet.layouts.pipeline.stages import Timetable, timetable
 from oddfleet.layouts.remote import needs_one_caller, predict_remotely
 from oddfleet.nn.routing import GlobalBalanceLoss
 from oddfleet.state.buffers import move_buffers
@@ -46,8 +50,10 @@ class _Statistics:
         self._met_single_value = False
         self._samples = 0
         sizes = context.group.exchange("the sizes of microbatches", context.limit.microbatch_size)
-        self.is_unasked = (options.microbatches or 1) == 1 and not any(sizes)
+        self.is_unasked = (planning.given_microbatches(options) or 1) == 1 and not any(sizes)
         """Whether it is oddfleet's own choice that there are several microbatches."""
+        self.most_samples: int | None = min(filter(None, sizes), default=None)
+        """The least `microbatch_size` of any rank."""
         if norms:
             context.objective.contexts.append(lambda: InPlaceOfBatchNorm(self._batch_norm))
 
@@ -92,7 +98,9 @@ class PipelineLayout(Layout):
 
     def __init__(self, options: Pipeline, context: Context) -> None:
         model = context.objective.model
-        planning.read_cuts(options, model, len(planning.read_order(options, context)))
+        self._shapes = planning.read_shapes(options, model, context.group.size, context.shares)
+        self._own = next(n for n, shape in enumerate(self._shapes) if context.group.rank in sum(shape.replicas, ()))
+        self.holders = {} if options.are_unlike or options.has_groups else None
         context.sharded_state.require_cut("tensors", options.name)
         move_buffers(model, context.group.device)
         context.objective.contexts.append(GlobalBalanceLoss(model))
@@ -103,7 +111,10 @@ class PipelineLayout(Layout):
         self._statistics = _Statistics(options, context)
         self._captured = CapturedStages(options, context, self._statistics.check)
         self._eager = EagerStages(options, context, self._statistics.check, self._channels.advance)
-        self._stage_plan: planning.StagePlan | None = None
+        self._plans: list[planning.StagePlan] = []
+        """One for each shape."""
+        self._agreed: object = None
+        """The signature of the latest batch that was trained on."""
         self._is_final = False
         self._room = 1.0
         is_one_pass = options.microbatches == 1 and self._replica.size == context.group.size
@@ -116,14 +127,18 @@ class PipelineLayout(Layout):
         if not self._is_final:
             self._plan(driver)
             self._is_final = True
-        return DryRun(self._kind.profile(driver))
+        stage_plan = self._planned()
+        pace = stage_plan.seconds and stage_plan.seconds / stage_plan.chain.rows
+        return DryRun(
+            self._kind.profile(driver), pace if self._options.are_unlike and is_timed(self._context) else None
+        )
 
     def run(self, driver: Driver) -> StepStats:
         if needs_one_caller(driver):
             return predict_remotely(self._context, driver)
         if driver.backprop:
             return self._train(driver, driver.backprop)
-        if self._stage_plan is None:
+        if not self._plans:
             with torch.enable_grad(), driver.terms.used_for("dry run"):
                 self._plan(driver)
         self._infer(driver, self._microbatches(driver))
@@ -136,61 +151,64 @@ class PipelineLayout(Layout):
 
     def rebalance(self, rank_stats: Sequence[StepStats]) -> dict[str, float]:
         context = self._context
-        size = self._replica.size
-        if context.shares or size == 1 or not context.may_move or len(rank_stats) < context.group.size:
+        if not is_timed(context) or not context.may_move or len(rank_stats) < context.group.size:
             return {}
-        replicas = [rank_stats[first : first + size] for first in range(0, len(rank_stats), size)]
-        busiest = max(replicas, key=lambda ranks: max(stats.busy_seconds for stats in ranks))
-        if busiest[0].loads["count"] and self._planned().follow([t.busy_seconds for t in busiest], **busiest[0].loads):
-            self._adopt(self._planned())
+        has_changed = False
+        for shape, stage_plan in zip(self._shapes, self._plans, strict=True):
+            replicas = [[rank_stats[rank] for rank in ranks] for ranks in shape.replicas]
+            busiest = max(replicas, key=lambda ranks: max(stats.busy_seconds for stats in ranks))
+            if busiest[0].loads["count"]:
+                has_changed |= stage_plan.follow([stats.busy_seconds for stats in busiest], **busiest[0].loads)
+        if has_changed:
+            self._adopt(self._plans)
         return {}
 
     def view(self) -> LayoutView:
-        stage_plan = self._stage_plan
-        if stage_plan is None:
+        plans = self._plans
+        if not plans:
             return LayoutView()
+        work_shares = [share for stage_plan in plans for share in stage_plan.work_shares]
         if self._context.shares:  # Nothing was measured.
-            return LayoutView(stage_plan.text, stage_plan.work_shares)
-        seconds = stage_plan.seconds if self._replica.size > 1 else None
-        return LayoutView(stage_plan.text, stage_plan.work_shares, seconds, stage_plan.decided_options())
+            return LayoutView(self._text, work_shares)
+        seconds = None
+        if is_timed(self._context) and all(stage_plan.seconds for stage_plan in plans):
+            seconds = statistics.harmonic_mean([stage_plan.seconds or 0 for stage_plan in plans])
+        return LayoutView(self._text, work_shares, seconds, planning.decided_options(plans, self._shapes))
 
     def state_dict(self) -> dict[str, Any]:
-        return (
-            dataclasses.asdict(self._stage_plan) | {"room": self._room} if self._stage_plan and self._is_final else {}
-        )
+        if not (self._plans and self._is_final):
+            return {}
+        first, *others = map(dataclasses.asdict, self._plans)
+        return first | {"room": self._room} | ({"other_replicas": others} if others else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._room = state.pop("room")
+        self._room = state["room"]
         self._is_final = True
-        self._adopt(planning.StagePlan.from_json(state))
-
-    @property
-    def _works(self) -> bool:
-        return self._replica.rank in self._planned().stages.order
+        self._adopt([planning.StagePlan.from_json(each) for each in (state, *state.get("other_replicas", ()))])
 
     @property
     def _kind(self) -> planning.StageKind:
         return self._eager if self._planned().is_eager else self._captured
 
     def _planned(self) -> planning.StagePlan:
-        assert self._stage_plan is not None
-        return self._stage_plan
+        """For this rank's replica."""
+        return self._plans[self._own]
 
     def _plan(self, driver: Driver) -> None:
         """With the faster kind of stages. Where nothing is timed, those without a graph are only the second choice."""
         context = self._context
-        is_timed = not context.shares and self._replica.size > 1
         kinds: dict[Any, planning.StageKind] = {"captured": self._captured, "eager": self._eager}
         if self._options.stages != "auto":
             kinds = {self._options.stages: kinds[self._options.stages]}
-        plans: list[tuple[planning.StagePlan, float]] = []
+        plans: list[planning.StagePlan] = []
         refusals: list[Error] = []
         for name, kind in kinds.items():
-            if plans and not (is_timed and repeated_blocks(context.objective.model)):
+            model = context.objective.model
+            if plans and not (is_timed(context) and repeated_blocks(model) and self._prefers_no_graph(plans)):
                 break
             options = dataclasses.replace(self._options, stages=name)
             try:
-                plans.append(planning.plan_stages(options, context, kind, driver))
+                plans = planning.plan_stages(options, context, self._shapes, kind, driver)
             except PeerError:
                 raise
             except Error as error:  # The ranks have raised it together.
@@ -199,84 +217,121 @@ class PipelineLayout(Layout):
             raise NoGraph("\n".join(map(str, refusals))) from refusals[0]
         if not plans:
             raise next(error for error in refusals if not isinstance(error, NoGraph))
-        self._adopt(min(plans, key=lambda each: each[1])[0])
+        self._adopt(plans)
 
-    def _adopt(self, stage_plan: planning.StagePlan) -> None:
+    def _prefers_no_graph(self, plans: Sequence[planning.StagePlan]) -> bool:
+        context = self._context
+        mine = context.group.rank == 0 and planning.is_faster_without_a_graph(plans, context.objective.model)
+        return bool(context.group.exchange("the kind of stages", mine)[0])
+
+    def _adopt(self, plans: list[planning.StagePlan]) -> None:
         sharded_state = self._context.sharded_state
-        ranks = stage_plan.rank_of_levels(stage_plan.stages)
-        sharded_state.place(
-            {n: {whole_box(p.shape): (ranks[stage_plan.of_parameter[n]],)} for n, p in sharded_state.parameters.items()}
-        )
-        self._stage_plan = stage_plan
+        placements = []
+        holders: defaultdict[str, tuple[int, ...]] = defaultdict(tuple)
+        for shape, stage_plan in zip(self._shapes, plans, strict=True):
+            groups = [stage_plan.stages.members(first) for first in stage_plan.rank_of_levels(stage_plan.stages)]
+            places = {name: groups[stage_plan.of_parameter[name]] for name in sharded_state.parameters}
+            for ranks in shape.replicas:
+                placements.append({n: {whole_box(p.shape): places[n]} for n, p in sharded_state.parameters.items()})
+                for name, group in places.items():
+                    holders[name] += tuple(ranks[place] for place in group)
+        sharded_state.place(placements)
+        self.holders = None if self.holders is None else dict(holders)
+        self._plans = plans
+        self._text = planning.described(plans, self._shapes)
+        self._agreed = None
+        stage_plan = self._planned()
         self.runs_parts = stage_plan.is_eager
         self._kind.adopt(stage_plan.of_parameter, stage_plan.stages)
         self._tied = TiedWeights(self._replica, sharded_state, self._channels)
-        self._schedule: Callable[[int, float, float], Schedule]
-        self._schedule = functools.cache(functools.partial(schedule_for, stage_plan.chain, stage_plan.stages))
+        self._timetable: Callable[[int, float, float], Timetable]
+        self._timetable = functools.cache(functools.partial(timetable, stage_plan.chain, stage_plan.stages))
 
     def _microbatches(self, driver: Driver) -> Sequence[Staged]:
         """Of this replica's samples. After running out of memory there are more of them."""
         samples = driver.samples
-        peers = driver.peers
         stage_plan = self._planned()
-        drawn = int(torch.randint(2**62, (), device="cpu"))
-        mine = [fingerprint(self._context.group, driver.batch), self._context.limit.samples(driver.batch), drawn]
-        marks, limits, seeds = zip(*peers.exchange("the start of the passes", mine), strict=True)
-        require_same_batch(peers, marks, "to the pipeline")
+        seed = driver.terms.seed
+        if seed is None:
+            seed = driver.peers.exchange("the start of the passes", int(torch.randint(2**62, (), device="cpu")))[0]
+        most_samples = 1 if driver.batch.holds_microbatches else self._statistics.most_samples or driver.batch.samples
         count = stage_plan.stages.microbatches
-        if count > 1 and not self._options.microbatches:  # They keep the size that fits, and is worth its overhead.
+        if count > 1 and not planning.given_microbatches(self._options):
+            # They keep the size that fits, and is worth its overhead.
             count = max(round(count * len(samples) / stage_plan.chain.rows), 1)
-        count = min(max(round(count / self._room**0.5), -(-len(samples) // min(limits))), len(samples))
+        count = min(max(round(count / self._room**0.5), -(-len(samples) // most_samples)), len(samples))
         if driver.keeps_passes:
             count = min(count, 1)
         self._statistics.begin(driver.terms.samples)
-        return self._kind.microbatches(driver, [each.samples for each in driver.cut(count)], seeds[0])
+        return self._kind.microbatches(driver, [each.samples for each in driver.cut(count)], seed)
 
     def _train(self, driver: Driver, backprop: Backprop) -> StepStats:
         stage_plan = self._planned()
         microbatches = self._microbatches(driver)
         count = len(microbatches)
-        size = (
-            len(driver.samples)
-            * self._context.limit.growth(driver.batch)
-            * driver.relative_size
-            / stage_plan.chain.rows
-        )
-        schedule = self._schedule(count, float(f"{size:.2g}"), self._room) if microbatches else None
-        order = schedule.orders[stage_plan.stages.order.index(self._replica.rank)] if schedule and self._works else ()
-        self._run(driver, microbatches, order, bool(schedule and schedule.joined), backprop.factor)
+        growth = self._context.limit.growth(driver.batch) * driver.relative_size
+        size = len(driver.samples) * growth / stage_plan.chain.rows
+        table = self._timetable(count, float(f"{size:.2g}"), self._room) if microbatches else None
+        order = table.order_of(self._replica.rank) if table else []
+        self._run(driver, microbatches, table.routes() if table else {}, order, bool(table and table.joined))
         if driver.peers.size > 1:
-            fraction = len(driver.samples) / driver.batch.samples if driver.peers.size > self._replica.size else 1
+            own = {action.microbatch for action in order}
+            all_samples = driver.batch.samples if driver.peers.size > self._replica.size else len(driver.samples)
+            fraction = sum(len(microbatches[number].samples) for number in own) / (all_samples or 1)
             changed = {name for microbatch in microbatches for name in microbatch.changed_buffers}
             backprop.buffers.collect_statistics(changed, fraction)
-        return dataclasses.replace(driver.stats(), loads={"count": count, "size": size})
+        loads = {"count": count, "size": size}
+        return dataclasses.replace(driver.stats(), loads=loads, bubble_seconds=stage_plan.bubble_seconds * growth)
 
     def _infer(self, driver: Driver, microbatches: Sequence[Staged]) -> None:
-        chunks = [chunk for chunk, rank in enumerate(self._planned().stages.ranks) if rank == self._replica.rank]
-        order = [Action("F", chunk, microbatch) for chunk in chunks for microbatch in range(len(microbatches))]
-        self._run(driver, microbatches, order, False, 1)
+        routes = self._timetable(len(microbatches), 1, 1).routes() if microbatches else {}
+        order = [Action("F", *key) for key, rank in sorted(routes.items()) if rank == self._replica.rank]
+        self._run(driver, microbatches, routes, order, False)
 
     def _run(
-        self, driver: Driver, microbatches: Sequence[Staged], order: Sequence[Action], joined: bool, factor: float
+        self, driver: Driver, microbatches: Sequence[Staged], routes: Routes, order: Sequence[Action], joined: bool
     ) -> None:
-        ranks = self._planned().stages.ranks
-        channels = [*channels_between(ranks, announced=self._planned().is_eager), *self._tied.find(microbatches, ranks)]
-        mine = [[microbatch.signature for microbatch in microbatches], self._tied.stamps()]
-        signatures, stamps = zip(*self._replica.exchange("the programs", mine), strict=True)
-        if astray := [rank for rank, theirs in enumerate(signatures) if theirs != signatures[0]]:
-            raise NoGraph(
-                f"The loss does something else on rank {self._replica.name(astray[0])} than on rank "
-                f"{self._replica.name(0)}, so the stages don't fit together. Give all ranks the same Python values "
-                "and modes, and freeze the same parameters on all, or use the layout data."
-            )
+        """A rank whose passes are those of the last step starts at once, which saves a round trip.
+
+        Any other first hears whether all agree. So no message meets a receive of another size.
+        """
+        replica = self._replica
+        channels = [
+            *channels_between(routes, announced=self._planned().is_eager),
+            *self._tied.find(microbatches, routes),
+        ]
+        outline = [[each.signature for each in microbatches], sorted(routes.items()), self._tied.outline()]
+        signature = zlib.crc32(repr(outline).encode())
+        known = signature, driver.batch.shapes, replica.failures
+        mine = [fingerprint(self._context.group, driver.batch), signature, self._tied.stamps()]
+        posted = replica.post("the programs", mine, b"")
+        is_known = driver.backprop and known == self._agreed and not self._tied.has_frozen
+        stamps = {} if is_known else self._agree(posted)
         self._channels.begin(channels)
-        run = ScheduleRunner(self._replica, self._channels, self._tied, driver, microbatches, ranks)
+        fills_gaps = self._options.schedule == "auto" and not self._context.shares
+        run = ScheduleRunner(replica, self._channels, self._tied, driver, microbatches, routes, fills_gaps=fills_gaps)
         with retry_if_full(self._require_room, driver.phase):
-            self._tied.lend(ChainMap(*stamps))
+            self._tied.lend(stamps)
             with self._kind.running(self._tied):
-                run(order, joined, factor)
+                run(order, joined, driver.backprop.factor if driver.backprop else 1)
             self._tied.settle()
             self._channels.finish()
+        self._agree(posted)
+        if driver.backprop:
+            self._agreed = known
+
+    def _agree(self, posted: Posted) -> Mapping[str, Any]:
+        """Returns the stamps of all tied weights."""
+        replica = self._replica
+        marks, signatures, stamps = zip(*(message.head["value"] for message in replica.collect(posted)), strict=True)
+        require_same_batch(replica, marks, "to the pipeline")
+        if astray := [rank for rank, theirs in enumerate(signatures) if theirs != signatures[0]]:
+            raise NoGraph(
+                f"The loss does something else on rank {replica.name(astray[0])} than on rank {replica.name(0)}, so "
+                "the stages don't fit together. Give all ranks the same Python values and modes, and freeze the same "
+                "parameters on all, or use the layout data."
+            )
+        return ChainMap(*stamps)
 
     def _require_room(self, error: BaseException) -> None:
         if self._room < _LEAST_ROOM:

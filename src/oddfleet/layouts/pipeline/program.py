@@ -24,7 +24,19 @@ from oddfleet.state.buffers import BufferSlot
 # the weight's gradient, which saves autograd's extra pass over it.
 
 aten = torch.ops.aten
-Tasks = list[Callable[[], None]]
+
+
+class Task(NamedTuple):
+    """One layer's part of W."""
+
+    add_gradients: Callable[[], None]
+    parameters: tuple[Tensor, ...]
+
+    def __call__(self) -> None:
+        self.add_gradients()
+
+
+Tasks = list[Task]
 
 _CONVOLUTIONS: dict[Any, int] = {aten.conv1d.default: 1, aten.conv2d.default: 2, aten.conv3d.default: 3}
 
@@ -79,7 +91,8 @@ class _Deferred(torch.autograd.Function):
             return (None,) * 5
         x = ctx.saved_tensors[0].detach()
         dy = dy.contiguous() if not isinstance(ctx.layer, _Convolution) else dy
-        ctx.tasks.append(functools.partial(ctx.layer.add_gradients, dy, x, ctx.weight, ctx.bias))
+        add_gradients = functools.partial(ctx.layer.add_gradients, dy, x, ctx.weight, ctx.bias)
+        ctx.tasks.append(Task(add_gradients, (ctx.weight,) if ctx.bias is None else (ctx.weight, ctx.bias)))
         dx = ctx.layer.input_gradient(dy, x, ctx.weight.to(dy.dtype)) if ctx.needs_input_grad[2] else None
         return None, None, dx, None, None
 

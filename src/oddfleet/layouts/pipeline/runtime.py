@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -10,15 +10,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from oddfleet import torch_compat
+from oddfleet import accelerator, torch_compat
 from oddfleet.comm.group import Group
-from oddfleet.comm.transfer import Arrival, Channel, Channels, Kinds, Message
+from oddfleet.comm.transfer import Arrival, Channel, Channels, Kinds, Message, Transfer
 from oddfleet.data.batch import Batch
 from oddfleet.data.loss import Outcome, propagate
 from oddfleet.layouts.driver import Driver
 from oddfleet.layouts.pipeline.program import Tasks, accumulate
 from oddfleet.layouts.pipeline.schedule import Action
+from oddfleet.state.shard import Shard
 from oddfleet.state.sharded_state import ShardedState
+
+Routes = Mapping[tuple[int, int], int]
+"""The rank that runs each chunk for each microbatch."""
 
 
 @dataclass
@@ -79,16 +83,30 @@ class TiedWeights:
         self._coming: list[tuple[list[str], Arrival]] = []
         self._returning: list[tuple[list[str], Arrival]] = []
 
-    def find(self, microbatches: Sequence[Staged], ranks: Sequence[int]) -> list[Channel]:
+    def find(self, microbatches: Sequence[Staged], routes: Routes) -> list[Channel]:
         """Those that these microbatches need. Returns their channels."""
+        used: defaultdict[int, set[str]] = defaultdict(set)
+        for (chunk, microbatch), rank in routes.items():
+            used[rank].update(microbatches[microbatch].parameters(chunk))
         tied: defaultdict[Channel, set[str]] = defaultdict(set)
-        for chunk, rank in enumerate(ranks):
-            for name in set().union(*(microbatch.parameters(chunk) for microbatch in microbatches)):
-                ((owner,),) = self._sharded_state.placement[name].values()
-                if owner != rank:
-                    tied[Channel("weights", owner, rank)].add(name)
-        self._tied = {channel: sorted(names) for channel, names in tied.items()}
+        for rank, names in sorted(used.items()):
+            for name in names:
+                (owners,) = self._sharded_state.placement[name].values()
+                if rank not in owners:
+                    tied[Channel("weights", owners[rank % len(owners)], rank)].add(name)
+        self._tied = {channel: sorted(tied[channel]) for channel in sorted(tied)}
         return [*self._tied, *map(_back, self._tied)]
+
+    def names(self) -> set[str]:
+        return {name for names in self._tied.values() for name in names}
+
+    def outline(self) -> list[Any]:
+        return [(channel, names, self._trained(names)) for channel, names in self._tied.items()]
+
+    @property
+    def has_frozen(self) -> bool:
+        """Then a step can't begin before all ranks' `stamps` are known."""
+        return any(names != trained for _, names, trained in self.outline())
 
     def stamps(self) -> dict[str, Any]:
         """What changes with each frozen weight that this rank lends."""
@@ -170,9 +188,9 @@ def _back(channel: Channel) -> Channel:
     return Channel("their gradients", channel.target, channel.source)
 
 
-def channels_between(ranks: Sequence[int], *, announced: bool) -> list[Channel]:
-    """Of chunks on these ranks."""
-    cuts = [(chunk, a, b) for chunk, (a, b) in enumerate(itertools.pairwise(ranks), start=1) if a != b]
+def channels_between(routes: Routes, *, announced: bool) -> list[Channel]:
+    hops = {(chunk, routes[chunk - 1, microbatch], rank) for (chunk, microbatch), rank in routes.items() if chunk}
+    cuts = sorted((chunk, a, b) for chunk, a, b in hops if a != b)
     forward = [Channel(f"F{chunk}", a, b) for chunk, a, b in cuts]
     backward = [Channel(f"B{chunk - 1}", b, a) for chunk, a, b in cuts]
     return [*forward, *backward, *(channel.of_sizes for channel in forward if announced)]
@@ -186,14 +204,21 @@ class ScheduleRunner:
         tied: TiedWeights,
         driver: Driver,
         microbatches: Sequence[Staged],
-        ranks: Sequence[int],
+        routes: Routes,
+        *,
+        fills_gaps: bool,
     ) -> None:
+        """If it `fills_gaps`, a W runs early where the next pass has to wait. The order of sums then follows timing."""
+        self._fills_gaps = fills_gaps
+        self._transfers: dict[Action, Transfer] = {}
+        self._backlog = deque[Action]()
+        """The Ws whose B has run."""
         self._group = group
         self._channels = channels
         self._tied = tied
         self._driver = driver
         self._microbatches = microbatches
-        self._ranks = ranks
+        self._routes = routes
         self._coming: dict[Action, Callable[[], Message]] = {}
         self._flights: dict[tuple[int, int], Flight] = {}
 
@@ -202,8 +227,13 @@ class ScheduleRunner:
         for action in order:
             if action.kind == "F" and action.chunk:
                 self._post(action, self._microbatches[action.microbatch].kinds(action.chunk))
-        for action in order:
+        synced = {} if joined else self._synced_shards()
+        last = list(itertools.takewhile(lambda action: synced and action.kind == "W", reversed(order)))[::-1]
+        for action in order[: len(order) - len(last)]:
             kind, chunk, microbatch = action
+            if kind == "W" and action not in self._backlog:
+                continue
+            self._fill_gap(action)
             arrived = self._coming.pop(action)() if action in self._coming else Message([])
             self._channels.advance()
             with self._group.span(kind, chunk=chunk, microbatch=microbatch):
@@ -212,18 +242,57 @@ class ScheduleRunner:
                         self._forward(chunk, microbatch, arrived)
                 elif kind == "B":
                     self._backward(self._flights[chunk, microbatch], arrived.tensors, factor)
+                    self._backlog.append(Action("W", chunk, microbatch))
                 else:
-                    self._weights(self._flights[chunk, microbatch].tasks)
+                    self._weights(action)
             if kind == ("W" if joined else "B") and chunk:
                 flight = self._flights[chunk, microbatch]
                 self._send(Action("B", chunk - 1, microbatch), flight.input_kinds, Message(flight.gradients))
                 flight.gradients = []
+        if last := list(self._backlog):
+            with self._group.span("W", chunk=last[0].chunk, microbatch=last[0].microbatch, together=len(last)):
+                self._last_weights([self._flights[action.chunk, action.microbatch].tasks for action in last], synced)
+
+    def _fill_gap(self, action: Action) -> None:
+        """No plan foresees how fast each rank is at this moment."""
+        transfer = self._transfers.pop(action, None)
+        while transfer and self._backlog and not transfer.is_completed() and accelerator.is_idle(self._group.device):
+            with self._group.span("W", chunk=self._backlog[0].chunk, microbatch=self._backlog[0].microbatch):
+                self._weights(self._backlog[0])
+
+    def _synced_shards(self) -> dict[Tensor, Shard]:
+        """Those whose gradients a sync waits for, and to which no other stage will add."""
+        backprop = self._driver.backprop
+        trained = backprop.trained if backprop and backprop.listener else ()
+        lent = self._tied.names()
+        return {shard.tensor: shard for shard in trained if len(shard.ranks) > 1 and shard.name not in lent}
+
+    @torch.no_grad()
+    def _last_weights(self, flights: Sequence[Tasks], synced: Mapping[Tensor, Shard]) -> None:
+        """Layer by layer, not by microbatches, so that each gradient can leave while the others are made."""
+        tasks = deque(task for layer in itertools.zip_longest(*flights) for task in layer if task)
+        for each in flights:
+            each.clear()
+        left = Counter(parameter for task in tasks for parameter in task.parameters)
+        complete: Sequence[Tensor] = [parameter for parameter in synced if parameter not in left]
+        while True:
+            for parameter in complete:
+                if parameter in synced and parameter.grad is not None:
+                    self._driver.report_complete(synced[parameter])
+            if not tasks:
+                return
+            task = tasks.popleft()
+            task()
+            left.subtract(task.parameters)
+            complete = [parameter for parameter in task.parameters if not left[parameter]]
 
     def _forward(self, chunk: int, number: int, arrived: Message) -> None:
         microbatch = self._microbatches[number]
         flight = microbatch.forward(chunk, self._driver.batch, arrived, self._tied.tensor)
         if isinstance(flight.result, Outcome):
             self._driver.record(len(microbatch.samples), flight.result)
+            if len(self._driver.starts) < len(self._driver.outputs):
+                self._driver.starts.append(microbatch.samples.start)
         else:
             self._send(Action("F", chunk + 1, number), microbatch.kinds(chunk + 1), flight.result)
             flight.result = Message([])
@@ -249,24 +318,29 @@ class ScheduleRunner:
         flight.inputs = []
         flight.outputs = []
 
-    @staticmethod
     @torch.no_grad()
-    def _weights(tasks: Tasks) -> None:
+    def _weights(self, action: Action) -> None:
+        self._backlog.remove(action)
+        tasks = self._flights[action.chunk, action.microbatch].tasks
         while tasks:
             tasks.pop(0)()
 
     def _post(self, action: Action, kinds: Kinds | None) -> None:
-        sender = self._ranks[action.chunk + (-1 if action.kind == "F" else 1)]
+        sender = self._routes[action.chunk + (-1 if action.kind == "F" else 1), action.microbatch]
         channel = Channel(f"{action.kind}{action.chunk}", sender, self._group.rank)
         if sender != self._group.rank and kinds is None:
             self._coming[action] = self._channels.expect(channel).wait
         elif sender != self._group.rank and kinds:
             arrival = self._channels.receive(channel, kinds)
             self._coming[action] = lambda: Message(arrival.wait())
+            if self._fills_gaps:
+                self._transfers[action] = arrival.transfer
 
     def _send(self, action: Action, kinds: Kinds | None, message: Message) -> None:
         """What that pass waits for."""
-        channel = Channel(f"{action.kind}{action.chunk}", self._group.rank, self._ranks[action.chunk])
+        channel = Channel(
+            f"{action.kind}{action.chunk}", self._group.rank, self._routes[action.chunk, action.microbatch]
+        )
         if channel.target == self._group.rank:
             self._coming[action] = lambda: message
         elif kinds is None:

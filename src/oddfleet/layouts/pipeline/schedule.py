@@ -8,12 +8,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, cast
 
 from oddfleet.config.errors import Error
-
-PassKind = Literal["auto", "gpipe", "1f1b", "zb-h1", "zb-h2", "zb-v"]
-KINDS: tuple[PassKind, ...] = get_args(PassKind)
+from oddfleet.config.options import SCHEDULES
 
 
 class Action(NamedTuple):
@@ -42,10 +40,18 @@ class Schedule:
         """Each device's order as a string of F, B and W."""
         return ["".join(action.kind for action in order) for order in self.orders]
 
+    @property
+    def text(self) -> str:
+        """As the option `schedule` takes it. A device's second chunk is in lower case."""
+        devices = len(self.orders)
+        return "/".join(
+            "".join(a.kind if a.chunk < devices else a.kind.lower() for a in order) for order in self.orders
+        )
+
 
 def chunk_devices(kind: str, stages: int) -> tuple[int, ...]:
     down = tuple(range(stages))
-    return down + down[::-1] if kind == "zb-v" else down
+    return down + down[::-1] if kind == "zb-v" or (kind not in SCHEDULES and "f" in kind) else down
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,7 @@ class Simulation:
 
     @property
     def seconds(self) -> float:
-        return max(passes[-1].end for passes in self.passes)
+        return max(passes[-1].end for passes in self.passes if passes)
 
     @property
     def busy_seconds(self) -> tuple[float, ...]:
@@ -136,7 +142,7 @@ class Simulation:
     @property
     def bubble(self) -> float:
         """1 − the busiest device's work / the longest span of one device, from its first pass to its last."""
-        span = max(passes[-1].end - passes[0].start for passes in self.passes)
+        span = max(passes[-1].end - passes[0].start for passes in self.passes if passes)
         return max(0.0, 1 - max(self.busy_seconds) / span) if span else 0.0
 
 
@@ -217,7 +223,7 @@ def _time(schedule: Schedule, costs: PassCosts) -> tuple[tuple[Pass, ...], ...]:
         if len(done) < len(order)
     ]
     if stuck:
-        raise Error(f"The schedule deadlocks: {'; '.join(stuck)}.")
+        raise Error(f"The schedule deadlocks: {'; '.join(stuck)}. Move those passes behind what they wait for.")
     return tuple(map(tuple, passes))
 
 
@@ -253,6 +259,35 @@ def named_schedule(kind: str, stages: int, microbatches: int, warmup: int | None
         ]
     orders = tuple(numbered(order, microbatches) for order in slots)
     return Schedule(kind, orders, chunk_devices(kind, stages), microbatches, joined=kind in ("gpipe", "1f1b"))
+
+
+def written_schedule(text: str, microbatches: int) -> Schedule:
+    """For fewer microbatches than it has, the last are left out. For more, it repeats."""
+    lines = text.split("/")
+    rounds = math.ceil(microbatches / max(lines[0].count("F"), 1))
+    orders = []
+    for stage, line in enumerate(lines):
+        slots = [(cast(Any, x.upper()), stage if x.isupper() else 2 * len(lines) - 1 - stage) for x in line]
+        orders.append(numbered(slots * rounds, microbatches))
+    return Schedule(text, tuple(orders), chunk_devices(text, len(lines)), microbatches, joined=False)
+
+
+def check_written(text: str, stages: int) -> int:
+    """Refuse one that can't run on so many stages. Returns its number of microbatches."""
+    lines = text.split("/")
+    if len(lines) != stages:
+        raise Error(f"The schedule has {len(lines)} stages, and the pipeline {stages}. Write one order for each stage.")
+    chunks = len(chunk_devices(text, stages))
+    microbatches = max(lines[0].count("F"), 1)
+    for stage, line in enumerate(lines):
+        for letter in "FBWfbw":
+            if line.count(letter) != microbatches * (letter.isupper() or chunks > stages):
+                raise Error(
+                    f"Stage {stage} of the schedule has {line.count(letter)} of {letter}, and the first stage has "
+                    f"{lines[0].count('F')} of F. Give every chunk one F, one B and one W for each microbatch."
+                )
+    simulate(written_schedule(text, microbatches), PassCosts.uniform(stages, chunks=chunks))
+    return microbatches
 
 
 def _tapered(first: int, stages: int) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """`auto`: a schedule built from each stage's passes, each link's delay and each device's memory.
 
-Every stage runs its warm-up forwards, and then B and F by turns; `gaps.py` places the Ws. That leaves the depths of
+Every stage runs its warm-up forwards, and then B and F by turns; the Ws fill the gaps. That leaves the depths of
 the warm-ups. The first stage goes as deep as its memory allows, since nobody waits for its Bs, and the last needs only
 one forward. Those between start from the time that a microbatch takes to come back, and move while that helps.
 """
@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 from oddfleet.config.errors import Error
-from oddfleet.config.options import check_positive
+from oddfleet.config.options import SCHEDULES, check_positive
 from oddfleet.layouts.pipeline import schedule
 
 # Where the Ws go, once each stage's warm-up depth has fixed the order of its Fs and Bs.
@@ -255,10 +255,12 @@ def make_schedule(
 
     Only `auto` reads the costs, and raises if nothing fits their memory. Whether another kind fits, `simulate` says.
     """
-    if kind not in schedule.KINDS:
-        raise Error(f"Unknown schedule '{kind}'. The schedules are {', '.join(schedule.KINDS)}.")
+    if kind not in SCHEDULES and "F" not in kind:
+        raise Error(f"Unknown schedule '{kind}'. The schedules are {', '.join(SCHEDULES)}.")
     for name, count in (("stages", stages), ("microbatches", microbatches), ("warmup", warmup)):
         check_positive(name, count, whole=True)
     if kind == "auto":
         return auto_schedule(microbatches, costs, warmup)
+    if kind not in SCHEDULES:
+        return schedule.written_schedule(kind, microbatches)
     return schedule.named_schedule(kind, stages, microbatches, warmup)

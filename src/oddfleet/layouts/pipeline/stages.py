@@ -2,28 +2,36 @@
 
 A model is a chain of levels, each the operators around one use of new parameters. For each order of the devices, a
 dynamic program finds the cuts with the least bottleneck, be that a device or a link. The simulator then picks among
-the best orders and the numbers of microbatches.
+the best orders and the numbers of microbatches. While cuts are chosen, the ranks of one stage count as one device.
 """
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy
+from numpy.typing import ArrayLike
 
-from oddfleet.config.errors import Error
+from oddfleet.config.errors import Error, NoRoom
+from oddfleet.config.options import SCHEDULES, Groups
 from oddfleet.config.units import format_bytes
-from oddfleet.layouts.pipeline.schedule import PassCosts, Schedule, chunk_devices, simulate
+from oddfleet.layouts.pipeline.routing import Member, deal, rough_seconds, route_passes
+from oddfleet.layouts.pipeline.schedule import Action, PassCosts, Simulation, chunk_devices, simulate
 from oddfleet.layouts.pipeline.schedule_search import bounded_seconds, make_schedule
 
 _MICROBATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _MOST_SIMULATED = 512  # Stages times microbatches. Beyond that a bound is close enough, and far quicker.
 _ALL_ORDERS, _SIMULATED_ORDERS = 4, 3
+_SIMULATED = 6  # Pairs of an order and a number of microbatches.
 _EXPOSED = 0.1  # About this part of a cut's transfers is not hidden: the first, the last, and the copying of all.
+_EXPOSED_SUM = 0.5  # Of a stage's sum of gradients. The rest travels during its last passes.
+_MOST_REFINED = 4  # Stages. With more, one level more or less on a stage is of little account.
 _DOUBT = 0.15
 _UNEQUAL = 0.01  # What microbatches of two sizes cost: a second capture, and a schedule that fits neither.
 _WORTH_MORE = 0.995  # More microbatches, or another order, must gain more than noise.
@@ -49,6 +57,62 @@ class Chain:
     budgets: list[float]
     loans: list[list[int]] = dataclasses.field(default_factory=list)
     """Tied weights, by the name that plans store. For each trained one: its two levels, and its bytes."""
+    gradient_bytes: list[float] = dataclasses.field(default_factory=list)
+    """By level. The ranks of a stage sum them."""
+    start_seconds: list[float] = dataclasses.field(default_factory=list)
+    """By rank: before its first pass, to capture the loss."""
+
+    def without_a_graph(self, starts: Collection[int]) -> "Chain":
+        """As stages without a graph would have it, which begin only at these levels, and run B and W as one."""
+        return dataclasses.replace(
+            self,
+            seconds=[[[f, b + w, 0] for f, b, w in levels] for levels in self.seconds],
+            kept_bytes=[0] * len(self.kept_bytes),
+            crossing_bytes=[
+                size if level in starts or level == len(self.crossing_bytes) else None
+                for level, size in enumerate(self.crossing_bytes, start=1)
+            ],
+            start_seconds=[],
+        )
+
+    @functools.cached_property
+    def totals(self) -> list[list[list[float]]]:
+        """By rank: the seconds of F, B and W before each level, and after the last."""
+        return [numpy.cumsum([[0, 0, 0], *levels], axis=0).tolist() for levels in self.seconds]
+
+    @functools.cached_property
+    def _pools(self) -> dict[Groups, "Chain"]:
+        return {}
+
+    def pooled(self, groups: Groups) -> "Chain":
+        """With each group's first rank as fast as the whole group, as small as its smallest, and as far as any."""
+        if groups and groups not in self._pools:
+            seconds, overhead, budgets = list(self.seconds), list(self.overhead), list(self.budgets)
+            latencies, rates = numpy.array(self.latency_seconds), numpy.array(self.bytes_per_second)
+            for group in groups:
+                first = group[0]
+                seconds[first] = (numpy.array(self.seconds[first]) / self.slowness(group)[0]).tolist()
+                overhead[first] = max(self.overhead[rank] for rank in group)
+                budgets[first] = min(self.budgets[rank] for rank in group)
+            for one, other in itertools.permutations(groups, 2):
+                latencies[one[0], other[0]] = max(self.latency_seconds[a][b] for a in one for b in other)
+                rates[one[0], other[0]] = min(self.bytes_per_second[a][b] for a in one for b in other)
+            links = {"latency_seconds": latencies.tolist(), "bytes_per_second": rates.tolist()}
+            self._pools[groups] = dataclasses.replace(
+                self, seconds=seconds, overhead=overhead, budgets=budgets, **links
+            )
+        return self._pools.get(groups, self)
+
+    def slowness(self, group: Sequence[int]) -> list[float]:
+        """The time that each rank takes for a batch, over that which they take together."""
+        wholes = [sum(self.totals[rank][-1]) for rank in group]
+        speed = sum(1 / seconds for seconds in wholes)
+        return [seconds * speed for seconds in wholes]
+
+    def summing_pace(self, group: Sequence[int]) -> float:
+        """The seconds in which the ranks of a stage sum a byte of gradients."""
+        ring = zip(group, [*group[1:], group[0]], strict=True)
+        return 2 * (len(group) - 1) / len(group) / min(_rate(self, a, b) for a, b in ring)
 
     def scaled(self, factors: Sequence[float]) -> "Chain":
         """With each rank slower by its factor."""
@@ -67,6 +131,27 @@ class Stages:
     """The first level of each chunk but the first."""
     microbatches: int = 1
     warmup: int | None = None
+    groups: Groups = ()
+    """If any stage has several ranks: those of each, in any order of the stages. `order` has each group's first."""
+
+    @classmethod
+    def on(cls, groups: Groups, kind: str, cuts: tuple[int, ...], warmup: int | None) -> "Stages":
+        has_groups = any(len(group) > 1 for group in groups)
+        return cls(kind, tuple(group[0] for group in groups), cuts, warmup=warmup, groups=groups if has_groups else ())
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Stages":
+        tuples = {name: tuple(fields[name]) for name in ("order", "cuts")}
+        return cls(**{**fields, **tuples, "groups": tuple(map(tuple, fields.get("groups", ())))})
+
+    def members(self, first: int) -> tuple[int, ...]:
+        """The ranks of that one's stage."""
+        return next((group for group in self.groups if group[0] == first), (first,))
+
+    @property
+    def workers(self) -> list[int]:
+        """All ranks, stage after stage."""
+        return [rank for first in self.order for rank in self.members(first)]
 
     @property
     def ranks(self) -> list[int]:
@@ -88,26 +173,46 @@ def choose_stages(
 ) -> tuple[Stages, float]:
     """The fastest, with its seconds. What may not be chosen freely is as in `wanted`.
 
-    Those that are clearly slower than `to_beat` are compared by a bound, and not simulated.
+    Only the few with the best bounds are simulated, and none that is clearly slower than `to_beat`.
     """
     found = []
-    for order in _orders(chain, wanted.order) if any_order else [wanted.order]:
+    for order in _orders(chain.pooled(wanted.groups), wanted.order) if any_order else [wanted.order]:
         stages = dataclasses.replace(wanted, order=order)
         seconds, cuts = _best_cuts(chain, stages) if any_cuts else (0.0, wanted.cuts)
         if seconds < math.inf and min(_rooms(chain, stages := dataclasses.replace(stages, cuts=cuts))) >= 0:
             found.append((seconds, stages))
     if not found:
-        raise Error(_no_room(chain, wanted, any_cuts))
-    best = found[0][1]
+        raise NoRoom(_no_room(chain, wanted, any_cuts))
+    orders = [stages for _, stages in sorted(found, key=lambda each: each[0])[: _SIMULATED_ORDERS if to_beat else 1]]
+    candidates = [dataclasses.replace(stages, microbatches=count) for stages in orders for count in microbatches]
+    bounds = [likely_seconds(chain, stages, 0) for stages in candidates]
+    simulated = sorted(range(len(candidates)), key=bounds.__getitem__)[:_SIMULATED]
+    best = orders[0]
     least = math.inf
-    for _, stages in sorted(found, key=lambda each: each[0])[:_SIMULATED_ORDERS]:
-        for count in microbatches:
-            candidate = dataclasses.replace(stages, microbatches=count)
-            seconds = likely_seconds(chain, candidate, to_beat)
+    for number in sorted(simulated):  # Fewer microbatches first.
+        if bounds[number] < _WORTH_MORE * least:
+            seconds = likely_seconds(chain, candidates[number], to_beat) if to_beat else bounds[number]
             if seconds < _WORTH_MORE * least:
-                best = candidate
+                best = candidates[number]
                 least = seconds
-    return (best, least) if least < math.inf else (dataclasses.replace(best, microbatches=microbatches[-1]), least)
+    if least == math.inf:
+        return dataclasses.replace(best, microbatches=microbatches[-1]), least
+    if any_cuts and len(best.ranks) <= _MOST_REFINED and least < to_beat * (1 + _DOUBT):
+        return _refined(chain, best, least)
+    return best, least
+
+
+def _refined(chain: Chain, stages: Stages, seconds: float) -> tuple[Stages, float]:
+    """Equal loads are not the best, since the later stages start late. So each cut tries its neighbours."""
+    for number, cut in enumerate(stages.cuts):
+        edges = [0, *stages.cuts, len(chain.stored_bytes)]
+        sizes = {level: chain.crossing_bytes[level - 1] for level in range(edges[number] + 1, edges[number + 2])}
+        cheap = [level for level, size in sizes.items() if size is not None and size <= 2 * (sizes.get(cut) or 0)]
+        for level in [*[x for x in cheap if x < cut][-2:], *[x for x in cheap if x > cut][:2]]:
+            moved = dataclasses.replace(stages, cuts=(*stages.cuts[:number], level, *stages.cuts[number + 1 :]))
+            if min(_rooms(chain, moved)) >= 0 and (then := likely_seconds(chain, moved)) < _WORTH_MORE * seconds:
+                stages, seconds = moved, then
+    return stages, seconds
 
 
 def likely_seconds(chain: Chain, stages: Stages, to_beat: float = math.inf) -> float:
@@ -125,15 +230,20 @@ def microbatch_counts(fewest: int, most: int, stages: int) -> list[int]:
     return sorted({min(max(count, fewest), most) for count in _MICROBATCHES})
 
 
-def peak_bytes(chain: Chain, stages: Stages) -> list[float]:
+def peak_bytes(chain: Chain, stages: Stages, *, is_rough: bool = False) -> list[float]:
     """Of each rank, with its activations."""
     costs = costs_of(chain, stages, stages.microbatches)
+    members = [member for stage in _members(chain, stages) for member in stage]
+    one_each = [one for one, first in zip(costs.held, stages.order, strict=False) for _ in stages.members(first)]
+    held = [
+        min(member.memory, math.ceil(stages.microbatches / member.slowness) * one)
+        for member, one in zip(members, one_each, strict=True)
+    ]
+    if len(stages.ranks) * stages.microbatches <= _MOST_SIMULATED and not is_rough:
+        held = list(timetable(chain, stages, stages.microbatches, 1, 1).timeline.peaks)
     peaks = [0.0] * len(chain.budgets)
-    held = [min(room, stages.microbatches * one) for room, one in zip(costs.memory, costs.held, strict=False)]
-    if len(stages.ranks) * stages.microbatches <= _MOST_SIMULATED:
-        held = list(simulate(schedule_for(chain, stages, stages.microbatches, 1, 1), costs).peaks)
-    for rank, room, activations in zip(stages.order, costs.memory, held, strict=True):
-        peaks[rank] = chain.budgets[rank] - room + activations
+    for rank, member, activations in zip(stages.workers, members, held, strict=True):
+        peaks[rank] = chain.budgets[rank] - member.memory + activations
     return peaks
 
 
@@ -141,23 +251,46 @@ def step_seconds(
     chain: Chain, stages: Stages, slowness: Mapping[int, float] | None = None, rough_above: float = math.inf
 ) -> float:
     """Infinite if the activations don't fit."""
-    costs = costs_of(chain, stages, stages.microbatches)
+    count = stages.microbatches
+    costs = costs_of(chain, stages, count)
     factors = [(slowness or {}).get(rank, 1) for rank in stages.ranks]
     forward, backward, weight = (
         tuple(map(operator.mul, seconds, factors)) for seconds in (costs.forward, costs.backward, costs.weight)
     )
     costs = dataclasses.replace(costs, forward=forward, backward=backward, weight=weight)
+    members = _members(chain, stages)
+    sums = summing_seconds(chain, stages)
+    besides = _lending_seconds(chain, stages) + _starting_seconds(chain, stages, costs)
     if stages.kind == "auto":
-        bound = bounded_seconds(stages.microbatches, costs) + _lending_seconds(chain, stages)
-        if len(stages.ranks) * stages.microbatches > _MOST_SIMULATED or bound > rough_above:
+        together = tuple(sum(member.memory for member in stage) for stage in members)
+        bound = bounded_seconds(count, dataclasses.replace(costs, memory=together)) + besides
+        if stages.groups:
+            fits = all(max(pair) <= room for *pair, room in zip(costs.held, costs.kept, costs.memory, strict=True))
+            bound += rough_seconds(members, count, costs) + sums[0] * _EXPOSED_SUM if fits else math.inf
+        if len(stages.workers) * count > _MOST_SIMULATED or bound > rough_above:
             return bound
     try:
-        timeline = simulate(
-            make_schedule(stages.kind, len(stages.order), stages.microbatches, costs, stages.warmup), costs
-        )
+        timeline = _timetable(stages, count, costs, members).timeline
     except Error:
         return math.inf
-    return timeline.seconds + _lending_seconds(chain, stages) if timeline.fits else math.inf
+    tails = [_EXPOSED_SUM * seconds for seconds, stage in zip(sums, members, strict=True) for _ in stage]
+    ends = (passes[-1].end + tail for passes, tail in zip(timeline.passes, tails, strict=True) if passes)
+    return max(ends) + besides if timeline.fits else math.inf
+
+
+def summing_seconds(chain: Chain, stages: Stages) -> list[float]:
+    """Of each stage's gradients, among its ranks."""
+    seconds = dict.fromkeys(stages.order, 0.0)
+    for first, some in zip(stages.ranks, stages.levels(len(chain.stored_bytes)), strict=True) if stages.groups else ():
+        seconds[first] += sum(chain.gradient_bytes[some]) * chain.summing_pace(stages.members(first))
+    return list(seconds.values())
+
+
+def _starting_seconds(chain: Chain, stages: Stages, costs: PassCosts) -> float:
+    """A later stage captures while it waits for its first microbatch."""
+    arrivals = itertools.accumulate(map(operator.add, costs.forward, costs.delay), initial=0)
+    starts = (max(chain.start_seconds[rank] for rank in stages.members(first)) for first in stages.order)
+    return max(map(operator.sub, starts, arrivals)) if chain.start_seconds else 0
 
 
 def _lending_seconds(chain: Chain, stages: Stages) -> float:
@@ -167,31 +300,71 @@ def _lending_seconds(chain: Chain, stages: Stages) -> float:
     for *levels, size_bytes in chain.loans:
         owner, user = (ranks[bisect.bisect_right(stages.cuts, level)] for level in levels)
         if owner != user:
-            seconds += 2 * size_bytes / _rate(chain, owner, user) + chain.latency_seconds[owner][user]
+            copies = len(stages.members(user))
+            seconds += 2 * copies * size_bytes / _rate(chain, owner, user) + chain.latency_seconds[owner][user]
     return seconds
 
 
-def schedule_for(chain: Chain, stages: Stages, count: int, size: float, room: float) -> Schedule:
+class Timetable(NamedTuple):
+    workers: Sequence[int]
+    timeline: Simulation
+    """With the passes of each of those."""
+    joined: bool
+    """Whether B and W are one pass."""
+
+    def order_of(self, rank: int) -> list[Action]:
+        return [each.action for each in self.timeline.passes[self.workers.index(rank)]] if rank in self.workers else []
+
+    def routes(self) -> dict[tuple[int, int], int]:
+        """The rank that runs each chunk for each microbatch."""
+        by_rank = zip(self.workers, self.timeline.passes, strict=True)
+        return {(each.action.chunk, each.action.microbatch): rank for rank, passes in by_rank for each in passes}
+
+
+def timetable(chain: Chain, stages: Stages, count: int, size: float, room: float) -> Timetable:
     """For `count` microbatches that are `size` times the chain's samples in all, in this part of the free memory."""
     costs = costs_of(chain, stages, count, size)
-    least = [
-        sum(max(pair) for rank, *pair in zip(stages.ranks, costs.held, costs.kept, strict=True) if rank == device)
-        for device in stages.order
-    ]
-    # Estimates are rough, so one microbatch is always tried.
-    memory = tuple(max(room * most, one) for most, one in zip(costs.memory, least, strict=True))
-    costs = dataclasses.replace(costs, memory=(math.inf,) * len(memory) if stages.warmup else memory)
-    return make_schedule(stages.kind, len(stages.order), count, costs, stages.warmup)
+    members = []
+    for first, stage in zip(stages.order, _members(chain, stages), strict=True):
+        # Estimates are rough, so one microbatch is always tried.
+        one = sum(max(pair) for rank, *pair in zip(stages.ranks, costs.held, costs.kept, strict=True) if rank == first)
+        members.append([x._replace(memory=math.inf if stages.warmup else max(room * x.memory, one)) for x in stage])
+    memory = tuple(min(member.memory for member in stage) for stage in members)
+    return _timetable(stages, count, dataclasses.replace(costs, memory=memory), members)
+
+
+def _timetable(stages: Stages, count: int, costs: PassCosts, members: Sequence[Sequence[Member]]) -> Timetable:
+    if stages.groups and stages.kind == "auto" and not stages.warmup:
+        return Timetable(stages.workers, route_passes(members, count, costs), False)
+    warmup = stages.warmup
+    if stages.groups and stages.kind in SCHEDULES and stages.kind != "gpipe":  # Every rank needs a microbatch.
+        warmup = warmup or len(stages.workers) * (1 if stages.kind in ("1f1b", "zb-h1") else 2)
+    schedule = make_schedule(stages.kind, len(stages.order), count, costs, warmup)
+    timeline = route_passes(members, count, costs, schedule) if stages.groups else simulate(schedule, costs)
+    return Timetable(stages.workers, timeline, schedule.joined)
+
+
+def _members(chain: Chain, stages: Stages) -> list[list[Member]]:
+    """Of each stage."""
+    found = []
+    for first, room in zip(stages.order, _rooms(chain, stages), strict=True):
+        group = stages.members(first)
+        stored_bytes = min(chain.budgets[rank] for rank in group) - room
+        paces = zip(group, chain.slowness(group), strict=True)
+        found.append([Member(slowness, chain.budgets[rank] - stored_bytes) for rank, slowness in paces])
+    return found
 
 
 def costs_of(chain: Chain, stages: Stages, count: int, size: float = 1) -> PassCosts:
+    """The ranks of a stage count as one device."""
+    chain = chain.pooled(stages.groups)
     ranks = stages.ranks
     levels = stages.levels(len(chain.stored_bytes))
     part = size / count
-    passes = [
-        [sum(level[kind] for level in chain.seconds[rank][some]) * (part + chain.overhead[rank]) for kind in range(3)]
-        for rank, some in zip(ranks, levels, strict=True)
-    ]
+    passes = []
+    for rank, some in zip(ranks, levels, strict=True):
+        before, after = chain.totals[rank][some.start], chain.totals[rank][some.stop]
+        passes.append([(after[kind] - before[kind]) * (part + chain.overhead[rank]) for kind in range(3)])
     pairs = list(itertools.pairwise(ranks))
     occupied = [
         part * (chain.crossing_bytes[cut - 1] or 0) / _rate(chain, a, b)
@@ -213,15 +386,18 @@ def costs_of(chain: Chain, stages: Stages, count: int, size: float = 1) -> PassC
 def busy_seconds(chain: Chain, stages: Stages, count: int, size: float = 1) -> dict[int, float]:
     """Of each rank that has a stage."""
     costs = costs_of(chain, stages, count, size)
-    busy = dict.fromkeys(stages.order, 0.0)
-    for rank, *passes in zip(stages.ranks, costs.forward, costs.backward, costs.weight, strict=True):
-        busy[rank] += count * sum(passes)
+    busy = dict.fromkeys(stages.workers, 0.0)
+    members = dict(zip(stages.order, _members(chain, stages), strict=True))
+    for first, *passes in zip(stages.ranks, costs.forward, costs.backward, costs.weight, strict=True):
+        route = deal(members[first], count)
+        for number, (rank, member) in enumerate(zip(stages.members(first), members[first], strict=True)):
+            busy[rank] += route.count(number) * member.slowness * sum(passes)
     return busy
 
 
 def _rooms(chain: Chain, stages: Stages) -> list[float]:
-    """What each device has left for activations."""
-    rooms = {rank: chain.budgets[rank] for rank in stages.order}
+    """What the smallest rank of each stage has left for activations."""
+    rooms = {first: min(chain.budgets[rank] for rank in stages.members(first)) for first in stages.order}
     for rank, some in zip(stages.ranks, stages.levels(len(chain.stored_bytes)), strict=True):
         rooms[rank] -= sum(chain.stored_bytes[some])
     return list(rooms.values())
@@ -231,7 +407,16 @@ def _rate(chain: Chain, a: int, b: int) -> float:
     return math.inf if a == b else min(chain.bytes_per_second[a][b], chain.bytes_per_second[b][a])
 
 
-def _orders(chain: Chain, ranks: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+def _orders(chain: Chain, ranks: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """One of each set that differs only in ranks that are alike."""
+    distinct: dict[Hashable, tuple[int, ...]] = {}
+    for order in _plausible_orders(chain, ranks):
+        devices = [(*chain.totals[rank][-1], chain.budgets[rank]) for rank in order]
+        distinct.setdefault((*devices, *(_rate(chain, a, b) for a, b in itertools.pairwise(order))), order)
+    return list(distinct.values())
+
+
+def _plausible_orders(chain: Chain, ranks: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     if len(ranks) <= _ALL_ORDERS:
         yield from itertools.permutations(ranks)
         return
@@ -245,13 +430,15 @@ def _orders(chain: Chain, ranks: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
 
 def _best_cuts(chain: Chain, stages: Stages) -> tuple[float, tuple[int, ...]]:
     """Where a device has two chunks, each gets half of its time and memory."""
+    summing_paces = {first: chain.summing_pace(stages.members(first)) for first in stages.order}
+    chain = chain.pooled(stages.groups)
     ranks = stages.ranks
     count = len(chain.stored_bytes)
     crossing = numpy.array([0, *(math.inf if size is None else size for size in chain.crossing_bytes)])
     too_few = numpy.isfinite(crossing[1:]).sum() < len(ranks)
     ranks, turns = (ranks[: len(stages.order)], 1) if too_few else (ranks, len(ranks) // len(stages.order))
 
-    def between(values: Sequence[float]) -> numpy.ndarray:
+    def between(values: ArrayLike) -> numpy.ndarray:
         sums = numpy.concatenate([[0], numpy.cumsum(values)])
         return numpy.asarray(sums[None, :] - sums[:, None])  # [first level, end]
 
@@ -264,7 +451,9 @@ def _best_cuts(chain: Chain, stages: Stages) -> tuple[float, tuple[int, ...]]:
     for chunk, rank in enumerate(ranks):
         rate = _rate(chain, rank, ranks[chunk + 1]) if chunk + 1 < len(ranks) else math.inf
         leaving = numpy.where(numpy.isfinite(crossing), numpy.nan_to_num(crossing, posinf=0) * turns / rate, math.inf)
-        own = turns * between([sum(level) for level in chain.seconds[rank]])
+        own = turns * between(numpy.sum(chain.seconds[rank], axis=1))
+        if summing_paces[rank]:
+            own += between(chain.gradient_bytes) * summing_paces[rank] * _EXPOSED_SUM
         seconds = numpy.maximum(own + _EXPOSED * (coming[:, None] + leaving[None, :]), leaving[None, :])
         # A stage needs its weights, and a sample for each stage from it on, or else those wait for it.
         needed_bytes = turns * (stored + one_sample * (len(ranks) - chunk))

@@ -141,7 +141,7 @@ class Trace(Dataflow):
     def costs(self, stored_bytes: Mapping[str, int], activations: Activations) -> LevelCosts:
         levels = range(self.count)
         users = [{r.origin for r in self.reads if r.origin in self.parameters and r.level == n} for n in levels]
-        stored, loans = storage_costs(self.of_parameter, users, self.parameters, stored_bytes)
+        stored, loans, gradients = storage_costs(self.of_parameter, users, self.parameters, stored_bytes)
         crossing = [
             None if level + 1 in self.barriers else sum(self._outputs[x].nbytes for x in self._crossing(level + 1))
             for level in levels
@@ -156,7 +156,7 @@ class Trace(Dataflow):
                 held[level] = min(held[level], crossing[level - 1] or held[level])
                 backward += 1
             work[level] += (totals[level + 1] - totals[level]) * numpy.array([1, backward, 0])
-        return LevelCosts(len(self.samples), work, stored, held, [0] * self.count, crossing, loans)
+        return LevelCosts(len(self.samples), work, stored, held, [0] * self.count, crossing, loans, gradients)
 
     def timers(self) -> list[tuple[Hashable, Callable[[], Clocks]]]:
         """For each level: what is equal for those that do the same, and a function that times it within `undone`."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy
 
-from oddfleet.config.errors import Error
+from oddfleet.config.errors import Error, NoRoom
 from oddfleet.config.options import Keep, LayoutOptions, Sharded
 from oddfleet.config.settings import MemoryBudget
 from oddfleet.config.shares import Split, normalise
@@ -181,7 +181,7 @@ class ShardedEstimator(Estimator):
         if any(
             room.host_bytes and room.host_bytes < s * needs.stored_bytes for room, s in zip(rooms, stored, strict=True)
         ):
-            raise Error("The shards don't fit the hosts' memory either.")
+            raise NoRoom("The shards don't fit the hosts' memory either.")
         held = [
             room.budget_bytes - needs.free_bytes(room, share, keep) for room, share in zip(rooms, stored, strict=True)
         ]
@@ -200,12 +200,13 @@ class ShardedEstimator(Estimator):
             raise Error("With keep=forward the batch must fit in one pass.")
 
         network = situation.network.among(range(size))
-        seconds_per_byte = network.dealing_seconds(numpy.tile(numpy.array(stored)[:, None], size))
-        seconds_per_byte += options.offload * max(stored) / _HOST_BYTES_PER_SECOND
+        dealt_out = numpy.tile(numpy.array(stored)[:, None], size)
+        to_host = options.offload * max(stored) / _HOST_BYTES_PER_SECOND
         passes = max(dealt.passes)
         busiest = max(dealt.seconds)
-        gather = demands.weight_bytes * seconds_per_byte / (passes if keep == "all" else 1)
-        scatter = demands.gradient_bytes * seconds_per_byte
+        gather = demands.weight_bytes * (network.dealing_seconds(dealt_out, "exact_all_gather") + to_host)
+        gather /= passes if keep == "all" else 1
+        scatter = demands.gradient_bytes * (network.dealing_seconds(dealt_out.T, "exact_reduce_scatter") + to_host)
         # The first unit has nothing to hide behind, nor has the last one's gradient. And a unit that is much larger
         # than the others can't hide behind them.
         edge = (rest_bytes + max(unit_bytes, default=0)) / demands.weight_bytes

@@ -25,7 +25,7 @@ from oddfleet.layouts.driver import Context, Driver, Microbatch
 from oddfleet.layouts.sharded.cost import Budgeting, ShardSizes
 from oddfleet.layouts.sharded.rounds import Rounds
 from oddfleet.layouts.sharded.transfers import ShardedParameter, open_process_groups
-from oddfleet.layouts.sharded.unsharded import find_units, frozen_apart
+from oddfleet.layouts.sharded.unsharded import find_units, frozen_apart, small_ones_joined
 from oddfleet.state.buffers import move_buffers
 from oddfleet.state.shard import Places, whole_box
 from oddfleet.system.limits import trim_heap
@@ -171,6 +171,8 @@ class ShardedLayout(DataLayout):
         trained = self._sharded_state.trained_names()
         if self._rounds is None or trained != self._trained:
             units = frozen_apart(self._units, trained) if self._keep == "all" else self._units
+            if self._keep == "all" and self._options.unit is None:
+                units = small_ones_joined(units, trained)
             sharded_parameters = [[self._sharded(kept.name) for kept in unit.parameters] for unit in units]
             prefetch = self._options.prefetch
             self._trained = trained

@@ -119,6 +119,8 @@ class _Casts(TorchDispatchMode):
 # Units: the sets of parameters that are gathered as one, and the modules whose calls need them.
 
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_JOINED_BYTES = 1_000_000
+_FEWEST_JOINED = 4  # So that transfers still overlap computing.
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,6 +176,25 @@ def frozen_apart(units: list[Unit], trained: Collection[str]) -> list[Unit]:
     return [half for half in halves if half.parameters]
 
 
+def small_ones_joined(units: list[Unit], trained: Collection[str]) -> list[Unit]:
+    """For weights that all stay gathered: a transfer costs the host as much as a small unit's computing does."""
+    most_bytes = min(_JOINED_BYTES, sum(unit.nbytes for unit in units) / _FEWEST_JOINED)
+    if len(units) <= 2 * _FEWEST_JOINED:
+        return units
+    joined: list[Unit] = []
+    latest: dict[bool, int] = {}  # Frozen ones stay apart.
+    for unit in units:
+        is_trained = unit.parameters[0].name in trained
+        before = joined[latest[is_trained]] if is_trained in latest else None
+        if before and not unit.is_rest and before.nbytes + unit.nbytes <= most_bytes:
+            modules = list(dict.fromkeys([*before.modules, *unit.modules]))
+            joined[latest[is_trained]] = Unit(before.name, [*before.parameters, *unit.parameters], modules)
+        else:
+            latest[is_trained] = len(joined)
+            joined.append(unit)
+    return joined
+
+
 def _count(parameters: Collection[Kept]) -> int:
     return sum(kept.tensor.numel() for kept in parameters)
 
@@ -192,10 +213,13 @@ class UnshardedParameters(Keeper):
         self._expect = expect
         self._parameters: dict[str, Any] = {kept.name: kept.tensor for unit in units for kept in unit.parameters}
         self._places = {kept.name: (u, i) for u, unit in enumerate(units) for i, kept in enumerate(unit.parameters)}
-        self._needs: dict[nn.Module, list[int]] = {}
+        self._needs: dict[nn.Module, dict[int, list[int]]] = {}
+        """The units of each module, and the places in them of the parameters that lie within it."""
         for number, unit in enumerate(units):
             for module in unit.modules:
-                self._needs.setdefault(module, []).append(number)
+                self._needs.setdefault(module, {})[number] = [
+                    place for place, kept in enumerate(unit.parameters) if any(module in s.path for s in kept.slots)
+                ]
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
         self._linked: dict[int, Sequence[Tensor]] = {}
         self._running = Counter[int]()
@@ -291,16 +315,18 @@ class UnshardedParameters(Keeper):
 
         def gathered(*args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
-                for unit in self._needs[module]:
-                    stack.enter_context(self._in_its_slots(unit))
+                for unit, places in self._needs[module].items():
+                    stack.enter_context(self._in_its_slots(unit, places))
                 return forward(*args, **kwargs)
 
         return functools.wraps(forward)(torch.compiler.disable(gathered, recursive=False))
 
     @contextlib.contextmanager
-    def _in_its_slots(self, unit: int) -> Iterator[None]:
+    def _in_its_slots(self, unit: int, places: Sequence[int]) -> Iterator[None]:
         filled = []
-        for kept, whole in zip(self._units[unit].parameters, self._wholes(unit), strict=True):
+        wholes = self._wholes(unit)
+        for place in places:
+            kept, whole = self._units[unit].parameters[place], wholes[place]
             for slot in () if is_packed(kept.tensor) else kept.slots:  # Its layer needs the weight's own attributes.
                 if slot.table.get(slot.key) is kept.tensor:  # Not if it is there already, or another stands in.
                     slot.table[slot.key] = whole

@@ -4,6 +4,7 @@ The first search also places the parameters. Later ones, for graphs of another o
 """
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -168,6 +169,7 @@ class Planning:
 _SEARCH_SECONDS = 3
 _MOST_RANKS, _MOST_OPERATORS = 8, 2500
 _LEAST_KNOWN = 0.8
+_LEAST_SAVED = 0.2  # Of the gradients' bytes, by sending activations in their place.
 _LEAST_ROOM_TO_GAIN = 1.2  # A search takes seconds, so it needs a plan to beat that is so far from the limit.
 
 
@@ -185,6 +187,7 @@ class SPMDEstimator(Estimator):
         self._subject = subject
         sizes = subject.sizes
         self._operators = len(subject.graph(subject.few).nodes)
+        self._layers = _layer_bytes(subject)
         self._weights = {
             name: Weight(
                 tuple(p.shape), p.nbytes, name in sizes.trained, sizes.stored_bytes[name], sizes.cut == "elements"
@@ -200,6 +203,9 @@ class SPMDEstimator(Estimator):
             raise Error("Another layout is so near the limit that a search for a program isn't worth its time.")
         if size > _MOST_RANKS or self._operators > _MOST_OPERATORS:
             raise Error(f"Programs are searched for up to {_MOST_RANKS} ranks and {_MOST_OPERATORS:,} operators.")
+        saved_bytes = sum(max(weight - demands.samples * sample, 0) for weight, sample in self._layers)
+        if saved_bytes < _LEAST_SAVED * demands.gradient_bytes and situation.seconds_to_beat < math.inf:
+            raise Error("Few of its layers have more weights than activations, so a program would split only the rows.")
         if replicas > 1 and demands.splitting != "free":
             raise Error("A replica would see only its own rows.")
         own_samples = -(-demands.samples // replicas)
@@ -257,8 +263,21 @@ class SPMDEstimator(Estimator):
         dealing = Collective("all_to_all", 2 * network.lap_seconds, 1 / seconds_per_byte)
         collectives = {name: dataclasses.replace(dealing, name=name) for name in ("all_to_all", *UNEVEN_COLLECTIVES)}
         collectives["all_reduce"] = Collective("all_reduce", 4 * network.lap_seconds, 0.5 / seconds_per_byte)
+        collectives |= {name: known for name, known in network.collectives.items() if name in collectives}
         rooms = tuple(situation.replica_rooms(size))
         return FleetFigures(speeds, rooms, collectives, hidden_seconds=work * (1 - demands.forward_part) / sum(speeds))
+
+
+def _layer_bytes(subject: Subject) -> list[tuple[int, float]]:
+    """For each operator with trained weights: their bytes, and those that a sample brings in or takes out, if fewer."""
+    layers = []
+    for node in subject.graph(subject.few).nodes:
+        weights = [x for x in node.inputs if x.storage.source and x.storage.source.name in subject.sizes.trained]
+        others = [x for x in node.inputs if x not in weights]
+        if weights and others:
+            sample_bytes = min(sum(x.nbytes for x in side) for side in (others, node.outputs)) / subject.few
+            layers.append((sum(x.nbytes for x in weights), sample_bytes))
+    return layers
 
 
 def _with_updates_times(problem: Problem, factor: float) -> Problem:

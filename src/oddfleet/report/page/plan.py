@@ -8,8 +8,8 @@ from oddfleet.config.errors import Error
 from oddfleet.config.plan import Plan, layout_text
 from oddfleet.config.settings import parse_layout
 from oddfleet.config.units import format_bandwidth, format_bytes, format_flops, format_seconds
-from oddfleet.layouts.pipeline.schedule import Pass, simulate
-from oddfleet.layouts.pipeline.stages import Chain, Stages, costs_of, schedule_for
+from oddfleet.layouts.pipeline.schedule import Pass
+from oddfleet.layouts.pipeline.stages import Chain, Stages, timetable
 from oddfleet.report.history import numbers
 from oddfleet.report.page.chart import Axis, Bar, Html, Lane, colour, html
 from oddfleet.report.run import RecordedRun
@@ -20,10 +20,13 @@ _PASSES = {"F": "forward", "B": "input's gradient", "W": "weights' gradient"}
 _MOST_PASSES = 4000  # More would be narrower than a pixel, and slow to schedule.
 
 
-def read_stages(plan: Plan) -> tuple[Chain, Stages]:
-    stages = plan.decisions["stages"]
-    sequences = {name: tuple(stages[name]) for name in ("order", "cuts")}
-    return Chain(**plan.decisions["chain"]), Stages(**stages | sequences)
+def read_stages(plan: Plan) -> list[tuple[Chain, Stages, Sequence[tuple[int, ...]]]]:
+    """Of each set of replicas that are laid out alike, with their workers."""
+    options = parse_layout(layout_text(plan))
+    replicas = options.replicas_among(len(working_ranks(plan)))
+    kinds = [[ranks] for ranks in replicas] if options.are_unlike else [list(replicas)]
+    decided = zip([plan.decisions, *plan.decisions.get("other_replicas", ())], kinds, strict=True)
+    return [(Chain(**each["chain"]), Stages.from_json(each["stages"]), kind) for each, kind in decided]
 
 
 def working_ranks(plan: Plan) -> tuple[int, ...]:
@@ -34,13 +37,18 @@ def working_ranks(plan: Plan) -> tuple[int, ...]:
 def timeline_card(plan: Plan) -> Html:
     if "stages" not in plan.decisions:
         return None
-    chain, stages = read_stages(plan)
-    count = min(stages.microbatches, max(_MOST_PASSES // (3 * len(stages.ranks)), 1))
-    size = count / stages.microbatches
-    schedule = schedule_for(chain, stages, count, size, plan.decisions.get("room", 1))
-    timeline = simulate(schedule, costs_of(chain, stages, count, size))
-    whole = timeline.seconds
-    titled = count * len(stages.ranks) < _MOST_PASSES / 12
+    kinds = read_stages(plan)
+    chain, stages, _ = kinds[0]
+    counts = [
+        min(each.microbatches, max(_MOST_PASSES // (3 * len(each.ranks) * len(kinds)), 1)) for _, each, _ in kinds
+    ]
+    timelines = [
+        timetable(chain, stages, count, count / stages.microbatches, plan.decisions.get("room", 1)).timeline
+        for (chain, stages, _), count in zip(kinds, counts, strict=True)
+    ]
+    count = counts[0]
+    whole = max(timeline.seconds for timeline in timelines)
+    titled = sum(len(passes) for timeline in timelines for passes in timeline.passes) < _MOST_PASSES / 4
     is_timed, ranks = any(chain.overhead), working_ranks(plan)  # Under fixed shares only the costs' ratios are known.
 
     def box(each: Pass) -> Bar:
@@ -49,12 +57,16 @@ def timeline_card(plan: Plan) -> Html:
         title = f"microbatch {microbatch}, {_PASSES[kind]}: {length}" if titled else None
         return Bar(start / whole, end / whole, f"--c:var(--{kind})", str(microbatch), title)
 
-    rows = [
-        Lane(f"rank {ranks[rank]}", f"stage {stage}", [box(each) for each in passes], f"{busy / whole:.0%} busy")
-        for stage, (rank, passes, busy) in enumerate(
-            zip(stages.order, timeline.passes, timeline.busy_seconds, strict=True)
-        )
-    ]
+    rows = []
+    for number, ((_, own, replicas), timeline) in enumerate(zip(kinds, timelines, strict=True)):
+        stage_of = [stage for stage, first in enumerate(own.order) for _ in own.members(first)]
+        for stage, place, passes, busy in zip(
+            stage_of, own.workers, timeline.passes, timeline.busy_seconds, strict=True
+        ):
+            role = f"replica {number}, " * (len(kinds) > 1) + f"stage {stage}"
+            rows.append(
+                Lane(f"rank {ranks[replicas[0][place]]}", role, [*map(box, passes)], f"{busy / whole:.0%} busy")
+            )
     some = f"{count} of its " * (count < stages.microbatches)
     source = f"measured costs: {format_seconds(whole)}" if is_timed else "counts of operations, since nothing was timed"
     return html.card(
@@ -85,7 +97,7 @@ class Segment(NamedTuple):
 
 class Picture(NamedTuple):
     by_place: Sequence[Sequence[Segment]]
-    """For each rank of a replica."""
+    """For each rank of a replica, or for each rank at work."""
     meaning: str
 
 
@@ -108,19 +120,22 @@ def _sharded(plan: Plan) -> Picture:
 
 
 def _pipeline(plan: Plan) -> Picture:
-    chain, stages = read_stages(plan)
+    kinds = read_stages(plan)
+    chain = kinds[0][0]
     # By bytes, but a level without parameters needs some width too.
     widths = [size + sum(chain.stored_bytes) / len(chain.stored_bytes) / 10 for size in chain.stored_bytes]
     edges = [edge / sum(widths) for edge in itertools.accumulate(widths, initial=0)]
     modules = {
         level: name.rpartition(".")[0] or name for name, level in reversed(plan.decisions["of_parameter"].items())
     }
-    by_place: list[list[Segment]] = [[] for _ in chain.budgets]
-    for stage, (rank, some) in enumerate(zip(stages.ranks, stages.levels(len(widths)), strict=True)):
-        names = [modules[level] for level in range(some.start, some.stop) if level in modules]
-        label = " to ".join(dict.fromkeys(names[:1] + names[-1:]))
-        title = f"stage {stage}: {label}, {format_bytes(sum(chain.stored_bytes[some]))}"
-        by_place[rank].append(Segment(edges[some.start], edges[some.stop], label, title))
+    by_place: list[list[Segment]] = [[] for _ in working_ranks(plan)]
+    for _, stages, replicas in kinds:
+        for stage, (first, some) in enumerate(zip(stages.ranks, stages.levels(len(widths)), strict=True)):
+            names = [modules[level] for level in range(some.start, some.stop) if level in modules]
+            label = " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+            title = f"stage {stage}: {label}, {format_bytes(sum(chain.stored_bytes[some]))}"
+            for ranks, place in itertools.product(replicas, stages.members(first)):
+                by_place[ranks[place]].append(Segment(edges[some.start], edges[some.stop], label, title))
     return Picture(by_place, "Microbatches flow through the stages from left to right. Width stands for stored bytes.")
 
 

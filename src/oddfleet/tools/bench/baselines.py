@@ -23,6 +23,9 @@ from torch.utils.checkpoint import checkpoint
 from oddfleet import torch_compat
 from oddfleet.comm.connect import connect
 from oddfleet.config.errors import Error
+from oddfleet.config.shares import cut
+from oddfleet.data.batch import read_batch
+from oddfleet.data.loss import as_loss
 from oddfleet.engine.tracing import StepTracer
 from oddfleet.engine.trainer import Trainer
 from oddfleet.layouts.activations import repeated_blocks
@@ -30,7 +33,7 @@ from oddfleet.state.update import autocast_dtype
 from oddfleet.timer import PhaseTimer, Timeline
 from oddfleet.tools.bench.figures import PHASES
 from oddfleet.tools.bench.options import DDP, FSDP2, HalfDDP, Ours, PowerSGDDDP, splits_model
-from oddfleet.tools.bench.workload import InputsAndTargets, Workload, has_router, loss, place_buffers
+from oddfleet.tools.bench.workload import InputsAndTargets, Workload, has_router, place_buffers
 
 # What a runner is made from, and what it offers.
 
@@ -98,7 +101,7 @@ class OurRunner:
             Trainer(
                 model,
                 bench.workload.optimizer(model.parameters()),
-                loss,
+                bench.workload.loss,
                 layout=contender.layout,
                 sync=contender.sync,
                 shares=setup.shares,
@@ -158,7 +161,7 @@ class Baseline:
     """Each rank back-propagates an equal part of the rows. `sent` gives the bytes of the latest step, by formula."""
 
     def __init__(self, bench: Bench, model: nn.Module, watch: BaselineTimer, sent: Callable[[], float]) -> None:
-        if bench.workload.setup.rows < bench.size:
+        if bench.workload.rows < bench.size:
             raise Error(f"PyTorch's strategies need a row for each rank. Give --batch-size {bench.size} or more.")
         self.bench = bench
         self.model = model
@@ -188,9 +191,10 @@ class Baseline:
 
     def passes(self, batch: InputsAndTargets) -> None:
         bench = self.bench
-        inputs, targets = (tensor[bench.rank :: bench.size].to(bench.device) for tensor in batch)
+        whole = read_batch(batch)
+        own = whole.take(cut(range(whole.samples), bench.size)[bench.rank], bench.device)
         with self.watch.during("forward"), autocast(bench):
-            mean = self.scaler.scale(loss(self.model, (inputs, targets)))
+            mean = self.scaler.scale(as_loss(bench.workload.loss(self.model, own)).mean)
         # Callbacks run in the order queued, so this comes after the last gradient, and before DDP's wait for the sums.
         mean.register_hook(lambda _: torch_compat.after_backward(partial(self.watch.switch, "wait")))
         with self.watch.during("backward"):

@@ -240,7 +240,7 @@ class BenchRounds:
         notes = list(dict.fromkeys(note for report in reports.values() for note in report["notes"]))
         notes += map(self._reason, pool.failures)
         work = StepWork(
-            self.workload.setup.rows,
+            self.workload.rows,
             self.workload.length,
             flops and flops.step + flops.recomputed * recomputes(contender),
         )
@@ -314,7 +314,7 @@ def compare(
     return Comparison(
         model=setup.model,
         parameters=survey.parameters,
-        rows=setup.rows,
+        rows=workload.rows,
         length=workload.length,
         backend=survey.backend,
         devices=survey.devices,

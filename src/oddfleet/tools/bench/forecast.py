@@ -23,7 +23,7 @@ from oddfleet.state.optimizer import sizes_of
 from oddfleet.state.quantized import packed_bytes
 from oddfleet.state.update import autocast_dtype
 from oddfleet.tools.bench.options import Setup
-from oddfleet.tools.bench.workload import Logits, Workload, loss, make_workload, place_buffers
+from oddfleet.tools.bench.workload import Logits, Workload, make_workload, place_buffers
 
 
 def forecast(
@@ -39,7 +39,7 @@ def forecast(
         model=setup.model,
         parameters=survey.mark.parameters,
         state_bytes=survey.demands.stored_bytes,
-        rows=setup.rows,
+        rows=workload.rows,
         length=workload.length,
         in_16_bits=survey.demands.is_half,
         caveats=tuple(_caveats(survey, fleet, dated)),
@@ -59,9 +59,10 @@ def _survey(workload: Workload, lora: int | None, *, is_packed: bool) -> Survey:
     place_buffers(whole, cpu)
     matrices: set[Tensor] = set()
     if lora:
-        base = getattr(whole, "model", None)
+        base: Any = whole.model if isinstance(whole, Logits) else None
         if base is None:
-            raise Error(f"--lora is for Hugging Face models, and {setup.model} is a built-in one. Omit it.")
+            kind = "your own" if workload.own else "a built-in one"
+            raise Error(f"--lora is for Hugging Face models, and {setup.model} is {kind}. Omit it.")
         matrices = _quantized_matrices(base) if is_packed else set()
         options = TaskOptions(model=setup.model, lora=lora)
         # peft would import bitsandbytes to look for its layers, which takes seconds, and may fetch a kernel.
@@ -71,13 +72,17 @@ def _survey(workload: Workload, lora: int | None, *, is_packed: bool) -> Survey:
             whole.model = add_lora(base, options, "causal" if base.can_generate() else "masked", [])
     model = whole.model if isinstance(whole, Logits) else whole  # A plan must know the model that users train.
     row = dataclasses.replace(workload, setup=dataclasses.replace(setup, rows=1)).batch(0)
-    batch = read_batch(tuple(part.expand(setup.rows, *part.shape[1:]) for part in row))
+    batch = read_batch(row if workload.own else tuple(part.expand(setup.rows, *part.shape[1:]) for part in row))
     precision = autocast_dtype(None if setup.precision == "none" else setup.precision)
-    objective = Objective(model, lambda _, rows: loss(whole, rows), cpu, precision)
+    objective = Objective(model, lambda _, rows: workload.loss(whole, rows), cpu, precision)
     sizes = sizes_of(model, [workload.optimizer(p for p in model.parameters() if p.requires_grad)])
     packed = {name: packed_bytes(p.numel()) for name, p in model.named_parameters() if p in matrices}
     survey = survey_model(
-        objective, batch, sizes._replace(stored_bytes={**sizes.stored_bytes, **packed}), evaluates=False
+        objective,
+        batch,
+        sizes._replace(stored_bytes={**sizes.stored_bytes, **packed}),
+        may_run=bool(workload.own),
+        evaluates=False,
     )
     saved_bytes = sum(sizes.stored_bytes[name] - size_bytes for name, size_bytes in packed.items())
     is_half = survey.demands.is_half or workload.dtype.itemsize == 2

@@ -1,6 +1,7 @@
 """What a benchmark is asked to do. It is plain data, since every contender's process gets a copy."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -124,7 +125,7 @@ def find_contender(name: str) -> Contender:
     """`name` is `PEER`, `PEER:OPTIONS`, `oddfleet`, `oddfleet=LAYOUT` or `oddfleet=LAYOUT+SYNC`."""
     library, _, choice = name.partition("=")
     if library == "oddfleet":
-        layout, _, sync = choice.partition("+")
+        layout, sync = [*re.split(r"\+(?!\d)", choice, maxsplit=1), ""][:2]  # The ranks of a stage have a plus too.
         return Ours(parse_layout(layout or "auto"), parse_sync(sync or "exact"))
     known = [peer.name for peer in _PEERS]
     if name.partition(":")[0] not in known:

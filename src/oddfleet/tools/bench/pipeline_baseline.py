@@ -161,6 +161,8 @@ _MICROBATCHES = 8
 
 class PipelineBaseline(Baseline):
     def __init__(self, bench: Bench, options: Pipelining) -> None:
+        if bench.workload.own:
+            raise Error("PyTorch's pipelines need stages that are written for the model. Compare with ddp or fsdp2.")
         microbatches = count_microbatches(options, bench.workload.setup.rows, bench.size)
         if bench.device.type == "cuda" and "nccl" not in dist.get_backend():
             raise Error("PyTorch's pipelines send from a GPU only over NCCL, which needs a GPU for each rank.")

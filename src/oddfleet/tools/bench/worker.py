@@ -32,6 +32,7 @@ from oddfleet.state.memory import rank_memory
 from oddfleet.tools.bench.baselines import Bench, OurRunner, Runner, StepCost, alone, ddp, fsdp2
 from oddfleet.tools.bench.figures import Turn
 from oddfleet.tools.bench.options import DDP, FSDP2, Alone, Contender, Ours, Pipelining, Setup, find_contender
+from oddfleet.tools.bench.own_model import names_own_model
 from oddfleet.tools.bench.pipeline_baseline import PipelineBaseline
 from oddfleet.tools.bench.workload import InputsAndTargets, make_workload, step_flops
 
@@ -200,7 +201,7 @@ def preload(model: str) -> None:
     """Import before the fork what would else count as time to build the model, or to take the first step."""
     torch_compat.import_dynamo()
     modules = ["torch.distributed.tensor"]
-    if not find_preset(model):
+    if not (find_preset(model) or names_own_model(model)):
         modules += ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
     for module in modules:
         with contextlib.suppress(ImportError):  # The rank says what to install.

@@ -15,12 +15,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from oddfleet import torch_compat
 from oddfleet.config.errors import Error
+from oddfleet.data.batch import read_batch
+from oddfleet.data.loss import LossFunction, as_loss
 from oddfleet.layouts.activations import repeated_blocks
 from oddfleet.nn import MoE, Routing
 from oddfleet.recipes.models.language import GPT
 from oddfleet.recipes.models.presets import IMAGE_MODELS, LANGUAGE_MODELS, MOE_MODELS
 from oddfleet.recipes.tasks.pretrained import ModelKind, auto_class, kinds_of, load_config, most_positions
 from oddfleet.tools.bench.options import Setup
+from oddfleet.tools.bench.own_model import make_own_model, names_own_model
 
 # A Hugging Face model as a workload. Only its configuration is read, so no weights are downloaded.
 
@@ -133,6 +136,16 @@ class Workload:
     """Of tokens, or of an image's channels and pixels."""
     classes: int
     """The vocabulary, for a language model."""
+    own: tuple[LossFunction, Any] | None = None
+    """The loss and the batch of a user's own model."""
+
+    @property
+    def loss(self) -> LossFunction:
+        return self.own[0] if self.own else loss
+
+    @property
+    def rows(self) -> int:
+        return read_batch(self.own[1]).samples if self.own else self.setup.rows
 
     @property
     def length(self) -> int | None:
@@ -150,12 +163,16 @@ class Workload:
 
     def model(self, *, meta: bool = False) -> nn.Module:
         """A new model, the same for every contender and rank."""
+        if self.own:  # It may read files, and decides itself where it is built.
+            return self.build().train()
         torch.manual_seed(0)
         with _default_dtype(self.dtype), torch.device("meta") if meta else contextlib.nullcontext():
             return self.build().train()
 
-    def batch(self, step: int) -> InputsAndTargets:
-        """The inputs and targets of the global batch."""
+    def batch(self, step: int) -> Any:
+        """The inputs and targets of the global batch, or the user's own."""
+        if self.own:
+            return self.own[1]
         rows = self.setup.rows
         generator = torch.Generator().manual_seed(step)
         if self.length is None:
@@ -176,6 +193,8 @@ def make_workload(setup: Setup) -> Workload:
     name = setup.model
     if setup.precision != "none" and setup.dtype != "float32":
         raise Error(f"--precision {setup.precision} mixes 16 bits with float32 parameters. Omit it, or omit --dtype.")
+    if names_own_model(name):
+        return _own_workload(setup)
     if setup.experts and name not in MOE_MODELS:
         raise Error(f"--experts is for the built-in mixtures of experts, and {name} is not one. Omit it.")
     if name in LANGUAGE_MODELS:
@@ -197,6 +216,17 @@ def make_workload(setup: Setup) -> Workload:
     if not workload.length and setup.vocabulary:
         raise Error(f"{name} is an image model, so it takes --image-size and --classes, not --vocabulary.")
     return workload
+
+
+def _own_workload(setup: Setup) -> Workload:
+    flags = {"rows": "batch-size", "image_size": "image-size"}
+    for field in ("rows", "length", "vocabulary", "image_size", "classes", "experts", "dtype", "meta"):
+        if getattr(setup, field) != getattr(Setup, field):
+            raise Error(
+                f"{setup.model} makes its own model and batch, so --{flags.get(field, field)} can't apply. Omit it."
+            )
+    _, own_loss, batch = make_own_model(setup.model)
+    return Workload(setup, lambda: make_own_model(setup.model).model, (), 0, (own_loss, batch))
 
 
 def logits_of(model: nn.Module, inputs: Tensor) -> Tensor:
@@ -263,10 +293,15 @@ def step_flops(workload: Workload, *, may_run: bool = True) -> Flops:
 
 
 def count_flops(workload: Workload, *, may_run: bool = True) -> Flops:
+    if workload.own:
+        batch = read_batch(workload.batch(0))
+        few = batch.first(2)
+        part = _count(workload.model(), workload.loss, batch.take(few, torch.device("cpu")))
+        return Flops(*(flops * batch.samples / len(few) for flops in part))
     rows = 1 if workload.length else 2  # BatchNorm may need two.
     inputs, targets = (tensor[:rows] for tensor in workload.batch(0))
     try:
-        part = _count(workload.model(meta=True), (inputs.to("meta"), targets.to("meta")))
+        part = _count(workload.model(meta=True), loss, (inputs.to("meta"), targets.to("meta")))
     except Exception:  # The model looks at its data, as a router does.
         if not may_run:
             raise
@@ -276,12 +311,12 @@ def count_flops(workload: Workload, *, may_run: bool = True) -> Flops:
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False):
                 setattr(module, name, nn.Parameter(torch.empty_like(parameter, device="cpu"), requires_grad=False))
-        forward = _count(model, (inputs, targets))
+        forward = _count(model, loss, (inputs, targets))
         part = Flops(3 * forward.step, forward.recomputed)
     return Flops(*(flops * workload.setup.rows / len(inputs) for flops in part))
 
 
-def _count(model: nn.Module, batch: InputsAndTargets) -> Flops:
+def _count(model: nn.Module, function: LossFunction, batch: Any) -> Flops:
     counter = FlopCounterMode(display=False, custom_mapping={torch_compat.grouped_mm(): _grouped_product})
     starts: list[int] = []
     ends: list[int] = []
@@ -291,7 +326,7 @@ def _count(model: nn.Module, batch: InputsAndTargets) -> Flops:
     with contextlib.ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The counter doesn't know the CPU's fused attention.
         stack.enter_context(counter)
-        mean = loss(model, batch)
+        mean = as_loss(function(model, batch)).mean
         if mean.requires_grad:
             mean.backward()
     return Flops(counter.get_total_flops(), sum(ends) - sum(starts))

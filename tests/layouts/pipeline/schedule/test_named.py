@@ -1,7 +1,8 @@
 import pytest
 
 from oddfleet import Error
-from oddfleet.layouts.pipeline.schedule import KINDS, PassCosts, chunk_devices, simulate
+from oddfleet.config.options import SCHEDULES
+from oddfleet.layouts.pipeline.schedule import PassCosts, chunk_devices, simulate
 from oddfleet.layouts.pipeline.schedule_search import make_schedule
 
 # Qi et al., 2024, on 8 stages: microbatches; F, B, W and a transfer; memory from B to W; the bubble rates.
@@ -56,7 +57,7 @@ def test_zb_v_has_no_bubble_in_the_memory_of_1f1b(stages):
     assert max(timeline.peaks) == stages
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", SCHEDULES)
 @pytest.mark.parametrize("warmup", [1, 2, 6, 7])
 def test_the_warm_up_is_the_forwards_of_the_first_chunk_before_its_first_b(kind, warmup):
     schedule = make_schedule(kind, 3, 9, equal_stages(kind, 3), warmup)
