@@ -12,9 +12,10 @@ import pytest
 import torch
 
 import oddfleet
+from oddfleet.config.fleet import Collective
 from oddfleet.config.plan import layout_text
 from oddfleet.config.settings import parse_layout
-from oddfleet.engine import measured_search, planning
+from oddfleet.engine import measured_search, parallelism, planning
 from oddfleet.planner import balancer
 from oddfleet.profiler import dry_run, profiler
 from oddfleet.profiler.dry_run import Timing
@@ -232,3 +233,36 @@ def test_a_plan_that_stays_far_slower_than_predicted_is_replaced():
     layouts, _ = run({"data": 1.2})  # All others are slower still.
     assert layouts[0] == layouts[-1] == "data" != layouts[1]
     assert run({"data": 9}, holds_data=True)[0] == ["data"]
+
+
+@distributed(2)
+def test_a_coupled_loss_stays_on_one_rank_if_the_link_is_slow():
+    def coupled(net, rows):
+        return (net(rows[0]) @ net(rows[0]).T).softmax(1).diagonal().mean()
+
+    expected = toy.plain(model(), map(batch, range(2)), coupled)
+    for seconds, layout in [(0.01, "data"), (100, "data:ranks=1")]:
+        with (
+            measured(sample_seconds=(0.2, 0.1)),
+            mock.patch.object(parallelism, "SMALLEST_BYTES", 0),
+            mock.patch.object(parallelism, "probe_all_reduce", return_value=Collective("all_reduce", seconds, 1e9)),
+            toy.trainer(model(), coupled, layout="auto") as each,
+        ):
+            toy.assert_close([each.step(batch(step)).loss for step in range(2)], expected)
+            assert layout_text(each.plan) == layout
+
+
+@distributed(2)
+def test_tokens_that_are_sorted_by_experts_and_put_back_are_still_split():
+    def routed(net, rows):
+        x = net[0](rows[0])
+        order = (x[:, 0] > 0).long().sort().indices
+        served = net[1](x[order])
+        return torch.empty_like(served).index_copy_(0, order, served).square().mean()
+
+    expected = toy.plain(model(), map(batch, range(2)), routed)
+    with (
+        warnings.catch_warnings(action="error"),
+        toy.trainer(model(), routed, layout="pipeline", shares=(1, 1)) as each,
+    ):
+        toy.assert_close([each.step(batch(step)).loss for step in range(2)], expected)

@@ -43,6 +43,10 @@ from oddfleet.sync.replica_groups import make_sync
 _FORWARD_PART = 1 / 3  # Of a step's computing. Gradients can travel during the rest.
 
 
+def step_under_data(compute_seconds: float, transfer_seconds: float) -> float:
+    return max(compute_seconds, compute_seconds * _FORWARD_PART + transfer_seconds)
+
+
 class Parallelism:
     """All ranks make it at once, and call each method. Making it moves the model's shards where they belong."""
 
@@ -263,7 +267,7 @@ class Parallelism:
             return self.membership.heard_view
         view = self.layout.view()
         compute = self.balancer.balance.compute_seconds
-        by_paces = compute and max(compute, compute * _FORWARD_PART + self.transfer_seconds)
+        by_paces = compute and step_under_data(compute, self.transfer_seconds)
         return view._replace(seconds=view.seconds or by_paces)
 
     def plan(self) -> Plan:

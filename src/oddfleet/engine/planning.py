@@ -19,7 +19,7 @@ from oddfleet.data.batch import Batch
 from oddfleet.data.splitting import Level
 from oddfleet.data.stats import StepStats
 from oddfleet.data.terms import Terms
-from oddfleet.engine.parallelism import Parallelism
+from oddfleet.engine.parallelism import Parallelism, step_under_data
 from oddfleet.engine.state import TrainingState
 from oddfleet.layouts.base import layout_class
 from oddfleet.layouts.driver import MOST_COPIES
@@ -92,6 +92,10 @@ class Planner:
         if max(levels) >= Level.CALLS or (is_whole and any(are_hooked)):
             self._planned = present.topology if is_whole else self.topology_of(_instead(state.settings.layout, Sharded))
             self._notes = (_COUPLED if max(levels) >= Level.CALLS else _HOOKED,)
+            alone = self._faster_alone(present, terms.batch.samples, max(levels)) if not any(are_hooked) else None
+            if alone is not None:
+                self._planned = self.topology_of(dataclasses.replace(present.topology.layout, ranks=str(alone)))
+                self._notes = (_COUPLED, f"Rank {alone} works alone, since sending gradients costs more than it gains.")
         elif self._is_slight(present, terms.batch.samples):
             self._planned = present.topology
             self._notes = (_SLIGHT,)
@@ -211,6 +215,26 @@ class Planner:
         if shares or (on_cpus and needed_bytes > sum(budgets)):  # Which says at once if it doesn't fit.
             return _instead(wished, Sharded if state.sharded_state.finest_cut() != "none" else Data), False
         return wished, True
+
+    def _faster_alone(self, present: Parallelism, samples: int, level: int) -> int | None:
+        """The rank that takes a step of a coupled loss sooner than all do under `data`, if there is one."""
+        state = self._state
+        group = state.group
+        transfer_seconds = present.membership.broadcast("the link", present.transfer_seconds)
+        if not isinstance(present.topology.layout, Data) or transfer_seconds < _QUICK_SECONDS:
+            return None
+        needed_bytes = sum(state.sharded_state.stored_bytes().values()) + samples * present.sample_bytes
+        workers = present.topology.workers if state.sharded_state.finest_cut() != "none" else (0,)
+        paces = {rank: present.paces[rank] or 0 for rank in workers if state.budgets[rank] > needed_bytes}
+        if not paces:
+            return None
+        fastest = min(paces, key=paces.__getitem__)
+        alone = samples * paces[fastest]
+        speeds = [1 / pace for pace in present.paces if pace]
+        together = samples / sum(speeds) if level < Level.WHOLE and speeds else alone
+        mine = fastest if alone < step_under_data(together, transfer_seconds) or level == Level.WHOLE else None
+        chosen: int | None = group.exchange("the rank that is faster alone", mine)[0]
+        return chosen
 
     def _is_slight(self, present: Parallelism, samples: int) -> bool:
         size_bytes = (

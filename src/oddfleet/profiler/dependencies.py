@@ -301,7 +301,10 @@ class Dependencies(BareDispatchMode):
         count, total, squares = add(owners.sign()), add(owners), add(owners**2)
         if not torch.allclose(count * squares, total**2, rtol=1e-6, atol=0):
             raise _Mixed
-        return _merged([of(target), (total / count.clamp(min=1)).round().byte()])
+        landed = (total / count.clamp(min=1)).round().byte()
+        adds = name.endswith(("_add", "_reduce")) or call.get("accumulate") or call.get("reduce")
+        # What the target held is of no account if all of it is replaced, as when sorted tokens are put back.
+        return landed if not adds and count.all() else _merged([of(target), landed])
 
     def _owners(self, tensor: Tensor) -> Tensor | None:
         shadow = self._shadows.get(_key(tensor))
