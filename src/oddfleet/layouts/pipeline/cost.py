@@ -192,7 +192,7 @@ def make_chains(context: Context, levels: Levels, samples: int, many: range, sha
         # Made-up weights stay in the caches, so no timing shows that each microbatch reads the real ones from memory.
         weight_bytes = sum(parameter.nbytes for parameter in context.sharded_state.parameters.values())
         reading = _READS * weight_bytes * FLOPS_PER_BYTE / (costs.work.sum() * samples / costs.samples)
-        overheads = [max(overhead, reading) for overhead in overheads]
+        overheads = [max(overhead, float(reading)) for overhead in overheads]
 
     def chain(replicas: Replicas, groups: Groups) -> Chain:
         places = list(zip(*replicas, strict=True))
