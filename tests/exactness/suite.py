@@ -17,7 +17,7 @@ from tests.exactness.table import JOBS, OPTIMIZERS
 from tests.ranks import assert_refused, attempt, needs_gpus, on_ranks, rank, succeeded
 
 STEPS = 4
-# On a GPU, `make test` runs these cases of a fleet and its first, and `make test-all` all of them.
+CASES_AT_ONCE = 30  # In one set of ranks, which has one time limit for them all.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,10 +49,14 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.tab
         """Each fleet costs a set of ranks. So only the one with the most cases is quick, and only every third case."""
         return fleet == widest and case in quick_cases
 
+    def run_with(fleet, case):
+        alike = [other for other in cases(fleet, jobs) if is_quick(fleet, other) == is_quick(fleet, case)]
+        start = alike.index(case) // CASES_AT_ONCE * CASES_AT_ONCE
+        return tuple(alike[start : start + CASES_AT_ONCE])
+
     @functools.cache
-    def results(fleet, quick):
+    def results(fleet, some):
         named = import_module(home).JOBS
-        some = [case for case in cases(fleet, jobs) if is_quick(fleet, case) == quick]
         chosen = {case: None if jobs[case[0]] is named.get(case[0]) else jobs[case[0]] for case in some}
         try:
             return on_ranks(len(devices(fleet)), all_cases, fleet, chosen, home, devices=devices(fleet))
@@ -68,7 +72,7 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.tab
         ],
     )
     def test(fleet, case):
-        if isinstance(outcome := results(fleet, is_quick(fleet, case)), BaseException):
+        if isinstance(outcome := results(fleet, run_with(fleet, case)), BaseException):
             raise outcome
         got, job = [result[case] for result in outcome], jobs[case[0]]
         if words := [words for pattern, words in (refused or {}).items() if re.search(pattern, "/".join(case))]:
