@@ -116,7 +116,7 @@ def test_measured_sites_send_a_gradient_over_the_slow_link_once(start, tmp_path)
         with oddfleet.Trainer(model, optimizer, loss, layout="data", sync="half") as trainer:
             for _ in range(8):
                 trainer.step(torch.randn(8, 500))
-            note(f"sites{rank}", inside.group(trainer).sites)
+            note(f"sites{rank}", trainer._group.sites)
         """,
     )
     output, errors = start("emulate", "--sites", "2,2", "--delay", "50", "--json", "--", "python", script).communicate()
