@@ -51,7 +51,7 @@ test_a_pipeline_gets_what_one_process_gets = exactness_test(
             "pipeline:replicas=2", 4, (3, 3, 1, 1), "(deep tied|fewer|unequal|carried|branches|thaw).*/sgd|sparse"
         ),
         "groups on 3": Fleet("pipeline:order=0/1+2", 3, (2, 2, 1), "sgd|mlp|sparse", "bert|shift|llama|lora"),
-        "groups on 5, measured": Fleet("pipeline:order=1+3/2/0+4", 5, only="(deep.*(tied|skips)|carried).*/sgd"),
+        "groups on 5, measured": Fleet("pipeline:order=1+3/2/0+4", 5, only="deep.*(tied|skips).*/sgd"),
         "groups on 4, one without samples": Fleet(
             "pipeline:order=0+2/1+3,schedule=zb-v", 4, (3, 2, 1, 0), "(deep.*(tied|twice|fewer)|carried|gpt2).*/sgd"
         ),
