@@ -321,8 +321,8 @@ class UnshardedParameters(Keeper):
 
         return functools.wraps(forward)(torch.compiler.disable(gathered, recursive=False))
 
-    @contextlib.contextmanager
-    def _in_its_slots(self, unit: int, places: Sequence[int]) -> Iterator[None]:
+    @uncompiled
+    def _fill_slots(self, unit: int, places: Sequence[int]) -> list[tuple[Any, Tensor]]:
         filled = []
         wholes = self._wholes(unit)
         for place in places:
@@ -331,6 +331,11 @@ class UnshardedParameters(Keeper):
                 if slot.table.get(slot.key) is kept.tensor:  # Not if it is there already, or another stands in.
                     slot.table[slot.key] = whole
                     filled.append((slot, kept.tensor))
+        return filled
+
+    @contextlib.contextmanager
+    def _in_its_slots(self, unit: int, places: Sequence[int]) -> Iterator[None]:
+        filled = self._fill_slots(unit, places)
         self._running[unit] += 1
         try:
             yield
