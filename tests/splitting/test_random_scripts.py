@@ -125,7 +125,10 @@ def failures(seeds):
     return found, refused
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 230), marks=pytest.mark.thorough)], ids=str)
+MORE_SEEDS = [pytest.param(range(start, start + 28), marks=pytest.mark.thorough) for start in range(6, 230, 28)]
+
+
+@pytest.mark.parametrize("seeds", [range(6), *MORE_SEEDS], ids=str)
 def test_every_run_is_exact_or_stopped(seeds):
     for found, refused in on_ranks(3, failures, seeds):
         assert not found

@@ -242,7 +242,7 @@ def described_device(device: torch.device) -> str:
     return device_name(device) + (f", {threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else "")
 
 
-_GROWTH_BYTES = 64 << 20  # Code and buffers that a process touches only once it trains.
+_GROWTH_BYTES = 96 << 20  # Code and buffers that a process touches only once it checks a split and trains.
 _USABLE = 0.85  # Of the free memory. The rest is for fragmentation and for other programs.
 _LEAST_ROOM = 0.2  # Of the free memory, however much gradients and the optimizer are expected to take.
 

@@ -162,7 +162,7 @@ def test_budgets_hold_for_resident_memory_from_filling_to_exporting(tmp_path):
 
     with torch.device("meta"):
         net = models.Stack(1024, 20)  # 84 MB, and 336 MB in training.
-    budget = resident_bytes("VmRSS") + [420e6, 140e6][rank()]
+    budget = resident_bytes("VmRSS") + [454e6, 174e6][rank()]
     with toy.trainer(net, loss, adamw, layout="sharded", memory=budget, shares=(1, 1)) as trainer:
         assert not any(trainer.step(batch).skipped for batch in BATCHES[:2])
         trainer.save(tmp_path / "checkpoint")
