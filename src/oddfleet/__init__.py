@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from oddfleet.config.errors import Error
-from oddfleet.config.local_syncs import Choco, DeepSqueeze, DiLoCo, Gossip, Moniqua, PowerGossip
+from oddfleet.config.local_syncs import Choco, DeepSqueeze, DiLoCo, Gossip, Moniqua, PowerGossip, SparseLoCo
 from oddfleet.config.options import SPMD, Auto, Data, Decay, Experts, Mean, Pipeline, Sharded
 from oddfleet.config.plan import Plan
 from oddfleet.config.results import BackwardResult, Evaluation, StepResult
@@ -15,6 +15,7 @@ from oddfleet.config.syncs import (
     QSGD,
     SVD,
     Atomo,
+    AutoSync,
     Custom,
     Exact,
     GlobalTopK,
@@ -40,6 +41,7 @@ __all__ = [
     "SVD",
     "Atomo",
     "Auto",
+    "AutoSync",
     "BackwardResult",
     "Choco",
     "Custom",
@@ -74,6 +76,7 @@ __all__ = [
     "Sign",
     "SignNorm",
     "Signum",
+    "SparseLoCo",
     "StepResult",
     "TopK",
     "Trainer",

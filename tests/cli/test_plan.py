@@ -33,13 +33,14 @@ def plan(oddfleet, tmp_path):
 def test_it_says_what_limits_a_step_and_what_would_help(plan):
     status, out, _ = plan("--layout", "data", "--json")
     advice = json.loads(out)
-    card, links, powersgd, diloco = advice["what_ifs"]
+    card, links, lossy = advice["what_ifs"]
     assert (status, advice["fits"], advice["length"]) == (0, True, 64)
     assert "gradients" in advice["bottleneck"]
     assert (card["change"], card["fits"]) == ("one more CPU in another host1", True)
     assert "100 Mbit/s, not 10 Mbit/s" in links["change"]
     assert card["speedup"] < 1 < 2 < links["speedup"] < 10
-    assert min(powersgd["speedup"], diloco["speedup"]) > 2
+    assert lossy["speedup"] > 2
+    assert "sparseloco" in lossy["layout"]
 
 
 def test_figures_are_labelled_as_predictions_and_a_slow_machine_stays_idle(plan):

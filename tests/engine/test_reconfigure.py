@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import oddfleet
-from oddfleet.config.topology import Topology, layout_in
+from oddfleet.config.topology import Topology, choices_in
 from tests import inside, toy
 from tests.ranks import assert_refused, attempt, distributed, rank
 
@@ -83,4 +83,4 @@ def test_a_topology_has_each_worker_once_and_survives_a_checkpoint(size, replica
     assert list(topology.workers) == workers
     assert [len(replica) for replica in topology.replicas] == [size] * replicas
     assert topology.by_rank(topology.shares) == shares
-    assert layout_in(topology.name) == layout
+    assert choices_in(topology.name) == (layout, None)

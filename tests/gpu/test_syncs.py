@@ -42,7 +42,10 @@ def train(sync, layout, shares, default_device, folder):
     states = []
     for net in [runs.model(nn.BatchNorm1d(8)).float() for _ in range(2)]:
         options = {"layout": layout, "sync": sync, "shares": shares}
-        with torch.device(default_device), toy.trainer(net, optimizer=runs.bare_sgd, **options) as trainer:
+        with (
+            torch.device(default_device),
+            toy.trainer(net, optimizer=runs.fitting(sync, runs.bare_sgd), **options) as trainer,
+        ):
             if states:
                 trainer.load(folder)
             else:

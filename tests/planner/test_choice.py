@@ -41,7 +41,7 @@ def test_a_slow_link_gets_a_pipeline_and_advice_that_is_not_taken():
     assert "microbatches=" in found.options
     assert "stage" in found.details
     assert plan(fleet(mbit=60), sync="powersgd").layout == "data"
-    assert any("sync=powersgd" in note for note in plan(fleet(mbit=20)).notes)
+    assert any("sync=auto" in note for note in plan(fleet(mbit=20)).notes)
 
 
 def test_a_very_slow_link_leaves_the_slower_rank_idle_and_says_so():

@@ -56,6 +56,21 @@ def test_spectra_are_of_the_difference_between_the_chosen_ranks():
 
 
 @distributed(3)
+def test_spectra_of_several_pairs_add_nothing_to_the_methods_traffic():
+    sent = []
+    for inspection in ("", ",inspect_every=2,spectra=1.weight,between=0-1/2-0"):
+        net = toy.model(nn.Linear(8, 300), nn.Linear(300, 8))
+        with toy.trainer(net, sync=f"diloco:every=9,fragments=1{inspection}", shares=(1, 2, 3)) as trainer:
+            result = runs.train(trainer, 2)[-1]
+            weights = runs.of_all_ranks(trainer, net[1].weight)
+        sent.append((result.bytes_sent, result.diagnostics["messages_sent"]))
+    assert sent[0] == sent[1]
+    for one, other in [(0, 1), (2, 0)]:
+        largest = torch.linalg.svdvals(weights[one] - weights[other])[0].item()
+        assert result.diagnostics[f"singular_value/1.weight/{one}-{other}/0"] == pytest.approx(largest)
+
+
+@distributed(3)
 def test_consensus_distances_are_exact_on_request_and_near_that_from_the_sketch():
     net = toy.model(nn.Linear(8, 60), nn.BatchNorm1d(60), nn.Linear(60, 60), nn.Linear(60, 8))
     trainer = toy.trainer(net, sync="gossip:gamma=0.1,topology=complete", shares=(1, 1, 1))

@@ -42,6 +42,8 @@ DILOCO = [
     "diloco:every=4,fragments=2,delay=2,outer_momentum=0.5",
     "diloco:every=4,fragments=2,delay=2,reducer=powersgd,rank=2",
     "diloco:every=2,fragments=1,delay=2,reducer=intsgd",
+    "sparseloco:saving=30",
+    "sparseloco:saving=20,every=2,fragments=2",
 ]
 
 
@@ -56,6 +58,13 @@ def adam(net):
 
 def bare_sgd(net):
     return torch.optim.SGD(net.parameters(), lr=0.1)
+
+
+def fitting(sync, optimizer):
+    """Signs are refused beside most optimizers."""
+    if sync.partition(":")[0] not in ("sign", "signum"):
+        return optimizer
+    return lambda net: torch.optim.SGD(net.parameters(), lr=0.01)
 
 
 def train(trainer, steps, batch=toy.batch):

@@ -164,7 +164,7 @@ def test_all_replicas_stay_alike_to_the_bit_and_learn():
     compressed._OVERLAP_BYTES = 0
     for sync in runs.REDUCERS:
         net = runs.model().float()
-        with toy.trainer(net, optimizer=runs.adam, sync=sync, shares=SHARES) as trainer:
+        with toy.trainer(net, optimizer=runs.fitting(sync, runs.adam), sync=sync, shares=SHARES) as trainer:
             results = runs.train(trainer, 4, lambda _: [part.float() for part in toy.batch()])
             assert (runs.of_all_ranks(trainer, runs.flat(net)) == runs.flat(net)).all(), sync
         assert results[-1].loss < results[0].loss, sync
@@ -200,7 +200,9 @@ def test_a_step_that_is_not_finite_on_one_rank_leaves_no_trace():
     for sync in ("powersgd:rank=2,momentum=0.5", "halfrank:rank=2", "svd:rank=2", "intsgd", "signum", "half"):
         ends = []
         for poisons in ([0, 0, 0], [math.inf, 0, 0, math.nan, 0]):
-            with toy.trainer(net := runs.model(), loss, sync=sync, shares=(1, 2)) as trainer:
+            with toy.trainer(
+                net := runs.model(), loss, runs.fitting(sync, toy.sgd), sync=sync, shares=(1, 2)
+            ) as trainer:
                 for poison in poisons:
                     assert trainer.step((*toy.batch(trainer.steps), poison)).skipped == bool(poison), sync
             ends.append(runs.flat(net))
@@ -228,3 +230,23 @@ def test_a_lossy_sync_on_one_rank_warns_and_trains(sync):
     results = runs.train(trainer, 9, lambda _: toy.batch())
     assert results[-1].loss < results[0].loss
     assert trainer.evaluate([toy.batch()]).diagnostics["total_bytes_sent"] == 0
+
+
+def test_signs_are_refused_beside_an_optimizer_with_which_they_diverge():
+    def warming_up(net):
+        optimizer = runs.bare_sgd(net)
+        torch.optim.lr_scheduler.LinearLR(optimizer, 1e-3)
+        return optimizer
+
+    for sync, optimizer, words in [("sign", warming_up, "rate of 0.002"), ("signum", runs.adam, "momentum of 0")]:
+        with pytest.raises(oddfleet.Error, match=words):
+            toy.trainer(optimizer=optimizer, sync=sync)
+    with pytest.raises(oddfleet.Error, match="diverges"):
+        oddfleet.DiLoCo(reducer=oddfleet.Sign())
+    with pytest.warns(UserWarning, match="no replicas"):
+        trainer = toy.trainer(optimizer=runs.fitting("sign", None), sync="sign")
+    with trainer:
+        trainer.step(toy.batch())
+        inside.state(trainer).update.optimizers[0].param_groups[0]["lr"] = 0.1
+        with pytest.raises(oddfleet.Error, match="diverges"):
+            trainer.step(toy.batch())

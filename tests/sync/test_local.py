@@ -1,4 +1,4 @@
-"""What gossip and DiLoCo share: an agreed model, no waiting for the fleet, and failures that still reach all."""
+"""What the local syncs share: an agreed model, no waiting for the fleet, and failures that still reach all."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,8 @@ from tests.sync import runs
 
 GOSSIP = "powergossip:rank=1,topology=0-1/1-2"
 DILOCO = "diloco:every=4,fragments=2,delay=2,reducer=powersgd,rank=2"
-both = pytest.mark.parametrize("sync", [GOSSIP, DILOCO], ids=["gossip", "diloco"])
+SPARSELOCO = "sparseloco:saving=20,fragments=2"
+each_kind = pytest.mark.parametrize("sync", [GOSSIP, DILOCO, SPARSELOCO], ids=["gossip", "diloco", "sparseloco"])
 SHARES = (2, 0, 1)
 
 
@@ -40,7 +41,7 @@ def averaged(states, sync):
     }
 
 
-@both
+@each_kind
 @distributed(3)
 def test_users_get_the_average_model_or_ask_for_their_own(sync, tmp_path):
     net, twin = runs.model(nn.BatchNorm1d(8)), runs.model(nn.BatchNorm1d(8)).eval()
@@ -67,7 +68,7 @@ def test_users_get_the_average_model_or_ask_for_their_own(sync, tmp_path):
             toy.assert_close(load_file(tmp_path / str(weights) / "model.safetensors"), dict(twin.state_dict()))
 
 
-@both
+@each_kind
 @distributed(3)
 def test_looking_at_the_model_does_not_disturb_training(sync, tmp_path):
     def loss(model, batch):
@@ -109,7 +110,7 @@ def test_constants_stay_as_they_are_in_the_average_even_if_infinite():
         assert state["least"] == pytest.approx(3)
 
 
-@both
+@each_kind
 @distributed(3)
 def test_loaded_weights_replace_every_replica_and_what_was_under_way(sync):
     ends = []
@@ -155,6 +156,36 @@ def test_under_diloco_a_rank_goes_on_while_another_is_held(tmp_path):
     (tmp_path / "gate").touch()
     runs.train(trainer, range(8, 10))
     assert math.isfinite(trainer.evaluate([toy.batch()]).loss)
+
+
+def anchors_of_all(trainer):
+    anchors = inside.parallelism(trainer).sync._across[0].sync._anchors
+    return runs.of_all_ranks(trainer, torch.cat([anchor.flatten() for anchor in anchors.values()]))
+
+
+@pytest.mark.parametrize("sync", ["sparseloco:saving=20,every=2", "diloco:every=2,delay=1,reducer=powersgd,rank=1"])
+@distributed(2)
+def test_a_late_replica_stalls_no_other_and_they_agree_afterwards(sync, tmp_path):
+    def with_rank_1_held(steps, gate):
+        trainer.state_dict()  # Nothing is late so far.
+        if rank() == 1:
+            await_file(tmp_path / gate)
+        runs.train(trainer, steps)  # Three syncs' worth.
+        (tmp_path / gate).touch()
+
+    trainer = toy.trainer(runs.model(), sync=sync)
+    runs.train(trainer, 32)
+    with_rank_1_held(range(32, 39), "first gate")
+    trainer.save(tmp_path / "saved")
+    trainer.load(tmp_path / "saved")
+    runs.train(trainer, range(39, 44))
+    with_rank_1_held(range(44, 49), "second gate")
+    with contextlib.suppress(oddfleet.Error):  # It ends flights that only the late rank has received.
+        trainer.load(tmp_path / "missing")
+    runs.train(trainer, range(49, 56))
+    inside.parallelism(trainer).sync._across[0].sync._patience = 0  # So that both land the last one.
+    trainer.step(toy.batch())
+    runs.assert_equal(*anchors_of_all(trainer))
 
 
 @distributed(4)
@@ -212,19 +243,19 @@ def all_faults(sync, folder):
     return {fault: attempt(faulty, sync, fault, folder) for fault in FAULTS}
 
 
-@both
+@each_kind
 def test_a_failure_ends_every_rank_with_its_cause(sync, tmp_path):
     results = on_ranks(3, all_faults, sync, tmp_path / "saved")
     for fault, words in FAULTS.items():
         assert_refused([result[fault] for result in results[: 2 if fault == "raise" else 3]], words)
 
 
-@both
+@each_kind
 def test_a_rank_that_dies_is_named(sync):
     assert_refused(outcomes(3, faulty, sync, "die", None, silent=[2])[:2], "Rank 2", "gone")
 
 
-@both
+@each_kind
 @distributed(3)
 def test_a_checkpoint_saved_after_a_failure_resumes_from_the_average(sync, tmp_path):
     def loss(model, batch):

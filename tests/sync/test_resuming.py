@@ -23,7 +23,7 @@ MOVED = ["powersgd:rank=2", "choco:compressor=signnorm", "diloco:every=4,fragmen
 def make(sync, shares, seed=0):
     net = toy.model(nn.Dropout(0.1), seed=seed)
     net.register_parameter("unused", nn.Parameter(torch.ones(6, 6).double()))
-    return net, toy.trainer(net, optimizer=runs.adam, sync=sync, shares=shares, ema=0.5)
+    return net, toy.trainer(net, optimizer=runs.fitting(sync, runs.adam), sync=sync, shares=shares, ema=0.5)
 
 
 def resumed(sync, shares, folder):

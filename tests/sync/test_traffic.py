@@ -7,12 +7,13 @@ from oddfleet.config.settings import SYNCS, parse_sync
 from tests.ranks import on_ranks
 
 TEXTS = [
-    *(options.name for options in SYNCS if options.name != "diloco"),
+    *(options.name for options in SYNCS if options.name not in ("auto", "diloco", "sparseloco")),
     "powersgd:rank=4,iterations=2",
     "topk:chunk=256,bits=2",
     "gossip:topology=0-1/1-2",
     "diloco:every=2",
     "diloco:every=2,reducer=topk",
+    "sparseloco:every=2,saving=10",
 ]
 SCALARS_BYTES = 2500  # A step's messages on the lines, which the prediction leaves out.
 

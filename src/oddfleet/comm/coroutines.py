@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
+from oddfleet.accelerator import CPU
 from oddfleet.comm.group import Group
+from oddfleet.comm.hierarchical import Condition, Polled
 from oddfleet.comm.raw import join_bytes, split_beside
 from oddfleet.config.errors import Error
+from oddfleet.config.fleet import Sites
 
 T = TypeVar("T")
 
@@ -50,6 +53,12 @@ class Job(Generic[T]):
         """Go on as far as is possible without waiting."""
         while self._pause and (self._pause.until() if callable(self._pause.until) else _succeeded(self._pause.until)):
             self._resume()
+
+    def ends_within(self, seconds: float) -> bool:
+        """Wait for its end, but no longer than this."""
+        deadline = time.monotonic() + seconds
+        self._group.wait(Polled(self.advance, Condition(lambda: not self._pause or time.monotonic() > deadline)))
+        return not self._pause
 
     def finish(self) -> T:
         """Every condition must hold by now."""
@@ -108,3 +117,36 @@ async def gather_tensors(group: Group, tensors: Sequence[Tensor]) -> list[list[T
     group.count(mine.nbytes * (group.size - 1))
     await Pause(process_group.all_gather(parts, mine))
     return [split_beside(part, tensors) for part in parts]
+
+
+class SiteGather:
+    """Gathers what the ranks of each site have alike. The first of each sends it, and passes on what it receives."""
+
+    def __init__(self, group: Group, sites: Sites) -> None:
+        """All ranks make it at once."""
+        self._group = group
+        self._count = len(sites)
+        self.number = next(number for number, site in enumerate(sites) if group.rank in site)
+        """Of this rank's site."""
+        self._site = sites[self.number]
+        self._between = f"{_PROCESS_GROUP} between the first ranks"
+        self._inside = f"{_PROCESS_GROUP} behind {self._site[0]}"
+        inside = {f"{_PROCESS_GROUP} behind {site[0]}": site for site in sites if len(site) > 1}
+        group.open_process_groups({self._between: [site[0] for site in sites], **inside}, on_host=True)
+
+    async def __call__(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+        """Every site's tensors."""
+        group = self._group
+        mine = join_bytes(tensors, CPU)
+        messages = mine.repeat(self._count, 1)
+        is_first = group.rank == self._site[0]
+        if is_first and self._count > 1:
+            # Straight to each, in one hop. A ring would pay the delay once for every site.
+            sizes = [len(mine)] * self._count
+            group.count(len(mine) * (self._count - 1))
+            sent = mine.repeat(self._count)
+            await Pause(group.process_group(self._between).all_to_all(messages.view(-1), sent, sizes, sizes))
+        if len(self._site) > 1:
+            group.count(messages.nbytes * (len(self._site) - 1) * is_first)
+            await Pause(group.process_group(self._inside).broadcast(messages, 0))
+        return [split_beside(message.clone(), tensors) for message in messages]  # A copy is aligned.

@@ -194,8 +194,8 @@ class Group:
         """Open the process groups afresh for another attempt."""
         if self._audience:  # That takes all ranks, and the others may be at any point.
             raise Error(
-                f"A pass had to be repeated (for {', '.join(map(str, causes))}), which a split model can't do under "
-                "gossip or DiLoCo. Lower microbatch_size, or use a sync under which all ranks step together."
+                f"A pass had to be repeated (for {', '.join(map(str, causes))}), which a replica of several ranks "
+                "can't do under a local sync. Lower microbatch_size, or use a sync under which all ranks step together."
             )
         self._communicator.restart(causes)
 

@@ -52,15 +52,15 @@ class Polled(Work):
         return self.work is not None and self.work.wait()
 
 
-class _Awaited(Work):
-    """A leg that does nothing, and ends when the sum is waited for."""
+class Condition(Work):
+    """Work that does nothing, and ends when a condition holds."""
 
-    def __init__(self, result: Polled) -> None:
+    def __init__(self, holds: Callable[[], bool]) -> None:
         super().__init__()
-        self._result = result
+        self._holds = holds
 
     def is_completed(self) -> bool:
-        return self._result.is_awaited
+        return self._holds()
 
     def wait(self, timeout: timedelta = timedelta.max) -> bool:
         return True
@@ -142,7 +142,7 @@ class HierarchicalAllReduce:
         if len(self._site) > 1:
             back = process_group(self._inside("back in", self._site))
             if back.uses_nccl(flat):
-                yield _Awaited(result)
+                yield Condition(lambda: result.is_awaited)
             yield back.broadcast(as_bytes(flat), 0)
 
     def _swap(self, flat: Tensor, process_group: ProcessGroup) -> Iterator[Work]:

@@ -116,6 +116,9 @@ class Arrival(NamedTuple):
         tensors = [tensor.clone() if tensor.data_ptr() % _ALIGNMENT_BYTES else tensor for tensor in tensors]
         return [tensor if there else None for tensor, there in zip(tensors, present, strict=True)]
 
+    def message(self) -> Message:
+        return Message(self.wait())
+
 
 class Announced:
     """A message that describes itself. Its receive is posted once its size has arrived."""

@@ -306,6 +306,12 @@ def sites_by_label(labels: Sequence[Hashable]) -> Sites:
     return tuple(map(tuple, sites.values()))
 
 
+def neighbouring(sites: Sites) -> Sites:
+    """The runs of consecutive ranks that share a site."""
+    site_of = {rank: site for site in sites for rank in site}
+    return tuple(tuple(run) for _, run in itertools.groupby(sorted(site_of), site_of.__getitem__))
+
+
 # Devices by name, and which of a fleet's can talk over NCCL.
 
 BACKENDS = ("gloo", "nccl")

@@ -1,5 +1,6 @@
-"""The options of the syncs under which each replica steps a model of its own: gossip and DiLoCo."""
+"""The options of the syncs under which each replica steps a model of its own: gossip, DiLoCo and SparseLoCo."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -52,7 +53,11 @@ def make_gossip_graph(text: str, ranks: int) -> GossipGraph:
     return topology
 
 
-def read_pair(text: str, ranks: int, option: str) -> Edge:
+def read_pairs(text: str, ranks: int, option: str) -> list[Edge]:
+    return [_read_pair(pair, ranks, option) for pair in text.split("/")]
+
+
+def _read_pair(text: str, ranks: int, option: str) -> Edge:
     found = re.fullmatch(r"\s*(\d+)-(\d+)\s*", text)
     if not found or int(found[1]) == int(found[2]) or max(int(found[1]), int(found[2])) >= ranks:
         raise Error(f"'{text}' in the option {option} is no pair of the {ranks} ranks. Write one as 0-1.")
@@ -70,7 +75,7 @@ def _edges(text: str, ranks: int) -> Collection[Edge]:
     if sides := re.fullmatch(r"(\d+)x(\d+)", text):
         return _torus(int(sides[1]), int(sides[2]), ranks)
     if text[:1].isdigit():
-        return [read_pair(pair, ranks, "topology") for pair in text.split("/")]
+        return read_pairs(text, ranks, "topology")
     raise Error(f"Unknown topology '{text}'. Give ring, complete, torus, sides such as 2x3, or edges such as 0-1/1-2.")
 
 
@@ -89,6 +94,7 @@ class Gossip(syncs.SyncOptions):
     """After each step, neighbours mix their whole models."""
 
     name = "gossip"
+    steps_apart = True
     topology: str = "ring"
     """`ring`, `complete`, `torus`, a torus's sides such as `2x3`, or edges such as `0-1/1-2`."""
     gamma: float = bounded(1.0, above=0, at_most=1)
@@ -169,20 +175,67 @@ class Moniqua(Gossip):
         return syncs.by_entry(rows * columns, rows * columns * self.bits / 8, passes=40)
 
 
+_FRAGMENT_COPIES = 3  # Of a fragment that is under way: its weights when it left, its change, and the mean of those.
+
+
 @dataclass(frozen=True, kw_only=True)
-class DiLoCo(syncs.SyncOptions):
+class OuterStep(syncs.SyncOptions):
     """Replicas train alone, and now and then an outer optimizer applies their mean change."""
 
-    name = "diloco"
+    steps_apart = True
     every: int = bounded(10, at_least=1)
     """Steps between two synchronisations of a weight."""
     outer_lr: float = bounded(1.0, above=0)
-    outer_momentum: float = bounded(0.0, at_least=0, below=1)
-    nesterov: bool = True
     fragments: int | None = bounded(None, at_least=1)
-    """The model synchronises in so many parts, which take turns. Default: 4, or fewer if `every` is small."""
+    """The model synchronises in so many parts, which take turns. Default: up to 4."""
     delay: int | None = bounded(None, at_least=0)
     """Steps for which a fragment travels while training goes on. Default: 1, if there is room."""
+    patience: int | None = bounded(None, at_least=0)
+    """Further steps for which a replica goes on without a fragment that is late. Default: 8, or 0 with fixed shares."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fragments, delay = self.timetable()
+        if fragments > self.every or delay > self.every // fragments:
+            raise Error(
+                f"With every={self.every}, {self.name} has no room for {fragments} fragments with a delay of {delay} "
+                "steps. Keep fragments and fragments × delay at or below every."
+            )
+
+    def timetable(self) -> tuple[int, int]:
+        """The fragments and the delay, with their defaults filled in."""
+        fragments = self.fragments or max(1, min(4, self.every // max(self.delay or 0, 2)))
+        return fragments, int(self.every // fragments > 1) if self.delay is None else self.delay
+
+    def fragments_for(self, entries: int, replicas: int) -> int:
+        """Of a model with so many trained entries."""
+        return self.timetable()[0]
+
+    def check_every(self) -> int:
+        """The steps between two comparisons of the ranks' batches and speeds."""
+        return self.every
+
+    def _spread(self, once: syncs.SyncTraffic, entries: int, replicas: int) -> syncs.SyncTraffic:
+        """From the traffic of one synchronisation of the whole model. `held_bytes` are those beside the anchors."""
+        fragments = self.fragments_for(entries, replicas)
+        delay = self.timetable()[1]
+        return syncs.SyncTraffic(
+            once.bytes_sent / self.every,
+            once.rounds * fragments / self.every,
+            overlaps=delay > 0,
+            flops=once.flops / self.every,
+            window=fragments * delay / self.every,
+            held_bytes=once.held_bytes + 4 * entries * (1 + _FRAGMENT_COPIES / fragments),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiLoCo(OuterStep):
+    """The change goes whole, or through any reducer, and the outer optimizer may have a momentum."""
+
+    name = "diloco"
+    outer_momentum: float = bounded(0.0, at_least=0, below=1)
+    nesterov: bool = True
     reducer: syncs.ReducerOptions | None = None
     """What compresses the change. Default: nothing."""
 
@@ -190,27 +243,89 @@ class DiLoCo(syncs.SyncOptions):
         if hasattr(self.reducer, "reduce"):
             object.__setattr__(self, "reducer", syncs.Custom(reducer=self.reducer))
         super().__post_init__()
-        fragments, delay = self.timetable()
-        if fragments > self.every or delay > self.every // fragments:
-            raise Error(
-                f"With every={self.every}, diloco has no room for {fragments} fragments with a delay of {delay} steps. "
-                "Keep fragments and fragments × delay at or below every."
-            )
         if self.reducer:
             _refuse(self, self.reducer, "momentum", "momentum_kind", "weight_decay", "exact_steps", "inspect_every")
-
-    def timetable(self) -> tuple[int, int]:
-        """The fragments and the delay, with their defaults filled in."""
-        fragments = self.fragments or max(1, min(4, self.every // max(self.delay or 0, 2)))
-        return fragments, int(self.every // fragments > 1) if self.delay is None else self.delay
+            dataclasses.replace(self.reducer, momentum=0).check_optimizer(
+                self.outer_lr, self.outer_momentum, is_adaptive=False
+            )
 
     def traffic(self, shapes: syncs.Shapes, element_bytes: int, replicas: int) -> syncs.SyncTraffic:
-        (fragments, delay) = self.timetable()
-        every = self.every
         reduction = self.reducer.reduction if self.reducer else super().traffic
         once = reduction(shapes, max(element_bytes, 4), replicas)
         rounds = once.rounds + (self.reducer is not None and replicas > 1)  # A reducer waits for the counts.
-        return syncs.SyncTraffic(once.bytes_sent / every, rounds * fragments / every, delay > 0, once.flops / every)
+        return self._spread(once._replace(rounds=rounds), sum(map(math.prod, shapes)), replicas)
+
+
+TILE_SIDE = 64
+TILE = TILE_SIDE**2
+_PAYLOAD = 0.96  # Of the bytes that `saving` allows. The rest is for the checks.
+_MESSAGE_BYTES = 700  # What a message costs on the wire beside its payload: handshakes, and their acknowledgements.
+_LEAST_MESSAGE_BYTES = 64_000  # A model goes in more fragments only if each is at least this large.
+_SPARSE_PASSES = 50
+_SPARSE_COPIES = 4  # Of a fragment, while it is compressed.
+
+
+def low_bits(kept: int, tile: int) -> int:
+    """Of each index, in the Elias-Fano code of `kept` sorted ones below `tile`. Its other bits go in unary."""
+    return min(range(1, 13), key=lambda bits: kept * bits + ((tile - 1) >> bits))
+
+
+def tile_bits(kept: int, tile: int) -> int:
+    """A tile's indices, two bits for each value, and a byte for its scale."""
+    bits = low_bits(kept, tile)
+    return kept * (bits + 1) + ((tile - 1) >> bits) + 2 * kept + 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLoCo(OuterStep):
+    """Of each tile of the change, only the largest entries go, in two bits each. The others wait their turn."""
+
+    name = "sparseloco"
+    every: int = bounded(4, at_least=1)
+    saving: float = bounded(300.0, at_least=10, at_most=10_000)
+    """It sends so many times fewer bytes than `exact` does in float32. This sets the entries that a tile keeps."""
+    error_decay: float | None = bounded(None, at_least=0, at_most=1)
+    """The part of what was not sent that is kept for the next turn. Default: the more, the fewer entries go."""
+    exact_sites: bool = True
+    """Whether the ranks of a site sum their gradients exactly, and so are one replica. Under the layout `data`."""
+
+    def fragments_for(self, entries: int, replicas: int) -> int:
+        worthwhile = int(entries * self._bits_an_entry(replicas) / 8 / _LEAST_MESSAGE_BYTES)
+        return self.fragments or max(1, min(worthwhile, 4, self.every // max(self.timetable()[1], 1)))
+
+    def check_every(self) -> int:
+        return self.every * math.ceil(self.saving / 100)
+
+    def kept(self, entries: int, replicas: int) -> int:
+        """By each tile of a fragment of so many entries."""
+        tile = min(entries, TILE)
+        allowed_bits = _PAYLOAD * entries * self._bits_an_entry(replicas)
+        payload_bits = max(allowed_bits - 8 * _MESSAGE_BYTES, allowed_bits / 2)
+        return _most_kept(payload_bits / math.ceil(entries / tile), tile)
+
+    def decay(self, replicas: int) -> float:
+        """An entry waits the longer the fewer are sent, and one that is forgotten too slowly is overshot."""
+        sent_by_any = replicas * _most_kept(TILE * self._bits_an_entry(replicas), TILE) / TILE
+        return 1 - 2 / 3 * math.sqrt(min(sent_by_any, 1)) if self.error_decay is None else self.error_decay
+
+    def traffic(self, shapes: syncs.Shapes, element_bytes: int, replicas: int) -> syncs.SyncTraffic:
+        entries = sum(map(math.prod, shapes))
+        fragments = self.fragments_for(entries, replicas)
+        each = max(entries // fragments, 1)
+        tile = min(each, TILE)
+        size_bytes = math.ceil(entries / tile) * tile_bits(self.kept(each, replicas), tile) / 8
+        flops = syncs.by_entry(entries, size_bytes, _SPARSE_PASSES).flops
+        held_bytes = 4 * entries * (1 + _SPARSE_COPIES / fragments)
+        once = syncs.SyncTraffic(size_bytes * (replicas - 1), min(1, replicas - 1), True, flops, held_bytes=held_bytes)
+        return self._spread(once, entries, replicas)
+
+    def _bits_an_entry(self, replicas: int) -> float:
+        """Of a message. It goes to n − 1 others, where an all-reduce sends 2 (n − 1) / n times the gradient."""
+        return 2 * 32 * self.every / (max(replicas, 2) * self.saving)
+
+
+def _most_kept(bits: float, tile: int) -> int:
+    return max(1, bisect.bisect_right(range(1, tile + 1), bits, key=lambda kept: tile_bits(kept, tile)))
 
 
 def _refuse(outer: Options, inner: Options, *names: str) -> None:
@@ -219,4 +334,4 @@ def _refuse(outer: Options, inner: Options, *names: str) -> None:
             raise Error(f"The option {field.name} of {inner.name} has no meaning inside {outer.name}. Leave it out.")
 
 
-LOCAL_SYNCS: list[type[syncs.SyncOptions]] = [Gossip, PowerGossip, Choco, DeepSqueeze, Moniqua, DiLoCo]
+LOCAL_SYNCS: list[type[syncs.SyncOptions]] = [Gossip, PowerGossip, Choco, DeepSqueeze, Moniqua, DiLoCo, SparseLoCo]

@@ -206,6 +206,10 @@ class Pipeline(SplitOptions):
     """
     stages: Literal["auto", "captured", "eager"] = "auto"
     """Parts of a captured graph, or runs of the model's own blocks. Default: whichever is possible and faster."""
+    bits: Literal[8, 4] | None = None
+    """Lossy: in training, activations and their gradients cross the cuts in so many bits. Default: as they are."""
+    bits_between: Literal["ranks", "hosts", "sites"] = "ranks"
+    """The cuts to which `bits` applies."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

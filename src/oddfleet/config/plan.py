@@ -64,6 +64,8 @@ class Plan:
     """Each rank's device and host, such as `cuda:0 on box`."""
     options: str = ""
     """The layout's, as they follow its name."""
+    sync: str = ""
+    """What `sync="auto"` chose. Only a trainer with that setting follows it."""
     details: str = ""
     """What the layout decided, such as its stages."""
     hardware: tuple[str, ...] = ()
@@ -91,7 +93,8 @@ class Plan:
 
     def __str__(self) -> str:
         time = f"{format_seconds(self.predicted_seconds)} a step" if self.predicted_seconds else "not measured yet"
-        title = f"Layout {layout_text(self)}, predicted: {time}"
+        sync = f", sync {self.sync}" if self.sync else ""
+        title = f"Layout {layout_text(self)}{sync}, predicted: {time}"
         parts = [title, self._ranks(), self.details, self.bottleneck, *self.notes, self._alternatives()]
         return "\n".join(filter(None, parts))
 
@@ -138,7 +141,7 @@ def plan_to_json(plan: Plan) -> str:
 
 
 def stamp_of(plan: Plan) -> str:
-    return _digest([layout_text(plan), [round(float(share), 9) for share in plan.shares]])
+    return _digest([layout_text(plan), [round(float(share), 9) for share in plan.shares], *filter(None, [plan.sync])])
 
 
 def _shortened(text: str, most: int = 64) -> str:

@@ -11,8 +11,9 @@ from oddfleet.config import stored
 from oddfleet.config.errors import Error
 from oddfleet.config.fleet import CPU, DESCRIBED, family, find_card
 from oddfleet.config.plan import STAMP, VERSION, ModelMark, Plan, layout_text, stamp_of
-from oddfleet.config.settings import LAYOUTS, parse_layout
+from oddfleet.config.settings import LAYOUTS, parse_layout, parse_sync
 from oddfleet.config.shares import normalise
+from oddfleet.config.syncs import AutoSync, Custom, Exact
 from oddfleet.config.units import format_names
 
 
@@ -38,9 +39,10 @@ def plan_from_json(text: str, source: str) -> Plan:
     stamp = fields.pop(STAMP, None)
     plan = stored.build(Plan, fields | {"source": source}, source)
     _check_shares(plan)
+    _check_sync(plan)
     plan = _with_checked_layout(plan)
     if stamp not in (None, stamp_of(plan)):
-        kept = ("layout", "options", "shares", "devices", "hardware", "model", "source")
+        kept = ("layout", "options", "sync", "shares", "devices", "hardware", "model", "source")
         plan = Plan(**{name: getattr(plan, name) for name in kept})
     # Dividing fractions again could change their last bit, and with it a split.
     return plan if math.isclose(sum(plan.shares), 1) else dataclasses.replace(plan, shares=normalise(plan.shares))
@@ -57,6 +59,14 @@ def _check_shares(plan: Plan) -> None:
                 f"{plan.source}: `shares` has {len(plan.shares)} entries and `{key}` has {count}. Give a share for "
                 f"each rank, with 0 for an idle one. For another fleet, remove `{key}`."
             )
+
+
+def _check_sync(plan: Plan) -> None:
+    try:
+        if isinstance(parse_sync(plan.sync or Exact.name), AutoSync | Custom):
+            raise Error("Name a built-in method, or remove the entry to have one chosen.")
+    except Error as error:
+        raise stored.mistake(plan.source, ["sync"], plan.sync, str(error)) from None
 
 
 def _with_checked_layout(plan: Plan) -> Plan:

@@ -14,7 +14,7 @@ from oddfleet.config.errors import Error
 from oddfleet.config.local_syncs import LOCAL_SYNCS
 from oddfleet.config.plan import Plan
 from oddfleet.config.shares import check_shares
-from oddfleet.config.syncs import REDUCERS, Custom, Exact, ReducerOptions, SyncOptions
+from oddfleet.config.syncs import REDUCERS, AutoSync, Custom, Exact, ReducerOptions, SyncOptions
 from oddfleet.config.units import read_bytes
 
 # From text such as `powersgd:rank=4` to options.
@@ -32,7 +32,7 @@ LAYOUTS: list[type[options.LayoutOptions]] = [
     options.Experts,
     options.SPMD,
 ]
-SYNCS: list[type[SyncOptions]] = [Exact, *REDUCERS, *LOCAL_SYNCS]
+SYNCS: list[type[SyncOptions]] = [Exact, AutoSync, *REDUCERS, *LOCAL_SYNCS]
 _SWITCHES = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
 

@@ -27,6 +27,10 @@ class SyncTraffic(NamedTuple):
     """Whether the bytes can travel while the replica computes."""
     flops: float
     """Of compressing. It is rough, and counts work that memory bounds as the products that would take as long."""
+    window: float = 1
+    """The part of the steps during which its bytes may be under way."""
+    held_bytes: float = 0
+    """Of its own state, at its peak, where that is as large as the model."""
 
 
 class Compressed(NamedTuple):
@@ -85,7 +89,10 @@ class SyncOptions(Options):
     spectra: str | None = None
     """Weights, as in `a.weight/b.weight`, whose difference between two ranks is inspected for its singular values."""
     between: str = "0-1"
-    """Those two ranks."""
+    """Those two ranks, or several pairs, as in `0-1/0-2`."""
+
+    steps_apart: ClassVar[bool] = False
+    """Whether each replica steps a model of its own."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,6 +102,9 @@ class SyncOptions(Options):
     def method(self) -> str:
         """The options that shape training, as text."""
         return str(dataclasses.replace(self, inspect_every=None, spectra=None, between="0-1"))
+
+    def check_optimizer(self, lr: float, momentum: float, *, is_adaptive: bool) -> None:
+        """Refuse one with which training would diverge. An adaptive one divides the gradient by its recent size."""
 
     def traffic(self, shapes: Shapes, element_bytes: int, replicas: int) -> SyncTraffic:
         """What it costs to keep so many replicas of parameters of these shapes alike."""
@@ -109,6 +119,13 @@ class Exact(SyncOptions):
     name = "exact"
     bucket_mb: float | None = bounded(None, above=0)
     """Megabytes of gradients in one message. Default: sized from the measured link."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoSync(SyncOptions):
+    """The least lossy method whose traffic hides behind computing on the measured links, which may be `exact`."""
+
+    name = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,6 +326,9 @@ class RandomBlock(ReducerOptions):
         return by_entry(rows * columns, (self.fraction or 0.25) * rows * columns * width, passes=12)
 
 
+_MOST_SIGN_RATE = 0.02  # Of lr / (1 − momentum), which is how far a steady sign moves a weight in a step.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sign(ReducerOptions):
     """The mean of the ranks' signs."""
@@ -318,6 +338,19 @@ class Sign(ReducerOptions):
 
     def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
         return by_entry(rows * columns, rows * columns / 8, passes=20)
+
+    def check_optimizer(self, lr: float, momentum: float, *, is_adaptive: bool) -> None:
+        if self.momentum and momentum:
+            raise Error(
+                f"The sync {self.name} has a momentum of its own, and with the optimizer's on top training diverges. "
+                "Give the optimizer a momentum of 0, which for Adam is its first beta, or use signnorm."
+            )
+        most = _MOST_SIGN_RATE * (1 - momentum)
+        if not is_adaptive and lr > most:
+            raise Error(
+                f"The sync {self.name} gives gradients of about ±1, and at a learning rate of {lr:g} training "
+                f"diverges. Try a rate of {most / 10:.1g}, or signnorm, which keeps the gradient's size."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -332,16 +365,12 @@ class SignNorm(ReducerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Signum(ReducerOptions):
+class Signum(Sign):
     """A majority vote on the signs of the ranks' momentum."""
 
     name = "signum"
-    gathers = True
     momentum: float = bounded(0.9, at_least=0, below=1)
     momentum_kind: Literal["heavy_ball", "average", "nesterov"] = "average"
-
-    def compressed(self, rows: int, columns: int, width: int) -> Compressed | None:
-        return by_entry(rows * columns, rows * columns / 8, passes=20)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,11 @@ from typing import Self
 
 from oddfleet.config.errors import Error
 from oddfleet.config.options import Data, LayoutOptions
-from oddfleet.config.settings import parse_layout
+from oddfleet.config.settings import parse_layout, parse_sync
+from oddfleet.config.syncs import SyncOptions
 
 _WITH_SHARES = " with shares "
+_WITH_SYNC = " with sync "
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,24 @@ class Topology:
     layout: LayoutOptions
     shares: tuple[float, ...] | None = None
     """Each worker's fraction of the work, if the user fixed it."""
+    sync: SyncOptions | None = None
+    """What `sync="auto"` has chosen with it."""
 
     @classmethod
-    def of(cls, layout: LayoutOptions, world_size: int, shares: tuple[float, ...] | None = None) -> Self:
+    def of(
+        cls,
+        layout: LayoutOptions,
+        world_size: int,
+        shares: tuple[float, ...] | None = None,
+        sync: SyncOptions | None = None,
+    ) -> Self:
         """From a trainer's arguments, or a plan's."""
         workers = layout.working_ranks(world_size)
         if shares and any(share for rank, share in enumerate(shares) if rank not in workers):
             listed = "/".join(map(str, workers))
             raise Error(f"A rank outside ranks={listed} has a share above 0. Add it to ranks, or set its share to 0.")
         layout.replicas_among(len(workers))
-        return cls(world_size, layout, shares and tuple(shares[rank] for rank in workers))
+        return cls(world_size, layout, shares and tuple(shares[rank] for rank in workers), sync)
 
     @functools.cached_property
     def workers(self) -> tuple[int, ...]:
@@ -59,10 +69,12 @@ class Topology:
     @property
     def name(self) -> str:
         """As checkpoints store it. Runs on equally many ranks that agree in this can have the same shards on each."""
+        chosen = f"{_WITH_SYNC}{self.sync}" if self.sync else ""
         if isinstance(self.layout, Data) and not self.layout.ranks:
-            return Data.name
-        return f"{self.layout}{_WITH_SHARES}{self.shares and self.by_rank(self.shares)}"
+            return Data.name + chosen
+        return f"{self.layout}{_WITH_SHARES}{self.shares and self.by_rank(self.shares)}{chosen}"
 
 
-def layout_in(topology_name: str) -> LayoutOptions:
-    return parse_layout(topology_name.partition(_WITH_SHARES)[0])
+def choices_in(topology_name: str) -> tuple[LayoutOptions, SyncOptions | None]:
+    placement, _, sync = topology_name.partition(_WITH_SYNC)
+    return parse_layout(placement.partition(_WITH_SHARES)[0]), parse_sync(sync) if sync else None

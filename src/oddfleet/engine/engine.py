@@ -102,6 +102,7 @@ class Engine:
             raise Error("update was called with no gradients. Call backward(batch) first, or step(batch) for both.")
         with self._working_on_step() as step:
             chosen = self.state.update.select(optimizer)
+            self.state.update.check_fit(self.state.settings.sync)
             if step.rank_stats is None:
                 self._run_until_agreed(step, finish_sync=True)
             verdict = self._clip(step, chosen)
@@ -315,7 +316,8 @@ class Engine:
                 with guarding_step_hooks(state.sharded_state, state.update.optimizers[place]):
                     state.update.optimizers[place].step()
         if verdict.is_inspected:
-            diagnostics |= parallelism.inspection.figures(verdict.stepped, verdict.clipped.grad_norms)
+            with step.meter.paused():
+                diagnostics |= parallelism.inspection.figures(verdict.stepped, verdict.clipped.grad_norms)
         state.count_step(step, chosen if verdict.counts else None)
         if total_count(verdict.rank_stats):
             state.scale.record(finite=is_finite)
@@ -331,7 +333,7 @@ class Engine:
         assert step.rank_stats is not None
         shards = state.weights.shards() if parallelism.sync.local or state.average else []
         unstepped = {shard.label for shard in set(step.shards) - set(verdict.stepped)}
-        # Only gossip and DiLoCo talk here. They notice by themselves if a failure cuts that short.
+        # Only the local syncs talk here. They notice by themselves if a failure cuts that short.
         with step.meter.phases.during("sync"):
             known_steps = parallelism.sync.conclude(step.rank_stats, verdict.clipped.is_finite, shards, unstepped)
         for fleet_stats in [verdict.rank_stats] if parallelism.membership.has_spares else known_steps:
@@ -339,7 +341,8 @@ class Engine:
             parallelism.balancer.observe(fleet_stats)
             self.planner.observe(parallelism, fleet_stats)
             self._recorder.observe(fleet_stats)
-        diagnostics = parallelism.sync.diagnostics(verdict.is_inspected)
+        with step.meter.paused() if verdict.is_inspected else contextlib.nullcontext():
+            diagnostics = parallelism.sync.diagnostics(verdict.is_inspected)
         if verdict.counts and state.average:
             self.is_torn = True
             state.average.update(shards)

@@ -86,7 +86,7 @@ class Handover(Keeper):
             before.sync.settle()
             is_split = state.sharded_state.is_split
             if is_split and before.sync.local:
-                raise Error("Under gossip and DiLoCo, a split model can't be gathered. Use trainer.state_dict().")
+                raise Error("Under a local sync, a split model can't be gathered. Use trainer.state_dict().")
             decisions = before.membership.broadcast("the layout's decisions", before.layout.state_dict())
             sync_state = before.sync.state_dict() if is_split else {}
             if is_split:

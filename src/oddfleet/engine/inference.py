@@ -41,7 +41,7 @@ class Inference:
         self._engine = engine
         self._state = engine.state
         self._among: Group | None = None
-        """With `weights="local"` under gossip or DiLoCo, the ranks that share a batch: this rank's replica."""
+        """With `weights="local"` under a local sync, the ranks that share a batch: this rank's replica."""
 
     def evaluate(self, batches: Iterable[Any], weights: WeightsName) -> Evaluation:
         parallelism = self._placed()

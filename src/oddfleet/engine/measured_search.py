@@ -1,4 +1,4 @@
-"""`layout="auto"` on a real fleet: measuring on the first batch, choosing, and remembering the choice."""
+"""`layout="auto"` and `sync="auto"` on a real fleet: measuring, choosing, and remembering the choice."""
 
 import dataclasses
 import math
@@ -7,10 +7,11 @@ from typing import Any
 
 from oddfleet.config.errors import Error
 from oddfleet.config.fleet import Fleet
-from oddfleet.config.options import Data, LayoutOptions
+from oddfleet.config.options import Auto, Data, LayoutOptions
 from oddfleet.config.plan import Plan, plan_to_json
 from oddfleet.config.plan_file import plan_from_json
-from oddfleet.config.settings import MemoryBudget, parse_layout
+from oddfleet.config.settings import MemoryBudget, parse_layout, parse_sync
+from oddfleet.config.syncs import SyncOptions
 from oddfleet.data.batch import Batch
 from oddfleet.data.fingerprint import fingerprint, require_same_batch
 from oddfleet.data.limit import free_caches
@@ -29,8 +30,9 @@ _KIND = "plan"
 class LayoutSearch:
     """All ranks call each method. The main rank decides."""
 
-    def __init__(self, state: TrainingState, refusal: str) -> None:
+    def __init__(self, state: TrainingState, wished: LayoutOptions, refusal: str) -> None:
         """`refusal` says why no layout may rely on a graph of the loss, if so."""
+        self._wished = wished
         self._refusal = refusal
         self.plan: Plan | None = None
         """With the predictions and the runners-up, once layouts have been weighed."""
@@ -40,8 +42,8 @@ class LayoutSearch:
         self._cache = Cache(state.group)
         self._key: Any = None
 
-    def choose(self, present: Parallelism, batch: Batch) -> LayoutOptions:
-        """Under `data`, `present` has made its dry run on this batch."""
+    def choose(self, present: Parallelism, batch: Batch) -> tuple[LayoutOptions, SyncOptions | None]:
+        """With the sync, if that is `auto`. Under `data`, `present` has made its dry run on this batch."""
         group = self._group
         is_whole = isinstance(present.topology.layout, Data)
         require_same_batch(group, group.exchange("the first batch", fingerprint(group, batch)), "at the first step")
@@ -54,10 +56,10 @@ class LayoutSearch:
                 self._cache.put(_KIND, self._key, entry | {"witness": witness})
         free_caches(group.device)
         if not entry:
-            return present.topology.layout
+            return present.topology.layout, None
         self.plan = plan_from_json(entry["plan"], "")
         self.sample_seconds = entry["row_seconds"]
-        return parse_layout(entry["options"])
+        return parse_layout(entry["options"]), parse_sync(self.plan.sync) if self.plan.sync else None
 
     def forget(self) -> None:
         """The plan has proved wrong. Only the main rank need call this."""
@@ -65,7 +67,7 @@ class LayoutSearch:
             self._cache.put(_KIND, self._key, None)
 
     def _weigh(self, present: Parallelism, batch: Batch) -> dict[str, Any] | None:
-        """None where `data` should go on, though nothing seems to fit: the estimates may be too careful."""
+        """None where the present layout should go on, though nothing seems to fit: the estimates may be too careful."""
         state = self._state
         group = self._group
         fleet = state.profiler.fleet()
@@ -79,19 +81,20 @@ class LayoutSearch:
         if group.rank == 0:
             settings = state.settings
             requested = PlanOptions(
-                settings.layout,
+                self._wished,
                 settings.sync,
                 settings.microbatch_size,
                 rooms,
                 sizes.cut == "none",
                 settings.split == "always",
+                may_step_apart=not self._refusal,
             )
             try:
                 options, plan = best_of(fleet, survey, requested, paces)
                 sample_seconds = [p.sample_seconds + p.pass_seconds * group.size / batch.samples for p in paces or ()]
                 entry = {"options": str(options), "plan": plan_to_json(plan), "row_seconds": sample_seconds}
             except NothingFits:
-                if not isinstance(present.topology.layout, Data):
+                if isinstance(present.topology.layout, Auto):
                     raise
         chosen: dict[str, Any] | None = group.exchange("the choice of a layout", entry)[0]
         return chosen
@@ -124,7 +127,7 @@ class LayoutSearch:
         return [
             mark_of(state.model).digest,
             [batch.samples, batch.sample_sizes, str(state.objective.autocast_dtype)],
-            [state.settings.common(), state.settings.microbatch_size, self._refusal],
+            [state.settings.common(), state.settings.microbatch_size, str(self._wished), self._refusal],
             [type(optimizer).__qualname__ for optimizer in state.update.optimizers],
             sorted(state.sharded_state.trained_names()),
             profile and [profile.couples_samples, profile.shares_statistics, round(present.sample_bytes)],

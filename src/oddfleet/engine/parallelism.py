@@ -13,12 +13,13 @@ from oddfleet.comm.collectives import SMALLEST_BYTES
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Cause, Error, NoTerms, Phase
 from oddfleet.config.fleet import round_alike
-from oddfleet.config.local_syncs import LOCAL_SYNCS
-from oddfleet.config.options import Auto
+from oddfleet.config.local_syncs import OuterStep, SparseLoCo
+from oddfleet.config.options import Auto, Data
 from oddfleet.config.plan import Plan
 from oddfleet.config.profile import Profile, agreed_profile
+from oddfleet.config.settings import Settings
 from oddfleet.config.shares import Split, all_to, deal_by_size
-from oddfleet.config.syncs import Exact, SyncOptions
+from oddfleet.config.syncs import AutoSync, Exact, SyncOptions
 from oddfleet.config.topology import Topology
 from oddfleet.data.batch import Batch, has_rows, is_loaded
 from oddfleet.data.limit import MicrobatchLimit, free_caches
@@ -40,6 +41,7 @@ from oddfleet.state.buffers import Snapshot, buffer_slots
 from oddfleet.state.hooks import OutsideGradients
 from oddfleet.sync.replica_groups import make_sync
 
+_PATIENCE = 8
 _FORWARD_PART = 1 / 3  # Of a step's computing. Gradients can travel during the rest.
 
 
@@ -73,7 +75,7 @@ class Parallelism:
         # Unlike devices round an update differently, as unlike replicas do the gradient's norm, and under these syncs
         # nothing else pulls replicas together.
         are_alike = round_alike(self.workers.members) and not options.are_unlike
-        drifts = not are_alike and not isinstance(sync, tuple(LOCAL_SYNCS)) and not is_spare
+        drifts = not are_alike and not sync.steps_apart and not is_spare
         in_fleet = next((ranks for ranks in copies if group.rank in ranks), (group.rank,))
         state.update.regroup(self.replica, in_fleet, (self.workers, topology.replicas[0]) if drifts else None)
 
@@ -281,6 +283,7 @@ class Parallelism:
             predicted_seconds=view.seconds,
             devices=tuple(f"{member.device} on {member.host}" for member in self._state.group.members),
             options=str(dataclasses.replace(topology.layout, **view.decided or {})).partition(":")[2],
+            sync=str(topology.sync or ""),
             details=view.details,
             decisions=self._decisions[1],
         )
@@ -289,19 +292,33 @@ class Parallelism:
         return LoadBalancer(self.topology, self._state.group.rank, by_replica=self.samples_by_replica)
 
     def _sync_options(self) -> SyncOptions:
-        """Where the planner has found a way without replicas, a lossy sync has nothing to save."""
         settings = self._state.settings
         topology = self.topology
+        sync = _chosen_sync(settings, topology)
         has_replicas = len(topology.workers if self._kind.data_parallel else topology.replicas) > 1
-        is_needless = isinstance(settings.layout, Auto) and not has_replicas and topology.world_size > 1
-        return Exact() if is_needless else settings.sync
+        if isinstance(settings.layout, Auto) and not has_replicas and topology.world_size > 1:
+            return Exact()  # The planner has found a way without replicas, so a lossy sync has nothing to save.
+        is_data = isinstance(topology.layout, Data)
+        if isinstance(sync, SparseLoCo) and not is_data:
+            sync = dataclasses.replace(sync, exact_sites=False)
+        if isinstance(sync, OuterStep) and not is_data:  # The ranks of a split replica must land fragments as one.
+            sync = dataclasses.replace(sync, patience=0)
+        elif isinstance(sync, OuterStep) and sync.patience is None:  # Fixed shares promise the same bits in every run.
+            sync = dataclasses.replace(sync, patience=0 if topology.shares else _PATIENCE)
+        return sync
+
+
+def _chosen_sync(settings: Settings, topology: Topology) -> SyncOptions:
+    """`auto` is exact until it has chosen."""
+    return topology.sync or Exact() if isinstance(settings.sync, AutoSync) else settings.sync
 
 
 def _check(state: TrainingState, topology: Topology) -> None:
     listed = "/".join(map(str, topology.workers))
-    if topology.has_spares and isinstance(state.settings.sync, tuple(LOCAL_SYNCS)):
+    sync = _chosen_sync(state.settings, topology)
+    if topology.has_spares and sync.steps_apart:
         raise Error(
-            f"Under {state.settings.sync.name} no step waits for all ranks, so ranks={listed} can't keep the others "
+            f"Under {sync.name} no step waits for all ranks, so ranks={listed} can't keep the others "
             "informed. Leave that option out, and give them a share of 0, or don't start them."
         )
     if 0 not in topology.workers and state.sharded_state.finest_cut() == "none":

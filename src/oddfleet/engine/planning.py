@@ -13,8 +13,9 @@ from oddfleet import torch_compat
 from oddfleet.config.errors import Cause, GraphRefused
 from oddfleet.config.options import Auto, Data, LayoutOptions, Pipeline, Sharded
 from oddfleet.config.plan import Alternative, Plan, layout_text
-from oddfleet.config.settings import parse_layout
-from oddfleet.config.topology import Topology, layout_in
+from oddfleet.config.settings import parse_layout, parse_sync
+from oddfleet.config.syncs import AutoSync, Exact, SyncOptions
+from oddfleet.config.topology import Topology, choices_in
 from oddfleet.data.batch import Batch
 from oddfleet.data.splitting import Level
 from oddfleet.data.stats import StepStats
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _SMALL_BYTES = 16_000_000  # Of weights and activations. Such a step takes milliseconds under any layout,
 _QUICK_SECONDS = 0.1  # unless its gradients take longer than this.
+_HIDDEN_SECONDS = 0.005  # No compression would gain on gradients that take less.
 _WORTH_A_TRIAL = 1.25  # A runner-up must promise to be so many times as fast as the best plan that has run.
 _START_AGAIN = "If that is to stay, save and start again, and the fleet is measured anew."
 _SLIGHT = "The model is so small, and the links so fast, that no other layout was weighed."
@@ -48,11 +50,14 @@ class Planner:
         """`given` is the user's own plan."""
         self._state = state
         self._identity = identity
-        layout, self.is_open = self._first_layout()
-        """Whether the first batch may still change the layout."""
+        layout, self._chooses_layout = self._first_layout()
+        self._is_sync_auto = isinstance(state.settings.sync, AutoSync)
+        sync = parse_sync(given.sync) if given and given.sync and self._is_sync_auto else None
+        self.is_open = self._chooses_layout or (self._is_sync_auto and not sync and state.group.size > 1)
+        """Whether the first batch may still change the layout or the sync."""
         self.fits_every_rank = isinstance(state.settings.layout, Auto) and isinstance(layout, Data) and not layout.ranks
         """Whether any split of the model is oddfleet's own choice, for speed alone."""
-        self.first_topology = self.topology_of(layout)
+        self.first_topology = self.topology_of(layout, sync)
         self._search: LayoutSearch | None = None
         self._planned = self.first_topology
         """What the forecast and the notes speak of."""
@@ -64,8 +69,10 @@ class Planner:
         self._news = ""
         """Why the plan in force is to be replaced before the next step."""
 
-    def topology_of(self, layout: LayoutOptions) -> Topology:
-        return Topology.of(layout, self._state.group.size, self._state.settings.shares)
+    def topology_of(self, layout: LayoutOptions, sync: SyncOptions | None = None) -> Topology:
+        # An exact choice has no state, so it leaves the topology as any exact run's.
+        lossy = None if isinstance(sync, Exact) else sync
+        return Topology.of(layout, self._state.group.size, self._state.settings.shares, lossy)
 
     def before_first_step(self, present: Topology) -> Topology:
         """For a model that must run now, and that waits for a plan as it fits no single rank."""
@@ -89,9 +96,13 @@ class Planner:
         mine = [splitting.level, is_plain, needs_the_whole_model(state.sharded_state, state.update.optimizers)]
         levels, are_plain, are_hooked = zip(*state.group.exchange("how far the batch is split", mine), strict=True)
         is_whole = isinstance(present.topology.layout, Data)
-        if max(levels) >= Level.CALLS or (is_whole and any(are_hooked)):
+        is_coupled = max(levels) >= Level.CALLS
+        is_held = is_whole and any(are_hooked)
+        if is_coupled and not self._chooses_layout:
+            self._planned = present.topology
+        elif is_coupled or (is_held and not self._is_sync_auto):
             self._planned = present.topology if is_whole else self.topology_of(_instead(state.settings.layout, Sharded))
-            self._notes = (_COUPLED if max(levels) >= Level.CALLS else _HOOKED,)
+            self._notes = (_COUPLED if is_coupled else _HOOKED,)
             alone = self._faster_alone(present, terms.batch.samples, max(levels)) if not any(are_hooked) else None
             if alone is not None:
                 self._planned = self.topology_of(dataclasses.replace(present.topology.layout, ranks=str(alone)))
@@ -102,14 +113,19 @@ class Planner:
         else:
             from oddfleet.engine.measured_search import LayoutSearch
 
-            self._search = LayoutSearch(state, "" if all(are_plain) else _NO_GRAPH)
-            self._planned = self.topology_of(self._search.choose(present, terms.batch))
+            wished = state.settings.layout if self._chooses_layout and not is_held else present.topology.layout
+            self._search = LayoutSearch(state, wished, "" if all(are_plain) else _NO_GRAPH)
+            self._planned = self.topology_of(*self._search.choose(present, terms.batch))
             self._forecast = self._search.plan
 
-    def follow(self, topology_name: str) -> Topology:
-        """That of a checkpoint, whose sync has state that fits no other."""
+    def follow(self, topology_name: str, present: Topology) -> Topology:
+        """That of a checkpoint, if its sync has state that fits no other."""
+        layout, sync = choices_in(topology_name)
+        if (self._is_sync_auto and not sync) or not (self._chooses_layout or layout == present.layout):
+            return present
         self.is_open = False
-        return self.topology_of(layout_in(topology_name))
+        self._planned = self.topology_of(layout, sync)
+        return self._planned
 
     def begin(self, parallelism: Parallelism, samples: int) -> None:
         """After a topology's dry run."""
@@ -118,7 +134,8 @@ class Planner:
         if self._search and self._search.sample_seconds and not parallelism.samples_by_replica:
             parallelism.balancer.start(self._search.sample_seconds, samples)
         predicted = self._forecast and self._forecast.predicted_seconds
-        if predicted and self._planned not in self._slow:
+        is_rough = self._search and not self._chooses_layout  # Only the sync was weighed, on counted paces.
+        if predicted and self._planned not in self._slow and not is_rough:
             group = self._state.group
             # A replacement must also beat the plans that it has replaced.
             expected = min([predicted, *(seconds / MUCH_SLOWER for seconds in self._slow.values())])
@@ -189,6 +206,8 @@ class Planner:
     def annotated(self, present: Parallelism) -> Plan:
         """The plan in force, with whom it is for, and what was predicted when it was chosen."""
         plan = dataclasses.replace(present.plan(), model=self._identity.model, hardware=self._identity.hardware)
+        if self._is_sync_auto and not self.is_open:
+            plan = dataclasses.replace(plan, sync=plan.sync or Exact.name)
         if present.topology != self._planned:
             return plan
         if self._forecast is None:
@@ -240,7 +259,9 @@ class Planner:
         size_bytes = (
             sum(p.nbytes for p in self._state.sharded_state.parameters.values()) + samples * present.sample_bytes
         )
-        is_slight = size_bytes < _SMALL_BYTES and present.transfer_seconds < _QUICK_SECONDS
+        is_slight = size_bytes < _SMALL_BYTES and present.transfer_seconds < (
+            _HIDDEN_SECONDS if self._is_sync_auto else _QUICK_SECONDS
+        )
         is_measured = isinstance(present.topology.layout, Data)
         return all(self._state.group.exchange("the size of a step", is_slight and is_measured))
 
@@ -250,6 +271,7 @@ class Planner:
         options = present.topology.layout
         if not present.layout.captures:
             return None
+        plan = plan if self._chooses_layout else None
         others = plan.alternatives if plan and present.replica is self._state.group else ()
         found = [other for other in others if other.predicted_seconds and not layout_class(other.layout).captures]
         if isinstance(options, Pipeline) and options.stages == "auto" and present.profile and not present.is_lossy:

@@ -344,7 +344,7 @@ class Splitter:
         is_coupled = splitting.level >= Level.CALLS or splitting.reason
         if is_coupled and self._steps_apart and phase == "training" and not context.splits_always:
             raise Error(
-                f"Under gossip and DiLoCo each replica has only its own samples, and {splitting.reason}. If each may "
+                f"Under a local sync each replica has only its own samples, and {splitting.reason}. If each may "
                 "take the loss of its own, pass split='always'. Or else use a sync under which all ranks step together."
             )
         if splitting.takes_statistics and layout.splits_statistics and not context.splits_always:

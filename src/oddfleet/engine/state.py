@@ -259,6 +259,7 @@ def make_state(
     objective = Objective(model, current_loss, group.device, autocast_dtype(precision), least_capability=oldest)
     _check_dtypes(group, objective)
     update = Updater(group, optimizer, scheduler, settings.clip_norm, settings.clip_value)
+    update.check_fit(settings.sync)
     average = Average(settings.ema) if settings.ema else None
 
     if any(group.exchange("the weights to read", weights is not None)):

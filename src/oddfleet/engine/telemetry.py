@@ -7,7 +7,7 @@ import sys
 import time
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from oddfleet.comm.collectives import all_gather
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
 from oddfleet.config.fleet import Fleet
-from oddfleet.config.local_syncs import read_pair
+from oddfleet.config.local_syncs import read_pairs
 from oddfleet.config.plan import Plan
 from oddfleet.config.results import Evaluation, StepResult
 from oddfleet.config.shares import Split
@@ -280,6 +280,13 @@ class Meter:
             self._start = self._counters().minus(self._paused_at.minus(self._start))
         self._paused_at = None
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For what a step does beside training, so that its bytes and its time don't count as the method's."""
+        self.pause()
+        yield
+        self.resume()
+
     def spent(self) -> Counters:
         return self._counters().minus(self._start)
 
@@ -315,7 +322,7 @@ class Inspection:
         known = sharded_state.parameters
         if unknown := [name for name in self._watched if name not in known]:
             raise Error(f"The option spectra names '{unknown[0]}', and the parameters are {format_names(known, 8)}.")
-        self._pair = read_pair(options.between, group.size, "between") if self._watched else (0, 0)
+        self._pairs = read_pairs(options.between, group.size, "between") if self._watched else []
 
     def is_due(self, batches: int) -> bool:
         return self._every is not None and batches % self._every == 0
@@ -331,12 +338,20 @@ class Inspection:
         by_name = ChainMap(*self._replica.exchange("the learning rates", own_rates))
         figures |= {f"effective_lr/{name}": by_name[name] / n**2 for name, n in self._whole(norms).items() if n}
         for name in self._watched:
-            own = self._sharded_state.whole(name, range(self._replica.size))
-            assert own is not None
-            weights = all_gather(self._group, name, own if self._group.rank in self._pair else own.new_empty(0))
-            difference = torch.atleast_1d(widened(weights[self._pair[0]]) - widened(weights[self._pair[1]]))
+            figures |= self._spectra(name)
+        return figures
+
+    def _spectra(self, name: str) -> dict[str, float]:
+        own = self._sharded_state.whole(name, range(self._replica.size))
+        assert own is not None
+        is_asked = any(self._group.rank in pair for pair in self._pairs)
+        weights = all_gather(self._group, name, own if is_asked else own.new_empty(0))
+        figures: dict[str, float] = {}
+        for one, other in self._pairs:
+            difference = torch.atleast_1d(widened(weights[one]) - widened(weights[other]))
             values = torch.linalg.svdvals(difference.reshape(len(difference), -1)).tolist()
-            figures |= {f"singular_value/{name}/{index}": value for index, value in enumerate(values)}
+            key = f"singular_value/{name}" + f"/{one}-{other}" * (len(self._pairs) > 1)
+            figures |= {f"{key}/{index}": value for index, value in enumerate(values)}
         return figures
 
     def _whole(self, norms: Mapping[Shard, float]) -> dict[str, float]:

@@ -138,7 +138,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        """The number of updates so far. Skipped steps don't count, except under gossip and DiLoCo."""
+        """The number of updates so far. Skipped steps don't count, except under a local sync."""
         return self._state.progress.steps
 
     @property
@@ -219,7 +219,7 @@ class Trainer:
     def state_dict(self, *, weights: WeightsName = None) -> dict[str, Any]:
         """A copy of the whole model under its own keys, on the main rank's CPU. Other ranks get an empty dict.
 
-        Under gossip and DiLoCo it is the replicas' average, and with `weights="local"` each rank gets its own.
+        Under a local sync it is the replicas' average, and with `weights="local"` each rank gets its own.
         """
         with self._handover.call("state_dict"), self._inference.using(weights):
             if weights == "local":
@@ -360,7 +360,7 @@ class Trainer:
         parallelism = engine.parallelism
 
         def follow(topology_name: str) -> CheckpointState:
-            engine.reconfigure(engine.planner.follow(topology_name))
+            engine.reconfigure(engine.planner.follow(topology_name, parallelism.topology))
             return self._checkpoint_state()
 
         return CheckpointState(

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from torch import nn
 
 from oddfleet.config.errors import Error, NoRoom
-from oddfleet.config.fleet import Collective, Fleet, sites_by_label, sites_of
+from oddfleet.config.fleet import Collective, Fleet, neighbouring, sites_by_label, sites_of
 from oddfleet.config.fleet_file import known_collectives
-from oddfleet.config.local_syncs import LOCAL_SYNCS
+from oddfleet.config.local_syncs import SparseLoCo
 from oddfleet.config.options import Activations, LayoutOptions, SplitOptions
-from oddfleet.config.syncs import Shapes, SyncOptions, SyncTraffic
+from oddfleet.config.syncs import Exact, Shapes, SyncOptions, SyncTraffic
 from oddfleet.config.units import format_bytes
 from oddfleet.data.batch import Batch
 from oddfleet.data.loss import Objective
@@ -189,6 +189,8 @@ class Estimate:
     decided: Mapping[str, Any] = field(default_factory=dict)
     """Options that the layout chooses itself on a real fleet, and that a stored plan must name."""
     details: str = ""
+    cut_bytes: float = 0
+    """What crosses a pipeline's cuts in a step, both ways together."""
 
 
 class Dealt(NamedTuple):
@@ -275,6 +277,18 @@ class Situation:
         size = self.size // replicas
         return self.syncing_among([(range(place, self.size, size), part) for place in range(size)], self.sync)
 
+    def syncing_by_sites(self) -> list["Syncing"]:
+        """Of ranks that each hold all gradients. A sync with exact sites has a part inside them, and one between."""
+        sites = neighbouring(sites_by_label(self.network.sites))
+        if not (isinstance(self.sync, SparseLoCo) and self.sync.exact_sites and 1 < len(sites) < self.size):
+            return [self.syncing(self.size)]
+        between = self.syncing_among([([site[0] for site in sites], 1)], self.sync)
+        compressing = [between.own_seconds[site[0]] * self.slowdown(rank, site[0]) for site in sites for rank in site]
+        return [self.syncing_among([(site, 1) for site in sites], Exact()), between._replace(own_seconds=compressing)]
+
+    def slowdown(self, rank: int, other: int) -> float:
+        return self.paces[rank].flop_seconds / self.paces[other].flop_seconds
+
     def syncing_among(self, groups: Iterable[tuple[Sequence[int], float]], sync: SyncOptions) -> "Syncing":
         """Each of these groups of ranks has that part of the gradients in common, and all sync at once."""
         network = self.network
@@ -283,11 +297,13 @@ class Situation:
         latency = 0.0
         seconds = 0.0
         overlaps = True
+        window = 1.0
         for ranks, part in groups:
             if len(ranks) == 1:
                 continue
             traffic = self.demands.traffic(sync, len(ranks))
             overlaps = traffic.overlaps
+            window = traffic.window
             rings = [list(ranks)]
             sites = [[ranks[place] for place in site] for site in sites_by_label([network.sites[r] for r in ranks])]
             if 1 < len(sites) < len(ranks) and not getattr(sync, "gathers", False):  # Each site sums its own first.
@@ -302,7 +318,7 @@ class Situation:
                 pace = self.paces[rank]
                 own[rank] += part * (2 * traffic.bytes_sent * pace.byte_seconds + traffic.flops * pace.flop_seconds)
         seconds += network.dealing_seconds(sent)
-        return Syncing(seconds, float(latency), own, overlaps, bool(seconds) and isinstance(sync, tuple(LOCAL_SYNCS)))
+        return Syncing(seconds, float(latency), own, overlaps, bool(seconds) and sync.steps_apart, window)
 
 
 class Syncing(NamedTuple):
@@ -314,11 +330,12 @@ class Syncing(NamedTuple):
     """Of each rank's computing."""
     overlaps: bool
     is_local: bool
+    window: float
 
     def exposed_seconds(self, step: float, backward: float = 0, arrivals: Sequence[tuple[float, float]] = ()) -> float:
         """What it adds to a step of so many seconds, if gradients arrive during a backward pass of so many."""
         if self.overlaps and self.is_local:
-            return max(0, self.link_seconds + self.latency_seconds - step)
+            return max(0, self.link_seconds + self.latency_seconds - self.window * step)
         moments = arrivals if self.overlaps and arrivals else [(1, 1)]
         return self.latency_seconds + max(0, *(self.link_seconds * left - backward * (1 - t) for t, left in moments))
 

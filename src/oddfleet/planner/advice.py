@@ -12,9 +12,8 @@ from dataclasses import asdict, dataclass, replace
 from oddfleet.config import stored
 from oddfleet.config.fleet import WIRES, Collective, Device, Fleet, Link
 from oddfleet.config.fleet_file import estimate_collectives, with_collectives
-from oddfleet.config.local_syncs import DiLoCo
 from oddfleet.config.plan import Plan, plan_to_json
-from oddfleet.config.syncs import Exact, PowerSGD
+from oddfleet.config.syncs import AutoSync, Exact
 from oddfleet.config.units import format_bandwidth, format_bytes, format_seconds, format_table
 from oddfleet.planner.search import NothingFits, PlanOptions
 
@@ -89,10 +88,8 @@ class Question:
     """Tokens in a row, for a language model."""
     in_16_bits: bool
     caveats: tuple[str, ...] = ()
-
-    @property
-    def row_name(self) -> str:
-        return "rows" if ".py:" in self.model else "images"
+    row_name: str = "images"
+    """Where rows have no length."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,7 +207,7 @@ def _changes(
     change = f"the slowest links at {format_bandwidth(_FASTER * slowest)}, not {format_bandwidth(slowest)}"
     yield change, with_links_of(fleet, _FASTER * slowest), requested
     if isinstance(requested.sync, Exact):
-        yield from ((f"--sync {sync} (lossy)", fleet, replace(requested, sync=sync)) for sync in (PowerSGD(), DiLoCo()))
+        yield "--sync auto (may be lossy)", fleet, replace(requested, sync=AutoSync())
 
 
 def _shortfall(question: Question, fleet: Fleet) -> str:
@@ -223,7 +220,8 @@ def _shortfall(question: Question, fleet: Fleet) -> str:
 def _brief(plan: Plan) -> str:
     working = sum(map(bool, plan.shares))
     ranks = len(plan.shares)
-    return plan.layout + f" on {working} of {ranks} devices" * (working < ranks)
+    lossy = " with bits" if "bits=" in plan.options else f" with {plan.sync}" if plan.sync not in ("", "exact") else ""
+    return plan.layout + lossy + f" on {working} of {ranks} devices" * (working < ranks)
 
 
 def _at_work(fleet: Fleet, plan: Plan) -> list[Device]:

@@ -10,17 +10,19 @@ import re
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from oddfleet.config.errors import Error, NoRoom
 from oddfleet.config.fleet import Device, Fleet
-from oddfleet.config.local_syncs import LOCAL_SYNCS
-from oddfleet.config.options import Activations, Auto, LayoutOptions, SplitOptions
+from oddfleet.config.local_syncs import SparseLoCo
+from oddfleet.config.options import Activations, Auto, Data, LayoutOptions, Pipeline, SplitOptions
 from oddfleet.config.plan import Alternative, ModelMark, Plan
 from oddfleet.config.settings import MemoryBudget, parse_layout
-from oddfleet.config.syncs import Exact, PowerSGD, SyncOptions
+from oddfleet.config.syncs import AutoSync, Exact, SyncOptions
 from oddfleet.config.units import format_bytes, format_names, format_seconds
 from oddfleet.layouts.base import NAMES
 from oddfleet.layouts.cost_model import Demands, Estimate, Estimator, Network, Situation, Throughput
+from oddfleet.planner.compression import HIDDEN, METHODS, Method, slow_cuts
 from oddfleet.profiler.dry_run import Timing
 from oddfleet.profiler.survey import Survey
 
@@ -149,7 +151,7 @@ def explain(
     reasons: Mapping[str, str],
     compressed: Candidate | None,
 ) -> Plan:
-    """`compressed` is the best with PowerSGD, where the user has not chosen a lossy sync."""
+    """`compressed` is the best with SparseLoCo, where the user has not chosen a lossy sync."""
     size = len(fleet.devices)
     peaks = best.by_rank(best.estimate.peak_bytes, size)
     weighed = {each.options.name for each in found}
@@ -228,8 +230,8 @@ def _notes(best: Candidate, found: Sequence[Candidate], size: int, compressed: C
         notes.append(f"{who} idle, since with all ranks a step would take {format_seconds(with_all.seconds)}.")
     if compressed and compressed.seconds * _WORTH_COMPRESSING < best.seconds:
         notes.append(
-            f"With sync=powersgd a step would take {format_seconds(compressed.seconds)}. That is lossy, so it is "
-            "used only if you ask for it."
+            f"With sync=auto a step would take {format_seconds(compressed.seconds)}. That is lossy, so it is used only "
+            "if you ask for it."
         )
     return notes
 
@@ -252,6 +254,8 @@ class PlanOptions:
     splits_always: bool = False
     searched: Collection[str] | None = None
     """Of the layouts whose estimates take seconds, those to weigh. Default: all."""
+    may_step_apart: bool = True
+    """Whether a replica can take the loss of its own samples."""
 
 
 def choose_plan(
@@ -266,9 +270,11 @@ def best_of(
 ) -> tuple[LayoutOptions, Plan]:
     """Also the options with which a real fleet starts, which leave the layout its own choices."""
     network = Network.of(fleet)
+    is_auto = isinstance(requested.sync, AutoSync)
+    plain = dataclasses.replace(requested, sync=Exact()) if is_auto else requested
     names = NAMES if isinstance(requested.layout, Auto) else [requested.layout.name]
     for fill in (1 - HEADROOM, 1):
-        weighing = _Search(fleet, network, survey, requested, paces, fill)
+        weighing = _Search(fleet, network, survey, plain, paces, fill)
         for name in names:
             weighing.weigh(name)
         if weighing.found or not weighing.lacks_room:
@@ -276,13 +282,42 @@ def best_of(
     if not weighing.found:
         raise nothing_fits(survey.demands, weighing.rooms, weighing.reasons, lacks_room=weighing.lacks_room)
     best = min(weighing.found, key=Candidate.order)
+    if is_auto:
+        return _least_lossy(fleet, survey, weighing, best)
     compressed = None
     if isinstance(requested.sync, Exact) and isinstance(requested.layout, Auto) and len(fleet.devices) > 1:
-        lossy = _Search(fleet, network, survey, dataclasses.replace(requested, sync=PowerSGD()), paces, fill)
-        lossy.weigh(NAMES[0])
+        lossy = weighing.under(Method(SparseLoCo(), None, 0), [Data.name])
         compressed = min(lossy.found, key=Candidate.order, default=None)
     plan = explain(fleet, survey.mark, weighing.rooms, best, weighing.found, weighing.reasons, compressed)
     return best.options, plan
+
+
+def _least_lossy(fleet: Fleet, survey: Survey, exact: "_Search", best_exact: Candidate) -> tuple[LayoutOptions, Plan]:
+    """The mildest method that is nearly as fast as any. So where exact training's traffic hides, it stays exact."""
+    fitting = [name for name in NAMES[:3] if any(each.options.name == name for each in exact.found)]
+    fitting = fitting or [best_exact.options.name]
+    tried: list[tuple[Method | None, _Search, Candidate]] = [(None, exact, best_exact)]
+    for method in METHODS if len(fleet.devices) > 1 else ():
+        # Where every rank can hold the model, no other layout gains more from a sync than `data` does.
+        names = [Pipeline.name] if method.bits else fitting[:1] if Data.name in fitting else fitting
+        lossy = exact.under(method, [name for name in names if name in fitting])
+        if lossy.found:
+            tried.append((method, lossy, min(lossy.found, key=Candidate.order)))
+    fastest = min(best.seconds for _, _, best in tried)
+    chosen, search, best = next(each for each in tried if each[2].seconds <= HIDDEN * fastest)
+    plan = explain(fleet, survey.mark, search.rooms, best, search.found, exact.reasons, None)
+    note = "sync=auto stays exact, since no lossy method would be much faster."
+    if chosen:
+        replicas = len(best.options.replicas_among(len(best.workers)))
+        sent_bytes = best.estimate.cut_bytes if chosen.bits else survey.demands.traffic(chosen.sync, replicas)[0]
+        note = (
+            f"sync=auto chose {chosen}, which is lossy. It sends {format_bytes(sent_bytes)} a step "
+            f"{'across the cuts' if chosen.bits else 'from each replica'}, and exact training would take "
+            f"{format_seconds(best_exact.seconds)} a step. Expect a held-out loss up to {chosen.loss_rise:.1%} higher, "
+            "as measured on a small language model."
+        )
+    sync = str(chosen.sync) if chosen else Exact.name
+    return best.options, dataclasses.replace(plan, sync=sync, notes=(note, *plan.notes))
 
 
 class _Search:
@@ -303,12 +338,27 @@ class _Search:
         """Whether any refusal was for want of memory."""
         self.rooms = requested.rooms or [MemoryBudget(device.memory_bytes, _PROCESS_BYTES) for device in fleet.devices]
         self._fleet = fleet
+        self._fill = fill
+        self._measured = paces
+        self._bits: dict[str, Any] = {}
         self._survey = survey
         self._requested = requested
         self._network = network
         self._paces = paces or [counted_pace(survey.demands, device) for device in fleet.devices]
         self._timed_with = requested.layout.activations if paces else "keep"
         self._room_bytes = [fill * USABLE * (room.budget_bytes - room.overhead_bytes) for room in self.rooms]
+
+    def under(self, method: Method, names: Sequence[str]) -> "_Search":
+        """Another search, of these layouts with that method."""
+        requested = dataclasses.replace(self._requested, sync=method.sync)
+        search = _Search(self._fleet, self._network, self._survey, requested, self._measured, self._fill)
+        if method.bits and not getattr(requested.layout, "bits", None):
+            search._bits = {"bits": method.bits, "bits_between": slow_cuts(self._network)}
+        has_spares = len(requested.layout.working_ranks(len(self._paces))) < len(self._paces)
+        is_coupled = self._survey.demands.splitting == "coupled" or not requested.may_step_apart
+        for name in () if method.sync.steps_apart and (has_spares or is_coupled) else names:
+            search.weigh(name)
+        return search
 
     def weigh(self, name: str) -> None:
         try:
@@ -330,7 +380,7 @@ class _Search:
             situation = dataclasses.replace(situation, seconds_to_beat=to_beat, is_rough=is_rough)
             plain = parse_layout(name) if isinstance(wished, Auto) else wished
             listed = "/".join(map(str, workers)) if len(workers) < len(self._paces) else ""
-            plain = dataclasses.replace(plain, activations=situation.activations, ranks=listed)
+            plain = dataclasses.replace(plain, activations=situation.activations, ranks=listed, **self._bits)
             for options in estimator.variants(plain, situation) if isinstance(wished, Auto) else [plain]:
                 if (candidate := self._estimated(estimator, options, workers, situation)) and is_rough:
                     rough.append((candidate, situation))
@@ -370,8 +420,8 @@ class _Search:
 
     @property
     def _needs_replicas(self) -> bool:
-        """Gossip and DiLoCo train otherwise than one process does, and whoever asks for them wants that."""
-        is_local = isinstance(self._requested.sync, tuple(LOCAL_SYNCS)) or bool(self._requested.sync.spectra)
+        """Local syncs train otherwise than one process does, and whoever asks for them wants that."""
+        is_local = self._requested.sync.steps_apart or bool(self._requested.sync.spectra)
         return is_local and isinstance(self._requested.layout, Auto) and len(self._paces) > 1
 
     def _situations(self) -> Iterator[tuple[list[int], Situation]]:

@@ -193,7 +193,7 @@ class Trials:
         self.tolerance = tolerance_of(objective)
         """It grows if a trial computes in 16 bits."""
         self.only_the_loss = False
-        """Under gossip and DiLoCo, each replica has metrics and buffers of its own in any case."""
+        """Under a local sync, each replica has metrics and buffers of its own in any case."""
         self.gathers = 0
         self.sandbox: Sandbox | None = None
         self._statistics: dict[nn.Module, tuple[Tensor, Tensor]] = {}

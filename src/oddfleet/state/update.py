@@ -16,6 +16,7 @@ from oddfleet import torch_compat
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
 from oddfleet.config.options import Decay, Mean
+from oddfleet.config.syncs import SyncOptions
 from oddfleet.state.shard import Box, Shard
 
 _CHUNK = 4096
@@ -64,6 +65,13 @@ class Updater:
         if not chosen or any(id(each) not in places for each in chosen):
             raise Error("optimizer must be one of this trainer's optimizers, or a list of some. Pass all to Trainer.")
         return sorted({places[id(each)] for each in chosen})
+
+    def check_fit(self, sync: SyncOptions) -> None:
+        """Refuse settings with which that sync diverges. A scheduler's full rate counts, also while it warms up."""
+        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
+            rates = [rate for key in ("lr", "initial_lr", "max_lr") if isinstance(rate := group.get(key), float | int)]
+            momentum = group.get("momentum") or (group.get("betas") or [0])[0]
+            sync.check_optimizer(max(rates, default=0), momentum, is_adaptive="eps" in group or "betas" in group)
 
     def clip(self, shards: Sequence[Shard], divisor: float, loss: float, weight: float) -> Clipped:
         """Divide the gradients by `divisor`, clip them, and multiply by `weight`, if they and the loss are finite."""

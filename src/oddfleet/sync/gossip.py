@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oddfleet.comm.group import Group
+from oddfleet.comm.packing import pack, unpack
 from oddfleet.comm.transfer import Neighbours
 from oddfleet.config.local_syncs import Choco, Gossip, Moniqua, PowerGossip, make_gossip_graph
 from oddfleet.data.modes import derive_seed
@@ -18,10 +19,8 @@ from oddfleet.sync.reducers.base import (
     compressible,
     factors_are_smaller,
     orthonormal,
-    pack,
     revived,
     round_randomly,
-    unpack,
 )
 from oddfleet.sync.reducers.registry import make_reducer
 

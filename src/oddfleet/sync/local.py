@@ -1,4 +1,4 @@
-"""What gossip and DiLoCo share: each replica steps alone, and no step waits for the whole fleet.
+"""What gossip, DiLoCo and SparseLoCo share: each replica steps alone, and no step waits for the whole fleet.
 
 Ranks still compare their batches and speeds. Each posts its latest statistics at a check, and reads the others' some
 steps later, when the method's own transfers have made sure that all have posted.
@@ -7,8 +7,10 @@ steps later, when the method's own transfers have made sure that all have posted
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import warnings
+import zlib
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -21,12 +23,17 @@ from oddfleet.accelerator import CPU, widest_float
 from oddfleet.comm.collectives import make_buckets, require_same, summed
 from oddfleet.comm.communicator import Posted
 from oddfleet.comm.group import BLOCKING, Group
+from oddfleet.comm.packing import in_chunks
 from oddfleet.comm.raw import checksum, from_bytes, host_bytes
+from oddfleet.config.fleet import Collective
+from oddfleet.config.profile import Profile
+from oddfleet.config.syncs import Exact
 from oddfleet.data.fingerprint import require_same_batch
 from oddfleet.data.stats import StepStats, mean_loss, mean_metrics, total_count
 from oddfleet.state.shard import Shard
 from oddfleet.sync.base import Sync
-from oddfleet.sync.reducers.base import in_chunks, widened
+from oddfleet.sync.exact import ExactSync
+from oddfleet.sync.reducers.base import widened
 from oddfleet.sync.reducers.error_feedback import on_device
 
 # The mean of the replicas' models, and a replica's distance from it, in the parameters and in the whole state.
@@ -108,21 +115,29 @@ def _distances(of_parameters: float, of_buffers: float) -> dict[str, float]:
 
 
 _CHECKED_STEPS = 6
+_EARLY_CHECKS = (4, 8, 16, 32)  # The first shares are a guess, so checks that are rare come sooner at first.
 _TRAINED = "the parameters that they train"
 
 
 class LocalSync(Sync):
     local = True
 
-    def __init__(self, group: Group, check_every: int, check_delay: int) -> None:
+    def __init__(
+        self, group: Group, check_every: int, check_delay: int, patience: int = 0, site: Sequence[int] = ()
+    ) -> None:
+        """A rank may be `patience` steps ahead, beyond `check_delay`. Those of its `site` sum their gradients."""
         self.group = group
-        self.peers = group.alone()
+        self.peers = group.among(site) if len(site) > 1 else group.alone()
+        self._inside = ExactSync(Exact(), self.peers) if len(site) > 1 else None
+        self.step_seconds = 0.0
+        """For which this rank computed in the latest step."""
         self.shards: Sequence[Shard] = ()
         self.seed = 0
         self.round = 0
         """Steps so far, skipped ones too."""
         self._check_every = check_every
         self._check_delay = check_delay
+        self._most_lead = patience
         self._count = 0.0
         self._moving: set[str] = set()
         self._recent: deque[StepStats] = deque(maxlen=_CHECKED_STEPS)
@@ -131,7 +146,9 @@ class LocalSync(Sync):
         self._distances: dict[str, float] = {}
         self.state: Sequence[Shard] = ()
         """All parameters and buffers."""
-        self._exchanging = self._apart = False
+        self._exchanging = False
+        self.is_apart = False
+        """Whether a failure has left the replicas with states that don't fit. The next step starts from their mean."""
         group.sum_by_sites(BLOCKING, on_host=True)  # For the average model.
 
     @abstractmethod
@@ -151,6 +168,10 @@ class LocalSync(Sync):
         """This replica's weight in the agreed model, given its share of all terms so far."""
         return share
 
+    def prepare(self, profile: Profile, link: Collective | None) -> None:
+        if self._inside:
+            self._inside.prepare(profile, None)
+
     def begin(self, shards: Sequence[Shard], factor: float, seed: int) -> None:
         self.group.glance()
         if list(shards) != list(self.shards):
@@ -161,12 +182,18 @@ class LocalSync(Sync):
             self.group.skip(_TRAINED)
         self.shards = shards
         self.seed = seed
-        if self._apart:
+        if self.is_apart:
             with self.agreed(shards):
                 means = [shard.tensor.detach() for shard in shards]
             for shard, mean in zip(shards, means, strict=True):
                 shard.tensor.detach().copy_(mean)
-            self._apart = False
+            self.is_apart = False
+        if self._inside:
+            self._inside.begin(shards, factor, seed)
+
+    def add(self, shard: Shard, last_pass: bool) -> None:
+        if self._inside:
+            self._inside.add(shard, last_pass)
 
     def finish(self, stats: StepStats) -> list[StepStats]:
         if not self._fleet:  # The ranks have only just met, so this one check can come before the update.
@@ -174,38 +201,53 @@ class LocalSync(Sync):
             require_same_batch(self.group, [each.fingerprint for each in fleet], "at the first step")
             self._fleet = fleet
         self._recent.append(stats)
-        if stats.samples:
-            return [stats]
+        self.step_seconds = stats.busy_seconds
+        rank_stats = self._inside.finish(stats) if self._inside else [stats]
+        if any(each.samples for each in rank_stats):
+            return rank_stats
         # With no samples there is no loss of its own, so it reports the fleet's at the last check.
         metrics = {name: [mean, 1] for name, mean in mean_metrics(self._fleet).items()}
-        return [dataclasses.replace(stats, count=1, loss_sum=mean_loss(self._fleet), metrics=metrics)]
+        loss = mean_loss(self._fleet)
+        return [dataclasses.replace(each, count=1, loss_sum=loss, metrics=metrics) for each in rank_stats]
 
     def conclude(
         self, rank_stats: list[StepStats], updated: bool, state: Sequence[Shard], unstepped: Collection[str]
     ) -> list[list[StepStats]]:
-        count = total_count(rank_stats) if updated and rank_stats[0].samples else 0
+        count = total_count(rank_stats) if updated and any(stats.samples for stats in rank_stats) else 0
         self.round = self.round + 1
-        self._count = self._count + count
+        self._count = self._count + count / self.peers.size
         self.state = state
         self._distances = {}
         self._exchanging = True
         with torch.autocast(self.group.device.type, enabled=False):
             self.exchange_weights(count)
         self._exchanging = False
-        if self.round % self._check_every == 0:
-            body = bytes(host_bytes(sketch(self._changing(state))))
-            self._checks[self.round + self._check_delay] = self.group.post("a check", [*map(vars, self._recent)], body)
-            self._recent.clear()
-        if self.round not in self._checks or not (messages := self.group.collect(self._checks.pop(self.round))):
+        if self.round % self._check_every == 0 or (self.round in _EARLY_CHECKS and 2 * self.round < self._check_every):
+            self._post_check()
+        return self._read_check(self._checks.pop(self.round)) if self.round in self._checks else []
+
+    def _post_check(self) -> None:
+        """Compressed, or under the sparsest syncs the checks would be much of the traffic."""
+        recent = json.dumps([*map(vars, self._recent)]).encode()
+        self._recent.clear()
+        body = zlib.compress(recent + bytes(host_bytes(sketch(self._changing(self.state)))))
+        lead = min(self._most_lead, self.round // 4)  # The first shares are worth a wait.
+        self._checks[self.round + self._check_delay + lead] = self.group.post("a check", len(recent), body)
+
+    def _read_check(self, posted: Posted) -> list[list[StepStats]]:
+        by_rank = []
+        sketches = []
+        for message in self.group.collect(posted):
+            body = zlib.decompress(message.body)
+            by_rank.append([StepStats(**fields) for fields in json.loads(body[: message.head["value"]])])
+            sketches.append(from_bytes(body[message.head["value"] :], torch.float32, (2, -1)))
+        if not by_rank:  # A failure came in between.
             return []
-        by_rank = [[StepStats(**fields) for fields in message.head["value"]] for message in messages]
         steps = [list(step) for step in zip(*map(reversed, by_rank), strict=False)][::-1]
         for step in steps:
             require_same_batch(self.group, [stats.fingerprint for stats in step], f"shortly before step {self.round}")
         self._fleet = next((step for step in reversed(steps) if math.isfinite(mean_loss(step))), self._fleet)
-        self._distances = sketched_distances(
-            [from_bytes(m.body, torch.float32, (2, -1)) for m in messages], self.group.rank
-        )
+        self._distances = sketched_distances(sketches, self.group.rank)
         return steps
 
     def diagnostics(self, detailed: bool) -> dict[str, float]:
@@ -224,7 +266,7 @@ class LocalSync(Sync):
     def state_dict(self) -> dict[str, Any]:
         state = {"count": self._count, "moving": sorted(self._moving)}
         # A failure stops each rank wherever it is, and then their states don't fit together.
-        rounds = self.group.exchange("the round", None if self._exchanging or self._apart else self.round)
+        rounds = self.group.exchange("the round", None if self._exchanging or self.is_apart else self.round)
         if None in rounds or len(set(rounds)) > 1:
             return state | {"apart": True}
         return state | {"round": self.round, **self.method_state()}
@@ -237,8 +279,8 @@ class LocalSync(Sync):
         self._checks = {}
         self._fleet = []
         self._exchanging = False
-        self._apart = state.get("apart", False)
-        if self._apart and self.group.rank == 0:
+        self.is_apart = state.get("apart", False)
+        if self.is_apart and self.group.rank == 0:
             warnings.warn(
                 "The checkpoint was saved after a failure, with the ranks at different steps. The sync starts afresh, "
                 "from the replicas' average model.",

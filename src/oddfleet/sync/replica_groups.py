@@ -2,7 +2,7 @@
 
 Several ranks of one replica may hold a shard too. If they work on different samples, they are replicas of it like any
 others, and its replica group is all its holders. Otherwise their gradients are parts of one, and are first summed
-exactly. So are those of a pipeline's stage under gossip and DiLoCo, since such ranks must step as one.
+exactly. So are those of a pipeline's stage under a local sync, since such ranks must step as one.
 
 Where replicas are cut differently, a rank is in one group for each set of ranks with which it has shards in common.
 All ranks go through their groups in one order, so none waits for another in a circle.
@@ -20,7 +20,7 @@ from torch import nn
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
 from oddfleet.config.fleet import Collective
-from oddfleet.config.local_syncs import LOCAL_SYNCS, DiLoCo, Gossip
+from oddfleet.config.local_syncs import DiLoCo, Gossip, SparseLoCo
 from oddfleet.config.profile import Profile
 from oddfleet.config.syncs import Exact, ReducerOptions, SyncOptions
 from oddfleet.data.stats import StepStats, merged
@@ -30,6 +30,7 @@ from oddfleet.sync.compressed import CompressedSync
 from oddfleet.sync.diloco import DiLoCoSync
 from oddfleet.sync.exact import ExactSync
 from oddfleet.sync.gossip import GossipSync
+from oddfleet.sync.sparseloco import SparseLoCoSync
 
 
 class ShardTraits(Protocol):
@@ -93,7 +94,7 @@ class ReplicaGroups(Sync):
         self._across: list[_ReplicaGroup] = []
         self._fleet: _ReplicaGroup | None = None
         has_replicas = len(replicas) > 1 or traits.data_parallel or group.size == 1
-        self.local = isinstance(options, tuple(LOCAL_SYNCS)) and has_replicas
+        self.local = options.steps_apart and has_replicas
         if traits.holders is None:
             self._across = [self._among(tuple(ranks[replica.rank] for ranks in replicas))]
             if replica.size > 1 and traits.data_parallel:
@@ -102,6 +103,8 @@ class ReplicaGroups(Sync):
                 self._inside = [self._among(self._own, is_exact=True)]
         self.sends_gradients = any(each.sync.sends_gradients for each in [*self._across, self._fleet] if each)
         self.peers = replica if self.local else group
+        if self.local and len(replicas) == group.size and self._across:  # The sync may join the ranks of a site.
+            self.peers = self._across[0].sync.peers if self._across[0].sync.peers.size > 1 else replica
         # A gradient is complete at other points of the passes on other ranks. NCCL needs one order for all that the
         # layout and the replica groups launch, so there the replica groups send only once the passes are over, one
         # after the other.
@@ -229,7 +232,7 @@ class ReplicaGroups(Sync):
     def _ranks_on_the_way(self, holders: Ranks) -> tuple[Ranks, Ranks]:
         """For a gradient of this rank, if it is among the holders: those of the exact sum, and the replica group."""
         by_replica = [tuple(rank for rank in ranks if rank in holders) for ranks in self._replicas]
-        if not isinstance(self._options, tuple(LOCAL_SYNCS)):
+        if not self._options.steps_apart:
             return (), tuple(itertools.chain(*by_replica))
         if len(set(map(len, by_replica))) > 1:
             raise Error(
@@ -296,6 +299,7 @@ _SYNCS: dict[type[SyncOptions], Callable[[Any, Group], Sync]] = {
     ReducerOptions: CompressedSync,
     Gossip: GossipSync,
     DiLoCo: DiLoCoSync,
+    SparseLoCo: SparseLoCoSync,
 }
 """A sync is made by the entry for its options' class, or else for their nearest base."""
 
@@ -304,7 +308,7 @@ def make_sync(
     options: SyncOptions, group: Group, replica: Group, replicas: Sequence[Ranks], traits: ShardTraits
 ) -> Sync:
     sync = ReplicaGroups(options, group, replica, replicas, traits)
-    acts_on_stages = traits.holders is not None and not isinstance(options, tuple(LOCAL_SYNCS))
+    acts_on_stages = traits.holders is not None and not options.steps_apart
     has_replicas = len(replicas) > 1 or acts_on_stages or (traits.data_parallel and group.size > 1)
     if not has_replicas and not isinstance(options, Exact) and group.rank == 0:
         advice = "Start more ranks" if group.size == 1 else "Give the layout replicas=2 or more"

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+import oddfleet
 from oddfleet.config.errors import Error
 from oddfleet.recipes.job.config import Config
-from oddfleet.recipes.job.optimizers import make_optimization, warn_of_misfits
+from oddfleet.recipes.job.optimizers import check_syncs, make_optimization
 
 
 def model():
@@ -65,16 +66,20 @@ def test_each_optimizer_steps_as_torchs_own(name, kind, options):
 
 
 @pytest.mark.parametrize(
-    ("settings", "advice"),
+    ("settings", "advice", "mended"),
     [
-        ({"sync": "signum", "lr": 0.001}, "--momentum 0"),
-        ({"sync": "sign", "optimizer": "sgd", "lr": 0.1}, "--lr 0.0002"),
-        ({"sync": "signum", "optimizer": "sgd", "lr": 0.1, "momentum": 0.0}, "--lr 0.002"),
+        ({"sync": "signum", "lr": 0.001}, "a momentum of 0", {"momentum": 0.0}),
+        ({"sync": "sign", "optimizer": "sgd", "lr": 0.1}, "rate of 0.0002", {"lr": 0.0002}),
+        ({"sync": "signum", "optimizer": "sgd", "lr": 0.1, "momentum": 0.0}, "rate of 0.002", {"lr": 0.002}),
     ],
 )
-def test_a_sync_that_needs_another_optimizer_says_which(settings, advice):
-    with pytest.warns(UserWarning, match=advice):
-        warn_of_misfits(Config(**settings))
-    name, value = advice.removeprefix("--").split()
+def test_a_sync_that_needs_another_optimizer_says_which(settings, advice, mended):
+    with pytest.raises(oddfleet.Error, match=advice):
+        check_syncs(Config(**settings))
     with warnings.catch_warnings(action="error"):
-        warn_of_misfits(Config(**settings | {name: float(value)}))
+        check_syncs(Config(**settings | mended))
+
+
+def test_two_momenta_get_a_warning():
+    with pytest.warns(UserWarning, match="--momentum 0"):
+        check_syncs(Config(sync="powersgd:momentum=0.9"))

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oddfleet.sync.reducers.base import bits_for, pack, unpack
+from oddfleet.comm.packing import bits_for, pack, unpack
 
 
 @given(st.data(), st.integers(1, 40))

@@ -216,16 +216,18 @@ class DataEstimator(Estimator):
 
     def estimate(self, options: Data, situation: Situation) -> Estimate:
         demands = situation.demands
-        syncing = situation.syncing(situation.size)
-        leads = [pace.update_seconds + own for pace, own in zip(situation.paces, syncing.own_seconds, strict=True)]
+        parts = situation.syncing_by_sites()
+        leads = [p.update_seconds + sum(x.own_seconds[rank] for x in parts) for rank, p in enumerate(situation.paces)]
         # A gradient on its way to its bucket is there twice, and so are an optimizer's temporaries.
-        held_bytes = demands.stored_bytes + demands.largest_bytes
+        held_bytes: float = demands.stored_bytes + demands.largest_bytes
+        held_bytes += demands.traffic(situation.sync, situation.size).held_bytes * (situation.size > 1)
         dealt = situation.deal_samples(leads, [held_bytes] * situation.size)
         busiest = max(dealt.seconds)
+        backward = last_backward_seconds(situation, dealt)
         return Estimate(
             options,
             normalise(dealt.samples),
-            busiest + syncing.exposed_seconds(busiest, last_backward_seconds(situation, dealt), demands.arrivals),
+            busiest + sum(part.exposed_seconds(busiest, backward, demands.arrivals) for part in parts),
             dealt.seconds,
             [held_bytes + max(each, demands.largest_bytes) for each in dealt.activation_bytes],
             "the gradients' transfer",

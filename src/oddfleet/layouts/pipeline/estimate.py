@@ -23,6 +23,7 @@ from oddfleet.layouts.pipeline.cost import LevelCosts, Shape, rates_between
 from oddfleet.layouts.pipeline.planning import (
     StagePlan,
     check_stage_count,
+    compressed,
     decided_options,
     described,
     given_microbatches,
@@ -183,6 +184,7 @@ class PipelineEstimator(Estimator):
             "the pipeline's bubble and its transfers",
             decided=decided_options(plans, shapes),
             details="" if situation.is_rough else described(plans, shapes),
+            cut_bytes=sum(2 * sum(plan.chain.sent_bytes(plan.stages)) for plan in plans),
         )
 
     def _plan(self, kind: _Kind, options: Pipeline, situation: Situation, shape: Shape, samples: int) -> StagePlan:
@@ -199,7 +201,7 @@ class PipelineEstimator(Estimator):
         counts = [given] if (given := given_microbatches(options)) else counts
         wanted = Stages.on(shape.groups, options.schedule, (), options.warmup)
         asked = id(kind), situation.is_rough, situation.activations, samples, wanted, bool(options.order), *counts
-        key = *asked, *paces, *rooms, *(each.tobytes() for each in links)
+        key = *asked, options.bits, *paces, *rooms, *(each.tobytes() for each in links)
         if key not in self._planned:
             costs = kind.costs_under(situation.activations)
             if sum(costs.stored_bytes) > sum(rooms):
@@ -211,6 +213,7 @@ class PipelineEstimator(Estimator):
             may_skip_capture = kind.is_eager or (situation.is_rough and self._kinds[-1].is_eager)
             starts = [] if may_skip_capture else [max(map(situation.capture_seconds, ranks)) for ranks in places]
             chain = costs.chain(samples, seconds, overheads, *links, rooms, starts)
+            chain = compressed(chain, options, self._model, shape, situation.network.hosts, situation.network.sites)
             to_beat = 0 if situation.is_rough or len(places) > _MOST_SIMULATED_RANKS else situation.seconds_to_beat
             stages, _ = choose_stages(chain, wanted, not options.order, True, counts, to_beat)
             self._planned[key] = StagePlan(

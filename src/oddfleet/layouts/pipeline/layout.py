@@ -30,6 +30,7 @@ from oddfleet.layouts.pipeline import planning
 from oddfleet.layouts.pipeline.captured import CapturedStages
 from oddfleet.layouts.pipeline.cost import is_timed
 from oddfleet.layouts.pipeline.eager import EagerStages
+from oddfleet.layouts.pipeline.quantization import Quantizer
 from oddfleet.layouts.pipeline.runtime import Routes, ScheduleRunner, Staged, TiedWeights, channels_between
 from oddfleet.layouts.pipeline.schedule import Action
 from oddfleet.layouts.pipeline.stages import Timetable, timetable
@@ -300,25 +301,45 @@ class PipelineLayout(Layout):
             *channels_between(routes, announced=self._planned().is_eager),
             *self._tied.find(microbatches, routes),
         ]
-        outline = [[each.signature for each in microbatches], sorted(routes.items()), self._tied.outline()]
-        signature = zlib.crc32(repr(outline).encode())
+        tied = self._tied.outline()
+        signature = zlib.crc32(repr([[each.signature for each in microbatches], sorted(routes.items()), tied]).encode())
         known = signature, driver.batch.shapes, replica.failures
         mine = [fingerprint(self._context.group, driver.batch), signature, self._tied.stamps()]
         posted = replica.post("the programs", mine, b"")
-        is_known = driver.backprop and known == self._agreed and not self._tied.has_frozen
+        # A frozen tied weight is sent only if it has changed, so such a step can't begin before the stamps are known.
+        is_known = driver.backprop and known == self._agreed and all(names == trained for _, names, trained in tied)
         stamps = {} if is_known else self._agree(posted)
         self._channels.begin(channels)
-        fills_gaps = self._options.schedule == "auto" and not self._context.shares
-        run = ScheduleRunner(replica, self._channels, self._tied, driver, microbatches, routes, fills_gaps=fills_gaps)
+        quantizers = self._quantizers() if driver.backprop else {}
+        run = ScheduleRunner(
+            replica,
+            self._channels,
+            self._tied,
+            driver,
+            microbatches,
+            routes,
+            fills_gaps=self._options.schedule == "auto" and not self._context.shares,
+            quantizers=quantizers,
+        )
         with retry_if_full(self._require_room, driver.phase):
             self._tied.lend(stamps)
             with self._kind.running(self._tied):
                 run(order, joined, driver.backprop.factor if driver.backprop else 1)
             self._tied.settle()
             self._channels.finish()
-        self._agree(posted)
+        for quantizer in quantizers.values():
+            quantizer.refuse_masks()
+        if is_known:
+            self._agree(posted)
         if driver.backprop:
             self._agreed = known
+
+    def _quantizers(self) -> dict[int, Quantizer]:
+        bits = self._options.bits
+        if not bits:
+            return {}
+        factors = self._planned().chain.compression[self._replica.rank]
+        return {rank: Quantizer(bits) for rank, factor in enumerate(factors) if factor != 1}
 
     def _agree(self, posted: Posted) -> Mapping[str, Any]:
         """Returns the stamps of all tied weights."""

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self
 
@@ -19,6 +19,7 @@ from oddfleet.config.units import format_bytes, format_names, format_table
 from oddfleet.layouts.driver import Context, Driver
 from oddfleet.layouts.pipeline.cost import LevelCosts, Levels, Replicas, Shape, make_chains
 from oddfleet.layouts.pipeline.dataflow import units_of
+from oddfleet.layouts.pipeline.quantization import compression
 from oddfleet.layouts.pipeline.runtime import Staged, TiedWeights
 from oddfleet.layouts.pipeline.schedule import check_written, chunk_devices
 from oddfleet.layouts.pipeline.stages import (
@@ -223,13 +224,14 @@ class StagePlan:
         firsts = {level: name.rpartition(".")[0] or name for name, level in reversed(self.of_parameter.items())}
         if self.is_eager:  # Its levels are whole blocks.
             firsts = {level: re.sub(r"(\.\d+)\..*", r"\1", name) for level, name in firsts.items()}
+        sent = [*map(format_bytes, chain.sent_bytes(stages)), ""]
         rows = [
             (
                 number,
                 " + ".join(str(ranks[place]) for place in stages.members(first)),
                 firsts.get(some.start, "the end"),
                 format_bytes(sum(chain.stored_bytes[some])),
-                format_bytes(chain.crossing_bytes[some.stop - 1] or 0) if number + 1 < len(stages.ranks) else "",
+                sent[number],
             )
             for number, (first, some) in enumerate(
                 zip(stages.ranks, stages.levels(len(chain.stored_bytes)), strict=True)
@@ -303,7 +305,10 @@ def plan_stages(
 
     plans = []
     chains = make_chains(context, levels, samples, many, shapes)
+    hosts = [(member.host, member.address) for member in group.members]
+    sites = [next(site for site in group.sites if rank in site) for rank in range(group.size)]
     for shape, own_cuts, chain in zip(shapes, cuts, chains, strict=True):
+        chain = compressed(chain, options, context.objective.model, shape, hosts, sites if group.sites[1:] else hosts)
         counts = _counts(options, context, levels, samples, -(-samples // limit), len(sum(shape.groups, ())))
         counts = group.exchange("the numbers of microbatches", [1] if batch.collation == "none" else counts)[0]
         wanted = Stages.on(shape.groups, options.schedule, own_cuts, options.warmup)
@@ -312,6 +317,21 @@ def plan_stages(
         is_eager = options.stages == "eager"
         plans.append(StagePlan(levels.of_parameter, chain, stages, counts, any_order, not shape.cuts, is_eager))
     return plans
+
+
+def compressed(
+    chain: Chain,
+    options: Pipeline,
+    model: nn.Module,
+    shape: Shape,
+    hosts: Sequence[Hashable],
+    sites: Sequence[Hashable],
+) -> Chain:
+    """With what the option `bits` saves. `hosts` and `sites` are each worker's."""
+    places = {"ranks": range(len(hosts)), "hosts": hosts, "sites": sites}[options.bits_between]
+    width = next((p.element_size() for p in model.parameters() if p.is_floating_point()), 4)
+    factors = compression(options.bits, width, [places[rank] for rank in shape.replicas[0]])
+    return dataclasses.replace(chain, compression=factors)
 
 
 def is_faster_without_a_graph(plans: Sequence[StagePlan], model: nn.Module) -> bool:

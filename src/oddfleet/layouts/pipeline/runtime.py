@@ -17,6 +17,7 @@ from oddfleet.data.batch import Batch
 from oddfleet.data.loss import Outcome, propagate
 from oddfleet.layouts.driver import Driver
 from oddfleet.layouts.pipeline.program import Tasks, accumulate
+from oddfleet.layouts.pipeline.quantization import Quantizer
 from oddfleet.layouts.pipeline.schedule import Action
 from oddfleet.state.shard import Shard
 from oddfleet.state.sharded_state import ShardedState
@@ -102,11 +103,6 @@ class TiedWeights:
 
     def outline(self) -> list[Any]:
         return [(channel, names, self._trained(names)) for channel, names in self._tied.items()]
-
-    @property
-    def has_frozen(self) -> bool:
-        """Then a step can't begin before all ranks' `stamps` are known."""
-        return any(names != trained for _, names, trained in self.outline())
 
     def stamps(self) -> dict[str, Any]:
         """What changes with each frozen weight that this rank lends."""
@@ -207,8 +203,13 @@ class ScheduleRunner:
         routes: Routes,
         *,
         fills_gaps: bool,
+        quantizers: Mapping[int, Quantizer],
     ) -> None:
-        """If it `fills_gaps`, a W runs early where the next pass has to wait. The order of sums then follows timing."""
+        """If it `fills_gaps`, a W runs early where the next pass has to wait. The order of sums then follows timing.
+
+        `quantizers` are for the messages to and from those ranks.
+        """
+        self._quantizers = quantizers
         self._fills_gaps = fills_gaps
         self._transfers: dict[Action, Transfer] = {}
         self._backlog = deque[Action]()
@@ -328,13 +329,17 @@ class ScheduleRunner:
     def _post(self, action: Action, kinds: Kinds | None) -> None:
         sender = self._routes[action.chunk + (-1 if action.kind == "F" else 1), action.microbatch]
         channel = Channel(f"{action.kind}{action.chunk}", sender, self._group.rank)
-        if sender != self._group.rank and kinds is None:
-            self._coming[action] = self._channels.expect(channel).wait
-        elif sender != self._group.rank and kinds:
-            arrival = self._channels.receive(channel, kinds)
-            self._coming[action] = lambda: Message(arrival.wait())
+        if sender == self._group.rank or (kinds is not None and not kinds):
+            return
+        quantizer = self._quantizers.get(sender)
+        if kinds is None:
+            wait = self._channels.expect(channel).wait
+        else:
+            arrival = self._channels.receive(channel, quantizer.on_the_wire(kinds) if quantizer else kinds)
+            wait = arrival.message
             if self._fills_gaps:
                 self._transfers[action] = arrival.transfer
+        self._coming[action] = lambda: quantizer.decode(wait(), kinds) if quantizer else wait()
 
     def _send(self, action: Action, kinds: Kinds | None, message: Message) -> None:
         """What that pass waits for."""
@@ -343,7 +348,11 @@ class ScheduleRunner:
         )
         if channel.target == self._group.rank:
             self._coming[action] = lambda: message
-        elif kinds is None:
+            return
+        if quantizer := self._quantizers.get(channel.target):
+            message = quantizer.encode(message, kinds, is_forward=action.kind == "F")
+            kinds = kinds and quantizer.on_the_wire(kinds)
+        if kinds is None:
             self._channels.announce(channel, message)
         elif kinds:
             self._channels.send(channel, kinds, message.tensors)

@@ -61,6 +61,16 @@ class Chain:
     """By level. The ranks of a stage sum them."""
     start_seconds: list[float] = dataclasses.field(default_factory=list)
     """By rank: before its first pass, to capture the loss."""
+    compression: list[list[float]] = dataclasses.field(default_factory=list)
+    """From each rank to each: by how much activations shrink on the way, if any do."""
+
+    def sent_bytes(self, stages: "Stages") -> list[float]:
+        """Across each cut, one way."""
+        pairs = zip(stages.cuts, itertools.pairwise(stages.ranks), strict=True)
+        return [(self.crossing_bytes[cut - 1] or 0) / self.shrinking(a, b) for cut, (a, b) in pairs]
+
+    def shrinking(self, source: int, target: int) -> float:
+        return self.compression[source][target] if self.compression else 1
 
     def without_a_graph(self, starts: Collection[int]) -> "Chain":
         """As stages without a graph would have it, which begin only at these levels, and run B and W as one."""
@@ -366,10 +376,7 @@ def costs_of(chain: Chain, stages: Stages, count: int, size: float = 1) -> PassC
         before, after = chain.totals[rank][some.start], chain.totals[rank][some.stop]
         passes.append([(after[kind] - before[kind]) * (part + chain.overhead[rank]) for kind in range(3)])
     pairs = list(itertools.pairwise(ranks))
-    occupied = [
-        part * (chain.crossing_bytes[cut - 1] or 0) / _rate(chain, a, b)
-        for cut, (a, b) in zip(stages.cuts, pairs, strict=True)
-    ]
+    occupied = [part * sent / _rate(chain, *pair) for sent, pair in zip(chain.sent_bytes(stages), pairs, strict=True)]
     forward, backward, weight = zip(*passes, strict=True)
     return PassCosts(
         forward,
@@ -449,7 +456,8 @@ def _best_cuts(chain: Chain, stages: Stages) -> tuple[float, tuple[int, ...]]:
     starts = []
     coming = numpy.zeros(count + 1)
     for chunk, rank in enumerate(ranks):
-        rate = _rate(chain, rank, ranks[chunk + 1]) if chunk + 1 < len(ranks) else math.inf
+        following = ranks[min(chunk + 1, len(ranks) - 1)]
+        rate = _rate(chain, rank, following) * chain.shrinking(rank, following)
         leaving = numpy.where(numpy.isfinite(crossing), numpy.nan_to_num(crossing, posinf=0) * turns / rate, math.inf)
         own = turns * between(numpy.sum(chain.seconds[rank], axis=1))
         if summing_paces[rank]:

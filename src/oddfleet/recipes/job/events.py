@@ -218,7 +218,7 @@ _TIMED_STEPS = 200
 
 @dataclass
 class Account:
-    """One rank's part of the figures. Under gossip and DiLoCo, no other rank knows it until they meet."""
+    """One rank's part of the figures. Under a local sync, no other rank knows it until they meet."""
 
     rows: int = 0
     sums: JobFigures = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """The training loop: step, and in between save, evaluate and watch for a stop.
 
-Under gossip and DiLoCo, a step's loss and whether it was skipped are each rank's own. So the loop decides by what all
+Under a local sync, a step's loss and whether it was skipped are each rank's own. So the loop decides by what all
 ranks count alike or have told each other, and it waits for all of them only to save, to evaluate and to end.
 """
 
@@ -25,7 +25,6 @@ from torch import Tensor
 from oddfleet.comm.communicator import Posted
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
-from oddfleet.config.local_syncs import LOCAL_SYNCS
 from oddfleet.config.results import Evaluation
 from oddfleet.config.settings import parse_sync
 from oddfleet.data.batches import Batches
@@ -184,7 +183,6 @@ class Loop:
     """That of the present weights, if they have had one."""
 
     def __post_init__(self) -> None:
-        self.steps_apart = self.group.size > 1 and type(parse_sync(self.config.sync[0])) in LOCAL_SYNCS
         self._epoch_batches = epoch_batches(self.task)
         self._stopwatch = events.SpeedMeter(self.task.unit)
         self._saved_batches = self.progress.batches
@@ -193,6 +191,10 @@ class Loop:
         self._advanced = True
         """Whether the latest batch counted as a step."""
         self._diverged_at: int | None = None
+
+    @property
+    def steps_apart(self) -> bool:
+        return self.group.size > 1 and parse_sync(self.trainer.plan.sync or self.config.sync[0]).steps_apart
 
     @property
     def epochs(self) -> float:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from oddfleet.config.errors import Error
 from oddfleet.config.settings import parse_sync
-from oddfleet.config.syncs import ReducerOptions, Sign, Signum
+from oddfleet.config.syncs import ReducerOptions
 from oddfleet.recipes.job.config import DEFAULT_STEPS, Config, Override, parse_override
 from oddfleet.recipes.tasks.task import Task
 
@@ -50,7 +50,6 @@ def normalise_filters(weights: Sequence[Tensor]) -> None:
 # The optimizer and its parameter groups: weight decay that spares norms and biases, and overrides by name.
 
 _SGD_RATE = 0.1
-_MOST_SIGN_RATE = 0.02  # Of lr / (1 − momentum), which is how far a steady sign moves a weight in a step.
 _WEIGHT_DECAYS = {"adamw": 0.1, "adam": 0.0, "sgd": 5e-4, "nesterov": 5e-4}
 
 
@@ -82,20 +81,14 @@ def with_optimizer_defaults(config: Config, task: Task) -> Config:
     )
 
 
-def warn_of_misfits(config: Config) -> None:
-    """Where a sync needs another optimizer than an exact run does."""
+def check_syncs(config: Config) -> None:
+    """Where one needs another optimizer than an exact run does. A comparison must know before its first run."""
     for options in map(parse_sync, config.sync):
+        options.check_optimizer(config.lr or 0, config.momentum, is_adaptive=config.optimizer in ("adamw", "adam"))
         if isinstance(options, ReducerOptions) and options.momentum and config.momentum:
             warnings.warn(
                 f"The sync {options} has a momentum of its own, and with the optimizer's on top it trains badly. Add "
                 "--momentum 0.",
-                stacklevel=2,
-            )
-        most = _MOST_SIGN_RATE * (1 - config.momentum)
-        if isinstance(options, Sign | Signum) and config.optimizer in ("sgd", "nesterov") and (config.lr or 0) > most:
-            warnings.warn(
-                f"The sync {options} gives gradients of about ±1, far larger than SGD's rate of {config.lr:g} expects. "
-                f"Try --lr {most / 10:.1g}.",
                 stacklevel=2,
             )
 

@@ -62,7 +62,7 @@ def prepare(group: Group, config: Config) -> JobRun:
     config = dataclasses.replace(config, batch_size=task.batch_size, length=task.length)
     config = optimizers.with_optimizer_defaults(config, task)
     config = optimizers.with_schedule_defaults(config, epoch_batches(task))
-    optimizers.warn_of_misfits(config)
+    optimizers.check_syncs(config)
     data = describe_data(_fingerprint(task), config.data)
     run = JobRun(config, task, optimizers.make_optimization(task.model, config), data, start)
     facts = {name: str(value) for name, value in vars(config).items() if name not in _OF_THE_MACHINE}

@@ -7,20 +7,10 @@ import torch
 from torch import Tensor
 
 from oddfleet.accelerator import widest_float
+from oddfleet.comm.packing import bits_for, from_chunks, in_chunks, pack, unpack
 from oddfleet.config.errors import Error
 from oddfleet.config.syncs import QSGD, Half, HintQuant, IntSGD, Natural, ReducerOptions, SignNorm
-from oddfleet.sync.reducers.base import (
-    Codec,
-    Reduced,
-    Reducer,
-    Reduction,
-    bits_for,
-    from_chunks,
-    in_chunks,
-    pack,
-    round_randomly,
-    unpack,
-)
+from oddfleet.sync.reducers.base import Codec, Reduced, Reducer, Reduction, round_randomly
 
 
 class HalfReducer(Reducer):

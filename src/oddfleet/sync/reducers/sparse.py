@@ -6,25 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from oddfleet.comm.packing import bits_for, from_chunks, in_chunks, pack, unpack
 from oddfleet.config.syncs import GlobalTopK, RandomBlock, RandomK, TopK
-from oddfleet.sync.reducers.base import (
-    Codec,
-    Reduced,
-    Reducer,
-    Reduction,
-    bits_for,
-    from_chunks,
-    in_chunks,
-    pack,
-    unpack,
-)
+from oddfleet.sync.reducers.base import Codec, Reduced, Reducer, Reduction
 
 
 class TopKCodec(Codec):
-    """The largest entries of each matrix, with their indices. Aji and Heafield 2017.
-
-    With `chunk=4096,fraction=0.015625,bits=2` it is the compressor of SparseLoCo (Sarfi et al. 2025).
-    """
+    """The largest entries of each matrix, with their indices. Aji and Heafield 2017."""
 
     def __init__(self, options: TopK) -> None:
         self._options = options

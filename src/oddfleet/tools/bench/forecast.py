@@ -23,6 +23,7 @@ from oddfleet.state.optimizer import sizes_of
 from oddfleet.state.quantized import packed_bytes
 from oddfleet.state.update import autocast_dtype
 from oddfleet.tools.bench.options import Setup
+from oddfleet.tools.bench.own_model import names_own_model
 from oddfleet.tools.bench.workload import Logits, Workload, make_workload, place_buffers
 
 
@@ -42,6 +43,7 @@ def forecast(
         rows=workload.rows,
         length=workload.length,
         in_16_bits=survey.demands.is_half,
+        row_name="rows" if names_own_model(setup.model) else "images",
         caveats=tuple(_caveats(survey, fleet, dated)),
     )
     return advise(

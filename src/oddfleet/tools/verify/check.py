@@ -234,7 +234,7 @@ _ADVICE = {
         "The runs got different data. Seed the dataset and the loader alike on every rank, with no DistributedSampler "
         "and nothing that depends on the number of ranks."
     ),
-    "lossy_sync": "The sync {sync} is lossy, so a difference is expected. Check the rest with --sync exact.",
+    "lossy_sync": "{sync} is lossy, so a difference is expected. Check the rest with --sync exact, and without bits.",
     "random_layers": (
         "The loss is random, as with dropout, and each rank draws other numbers. That does no harm. If it is dropout, "
         "check the rest with --no-dropout."

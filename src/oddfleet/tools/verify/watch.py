@@ -322,6 +322,9 @@ class _Watched(Trainer):
         record = self._watched_record
         given = self._watched_arguments
         plan = self.plan
+        if "bits=" in plan.options and not record.is_lossy:
+            record.is_lossy = True
+            record.sync = layout_text(plan)
         calls = [(read_batch(batch), loss) for batch, loss in self._watched_batches]
         rows = sum(batch.samples for batch, _ in calls)
         self._watch_weights()

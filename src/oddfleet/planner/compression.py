@@ -1,0 +1,41 @@
+"""What `sync="auto"` chooses from: the lossy methods that are worth using, from the mildest on.
+
+Their costs are those of docs/benchmarks.md: the rise of a small language model's held-out loss over exact training's.
+"""
+
+from typing import Literal, NamedTuple
+
+from oddfleet.config.local_syncs import SparseLoCo
+from oddfleet.config.syncs import Exact, Half, SyncOptions
+from oddfleet.layouts.cost_model import Network
+
+HIDDEN = 1.04
+"""Traffic counts as hidden if no stronger method would be so many times as fast."""
+
+
+class Method(NamedTuple):
+    sync: SyncOptions
+    bits: Literal[8, 4] | None
+    """Of a pipeline's cuts."""
+    loss_rise: float
+    """Rounded up, and no less than the measurement's noise."""
+
+    def __str__(self) -> str:
+        return f"a pipeline with bits={self.bits}" if self.bits else str(self.sync)
+
+
+METHODS = (
+    Method(Half(), None, 0.003),
+    Method(Exact(), 8, 0.003),
+    Method(SparseLoCo(), None, 0.01),
+    Method(Exact(), 4, 0.01),
+    Method(SparseLoCo(saving=1000), None, 0.03),
+)
+
+
+def slow_cuts(network: Network) -> Literal["ranks", "hosts", "sites"]:
+    """The widest places that the fleet has several of. Inside them a pipeline stays exact."""
+    hosts = len(set(network.hosts))
+    if 1 < len(set(network.sites)) < hosts:
+        return "sites"
+    return "hosts" if 1 < hosts < len(network.hosts) else "ranks"
