@@ -1,6 +1,7 @@
 """Ranks find the interface that joins them, and say which host is at fault when they can't work together."""
 
 import ctypes
+import itertools
 import json
 import os
 import secrets
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oddfleet.comm import connections, rendezvous
-from oddfleet.comm.connect import Versions, connect, mismatch
+from oddfleet.comm.connect import Versions, _time_link, connect, mismatch
 from oddfleet.config import version
 from tests import inside, toy
 from tests.ranks import assert_refused, attempt, distributed, on_ranks, rank
@@ -155,3 +157,12 @@ def meet_by_the_users_own_group(hosts):
 
 def test_without_a_master_address_the_users_own_store_shows_the_way(hosts):
     assert on_ranks(2, meet_by_the_users_own_group, hosts) == [["10.8.0.1", "10.8.0.2"]] * 2
+
+
+@distributed(2)
+def test_two_ends_that_time_a_link_differently_still_send_the_same_messages():
+    clock = itertools.count(step=[1e-6, 1][rank()])
+    with connect(20, None) as group, group.call("a test"):
+        with mock.patch("time.perf_counter", clock.__next__):
+            latency, _ = _time_link(group, 1 - rank(), 1_000_000)
+        assert len(set(group.exchange("the latency", latency))) == 1

@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -29,6 +30,7 @@ def test_it_stays_exact_where_that_hides_and_else_takes_the_mildest_method_that_
     assert choice(fleet(mbit=120), layout="data") == ("data", "half", "")
     assert choice(fleet(mbit=10)) == ("data", "sparseloco", "")
     assert choice(fleet(mbit=0.3)) == ("data", "sparseloco:saving=1000", "")
+    assert choice(fleet((1,) * 4, mbit=10, hosts=(0, 0, 1, 1))) == ("data", "sparseloco:sites=0+1/2+3", "")
 
 
 @settings(max_examples=8)

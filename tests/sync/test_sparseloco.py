@@ -109,9 +109,11 @@ def test_a_site_is_one_replica_and_only_its_first_rank_sends_out(tmp_path):
             trainer.load(tmp_path / optimizer.__name__)
             runs.train(trainer, range(8, 14))
         toy.assert_close(runs.flat(net), reference(options, optimizer, [slice(0, 9), slice(9, 12)], 14)[rank() == 3])
-    with toy.trainer(net := runs.model(), sync=options) as trainer:  # With measured shares, fragments may land late.
+    with toy.trainer(net := runs.model(), sync="sparseloco:sites=0+1/2+3") as trainer:  # Fragments may land late.
         runs.train(trainer, 20)
-        runs.assert_equal(*runs.of_all_ranks(trainer, runs.flat(net))[1:3])
+        runs.assert_equal(*runs.of_all_ranks(trainer, runs.flat(net))[2:])
+    with pytest.raises(oddfleet.Error, match="ranks 0 to 3 in order"):
+        toy.trainer(sync="sparseloco:sites=0+2/1+3")
 
 
 @distributed(2)

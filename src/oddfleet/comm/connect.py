@@ -263,6 +263,7 @@ def _open_connections(rendezvous: Rendezvous, address: str) -> tuple[Connections
     return connections, endpoints
 
 
+_MOST_TIMINGS, _TIMING_SECONDS = 8, 0.25
 _FAR_SECONDS = 0.01  # One way. A busy core alone can hold a message up for a few milliseconds.
 _LEAST_PROBE_BYTES = 250_000  # Less fits in a link's burst.
 
@@ -311,13 +312,20 @@ def _time_link(group: Group, peer: int, probe_bytes: int) -> tuple[float, float]
 
     def there_and_back(size_bytes: int) -> float:
         start = time.perf_counter()
-        group.exchange_with(peer, "a timed message", bytes(size_bytes))
+        group.exchange_with(peer, "a timed message", body=bytes(size_bytes))
         group.exchange_with(peer, "its answer")
         return time.perf_counter() - start
 
+    def least_seconds(size_bytes: int) -> float:
+        """A busy host holds some messages up. Both ends go by one figure, so that they send the same messages."""
+        taken: list[float] = []
+        while len(taken) < _MOST_TIMINGS and sum(taken) < _TIMING_SECONDS:
+            taken.append(min(group.exchange_with(peer, "its time", there_and_back(size_bytes))))
+        return min(taken)
+
     group.exchange_with(peer, "the timing of a link")
-    latency = min(there_and_back(0) for _ in range(3)) / 2
+    latency = least_seconds(0) / 2
     rate = math.inf
     if probe_bytes >= _LEAST_PROBE_BYTES and latency < _FAR_SECONDS:  # Further away, it would time TCP's slow start.
-        rate = probe_bytes / max(there_and_back(probe_bytes) - 2 * latency, latency)
+        rate = probe_bytes / max(least_seconds(probe_bytes) - 2 * latency, latency)
     return latency, length_of(latency, rate)

@@ -221,7 +221,7 @@ class Connections:
 
     def _read(self, connection: Connection) -> None:
         try:
-            data = connection.socket.recv(1 << 16)
+            data = connection.socket.recv(1 << 18)
         except BlockingIOError:
             return
         except OSError:

@@ -129,6 +129,8 @@ class SiteGather:
         self.number = next(number for number, site in enumerate(sites) if group.rank in site)
         """Of this rank's site."""
         self._site = sites[self.number]
+        self.is_first = group.rank == self._site[0]
+        """Of the other ranks' tensors, only the shapes count."""
         self._between = f"{_PROCESS_GROUP} between the first ranks"
         self._inside = f"{_PROCESS_GROUP} behind {self._site[0]}"
         inside = {f"{_PROCESS_GROUP} behind {site[0]}": site for site in sites if len(site) > 1}
@@ -139,14 +141,13 @@ class SiteGather:
         group = self._group
         mine = join_bytes(tensors, CPU)
         messages = mine.repeat(self._count, 1)
-        is_first = group.rank == self._site[0]
-        if is_first and self._count > 1:
+        if self.is_first and self._count > 1:
             # Straight to each, in one hop. A ring would pay the delay once for every site.
             sizes = [len(mine)] * self._count
             group.count(len(mine) * (self._count - 1))
             sent = mine.repeat(self._count)
             await Pause(group.process_group(self._between).all_to_all(messages.view(-1), sent, sizes, sizes))
         if len(self._site) > 1:
-            group.count(messages.nbytes * (len(self._site) - 1) * is_first)
+            group.count(messages.nbytes * (len(self._site) - 1) * self.is_first)
             await Pause(group.process_group(self._inside).broadcast(messages, 0))
         return [split_beside(message.clone(), tensors) for message in messages]  # A copy is aligned.

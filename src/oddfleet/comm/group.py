@@ -223,11 +223,11 @@ class Group:
             messages = self.collect(self.post(topic, value, body))
         return messages
 
-    def exchange_with(self, peer: int, topic: str, body: bytes = b"") -> None:
-        """Swap a message with one rank, which must be listening already if it is large."""
-        self._communicator.collect(
-            self._communicator.post(tuple(sorted((self._communicator.rank, self._ranks[peer]))), topic, None, body)
-        )
+    def exchange_with(self, peer: int, topic: str, value: Any = None, body: bytes = b"") -> list[Any]:
+        """Both values, of this rank and one other, which must be listening already if the body is large."""
+        pair = tuple(sorted((self._communicator.rank, self._ranks[peer])))
+        messages = self._communicator.collect(self._communicator.post(pair, topic, value, body))
+        return [message.head["value"] for message in messages]
 
     def skip(self, topic: str) -> None:
         """This rank leaves out that exchange in this call, so one that waits in it would wait in vain."""

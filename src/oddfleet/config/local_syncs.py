@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from oddfleet.config import syncs
 from oddfleet.config.errors import Error
+from oddfleet.config.fleet import Sites, neighbouring
 from oddfleet.config.options import Options, bounded
 
 # The graphs along which ranks gossip.
@@ -261,6 +262,7 @@ TILE = TILE_SIDE**2
 _PAYLOAD = 0.96  # Of the bytes that `saving` allows. The rest is for the checks.
 _MESSAGE_BYTES = 700  # What a message costs on the wire beside its payload: handshakes, and their acknowledgements.
 _LEAST_MESSAGE_BYTES = 64_000  # A model goes in more fragments only if each is at least this large.
+_FORGETTING = 0.46
 _SPARSE_PASSES = 50
 _SPARSE_COPIES = 4  # Of a fragment, while it is compressed.
 
@@ -282,12 +284,27 @@ class SparseLoCo(OuterStep):
 
     name = "sparseloco"
     every: int = bounded(4, at_least=1)
+    outer_lr: float = bounded(0.8, above=0)
     saving: float = bounded(300.0, at_least=10, at_most=10_000)
     """It sends so many times fewer bytes than `exact` does in float32. This sets the entries that a tile keeps."""
     error_decay: float | None = bounded(None, at_least=0, at_most=1)
     """The part of what was not sent that is kept for the next turn. Default: the more, the fewer entries go."""
-    exact_sites: bool = True
-    """Whether the ranks of a site sum their gradients exactly, and so are one replica. Under the layout `data`."""
+    sites: str = ""
+    """Ranks that sum their gradients exactly, and so are one replica, as in `0+1/2+3`, or `none`. Default: measured."""
+
+    def replicas_among(self, measured: Sites) -> Sites:
+        """Each is a run of consecutive ranks. Where all are one site, the sync acts between the ranks."""
+        ranks = range(sum(map(len, measured)))
+        sites = neighbouring(measured)
+        if self.sites not in ("", "none"):
+            words = [site.split("+") for site in self.sites.replace(" ", "").split("/")]
+            if list(itertools.chain(*words)) != list(map(str, ranks)):
+                raise Error(
+                    f"The option sites of {self.name} is '{self.sites}'. List the ranks 0 to {ranks[-1]} in order, "
+                    "with a plus inside a site and a slash between two, as in 0+1/2+3, or give none."
+                )
+            sites = tuple(tuple(map(int, site)) for site in words)
+        return sites if len(sites) > 1 and self.sites != "none" else tuple((rank,) for rank in ranks)
 
     def fragments_for(self, entries: int, replicas: int) -> int:
         worthwhile = int(entries * self._bits_an_entry(replicas) / 8 / _LEAST_MESSAGE_BYTES)
@@ -306,7 +323,7 @@ class SparseLoCo(OuterStep):
     def decay(self, replicas: int) -> float:
         """An entry waits the longer the fewer are sent, and one that is forgotten too slowly is overshot."""
         sent_by_any = replicas * _most_kept(TILE * self._bits_an_entry(replicas), TILE) / TILE
-        return 1 - 2 / 3 * math.sqrt(min(sent_by_any, 1)) if self.error_decay is None else self.error_decay
+        return 1 - _FORGETTING * math.sqrt(min(sent_by_any, 1)) if self.error_decay is None else self.error_decay
 
     def traffic(self, shapes: syncs.Shapes, element_bytes: int, replicas: int) -> syncs.SyncTraffic:
         entries = sum(map(math.prod, shapes))

@@ -17,6 +17,10 @@ _PASS_FLOPS = 32  # Memory bounds a pass over a tensor. An entry takes about as 
 _OWN_PASSES = 6  # Around any compressor: scaling, the residual, norms, and writing the result back.
 
 
+BUCKET_ENDS = (0.5, 0.85, 1)
+"""A reducer's buckets, as parts of the gradients. The last is small, as nothing is left to hide it behind."""
+
+
 class SyncTraffic(NamedTuple):
     """Means over many steps."""
 

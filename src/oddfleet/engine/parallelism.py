@@ -300,7 +300,7 @@ class Parallelism:
             return Exact()  # The planner has found a way without replicas, so a lossy sync has nothing to save.
         is_data = isinstance(topology.layout, Data)
         if isinstance(sync, SparseLoCo) and not is_data:
-            sync = dataclasses.replace(sync, exact_sites=False)
+            sync = dataclasses.replace(sync, sites="none")
         if isinstance(sync, OuterStep) and not is_data:  # The ranks of a split replica must land fragments as one.
             sync = dataclasses.replace(sync, patience=0)
         elif isinstance(sync, OuterStep) and sync.patience is None:  # Fixed shares promise the same bits in every run.

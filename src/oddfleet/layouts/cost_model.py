@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from oddfleet.config.errors import Error, NoRoom
-from oddfleet.config.fleet import Collective, Fleet, neighbouring, sites_by_label, sites_of
+from oddfleet.config.fleet import Collective, Fleet, sites_by_label, sites_of
 from oddfleet.config.fleet_file import known_collectives
 from oddfleet.config.local_syncs import SparseLoCo
 from oddfleet.config.options import Activations, LayoutOptions, SplitOptions
@@ -279,8 +279,9 @@ class Situation:
 
     def syncing_by_sites(self) -> list["Syncing"]:
         """Of ranks that each hold all gradients. A sync with exact sites has a part inside them, and one between."""
-        sites = neighbouring(sites_by_label(self.network.sites))
-        if not (isinstance(self.sync, SparseLoCo) and self.sync.exact_sites and 1 < len(sites) < self.size):
+        measured = sites_by_label(self.network.sites)
+        sites = self.sync.replicas_among(measured) if isinstance(self.sync, SparseLoCo) else ()
+        if not 1 < len(sites) < self.size:
             return [self.syncing(self.size)]
         between = self.syncing_among([([site[0] for site in sites], 1)], self.sync)
         compressing = [between.own_seconds[site[0]] * self.slowdown(rank, site[0]) for site in sites for rank in site]

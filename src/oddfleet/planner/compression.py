@@ -3,9 +3,12 @@
 Their costs are those of docs/benchmarks.md: the rise of a small language model's held-out loss over exact training's.
 """
 
+import dataclasses
 from typing import Literal, NamedTuple
 
+from oddfleet.config.fleet import sites_by_label
 from oddfleet.config.local_syncs import SparseLoCo
+from oddfleet.config.options import order_text
 from oddfleet.config.syncs import Exact, Half, SyncOptions
 from oddfleet.layouts.cost_model import Network
 
@@ -19,6 +22,14 @@ class Method(NamedTuple):
     """Of a pipeline's cuts."""
     loss_rise: float
     """Rounded up, and no less than the measurement's noise."""
+
+    def on(self, network: Network) -> "Method":
+        """With the sites that the plan counts on written out, so that the run and any resumed one have the same."""
+        if not isinstance(self.sync, SparseLoCo) or len(network.sites) < 3:
+            return self
+        sites = self.sync.replicas_among(sites_by_label(network.sites))
+        text = order_text([sites]) if len(sites) < len(network.sites) else "none"
+        return self._replace(sync=dataclasses.replace(self.sync, sites=text))
 
     def __str__(self) -> str:
         return f"a pipeline with bits={self.bits}" if self.bits else str(self.sync)

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oddfleet.config.errors import Error, NoRoom
-from oddfleet.config.fleet import Device, Fleet
-from oddfleet.config.local_syncs import SparseLoCo
+from oddfleet.config.fleet import Device, Fleet, sites_by_label
+from oddfleet.config.local_syncs import OuterStep, SparseLoCo
 from oddfleet.config.options import Activations, Auto, Data, LayoutOptions, Pipeline, SplitOptions
 from oddfleet.config.plan import Alternative, ModelMark, Plan
 from oddfleet.config.settings import MemoryBudget, parse_layout
@@ -297,18 +297,20 @@ def _least_lossy(fleet: Fleet, survey: Survey, exact: "_Search", best_exact: Can
     fitting = [name for name in NAMES[:3] if any(each.options.name == name for each in exact.found)]
     fitting = fitting or [best_exact.options.name]
     tried: list[tuple[Method | None, _Search, Candidate]] = [(None, exact, best_exact)]
-    for method in METHODS if len(fleet.devices) > 1 else ():
+    for method in [each.on(exact.network) for each in METHODS] if len(fleet.devices) > 1 else ():
         # Where every rank can hold the model, no other layout gains more from a sync than `data` does.
         names = [Pipeline.name] if method.bits else fitting[:1] if Data.name in fitting else fitting
         lossy = exact.under(method, [name for name in names if name in fitting])
         if lossy.found:
             tried.append((method, lossy, min(lossy.found, key=Candidate.order)))
-    fastest = min(best.seconds for _, _, best in tried)
-    chosen, search, best = next(each for each in tried if each[2].seconds <= HIDDEN * fastest)
+    fastest = min(best.order() for _, _, best in tried)
+    chosen, search, best = next(each for each in tried if each[2].order() <= HIDDEN * fastest)
     plan = explain(fleet, survey.mark, search.rooms, best, search.found, exact.reasons, None)
     note = "sync=auto stays exact, since no lossy method would be much faster."
     if chosen:
         replicas = len(best.options.replicas_among(len(best.workers)))
+        if isinstance(chosen.sync, SparseLoCo) and isinstance(best.options, Data):
+            replicas = len(chosen.sync.replicas_among(sites_by_label(exact.network.sites)))
         sent_bytes = best.estimate.cut_bytes if chosen.bits else survey.demands.traffic(chosen.sync, replicas)[0]
         note = (
             f"sync=auto chose {chosen}, which is lossy. It sends {format_bytes(sent_bytes)} a step "
@@ -343,7 +345,7 @@ class _Search:
         self._bits: dict[str, Any] = {}
         self._survey = survey
         self._requested = requested
-        self._network = network
+        self.network = network
         self._paces = paces or [counted_pace(survey.demands, device) for device in fleet.devices]
         self._timed_with = requested.layout.activations if paces else "keep"
         self._room_bytes = [fill * USABLE * (room.budget_bytes - room.overhead_bytes) for room in self.rooms]
@@ -351,9 +353,9 @@ class _Search:
     def under(self, method: Method, names: Sequence[str]) -> "_Search":
         """Another search, of these layouts with that method."""
         requested = dataclasses.replace(self._requested, sync=method.sync)
-        search = _Search(self._fleet, self._network, self._survey, requested, self._measured, self._fill)
+        search = _Search(self._fleet, self.network, self._survey, requested, self._measured, self._fill)
         if method.bits and not getattr(requested.layout, "bits", None):
-            search._bits = {"bits": method.bits, "bits_between": slow_cuts(self._network)}
+            search._bits = {"bits": method.bits, "bits_between": slow_cuts(self.network)}
         has_spares = len(requested.layout.working_ranks(len(self._paces))) < len(self._paces)
         is_coupled = self._survey.demands.splitting == "coupled" or not requested.may_step_apart
         for name in () if method.sync.steps_apart and (has_spares or is_coupled) else names:
@@ -415,6 +417,7 @@ class _Search:
             self.lacks_room |= isinstance(error, NoRoom)
             return None
         straggling = _STRAGGLING * max(estimate.busy_seconds) * (len(workers) > 1)
+        straggling /= 2 if isinstance(situation.sync, OuterStep) else 1  # Its replicas may be a step apart.
         doubt = estimator.doubt + _WITHOUT_MAIN * (0 not in workers)
         return Candidate(workers, estimate, estimate.seconds + straggling, doubt)
 
@@ -434,7 +437,7 @@ class _Search:
         candidates = [list(allowed)]
         if isinstance(requested.layout, Auto) and not self._needs_replicas:
             speeds = [1 / (pace.sample_seconds * demands.samples + pace.update_seconds) for pace in self._paces]
-            candidates = rank_sets(allowed, speeds, self._room_bytes, self._network)
+            candidates = rank_sets(allowed, speeds, self._room_bytes, self.network)
             candidates = [
                 workers for workers in candidates if workers[0] == allowed[0] or not requested.needs_main_rank
             ]
@@ -456,7 +459,7 @@ class _Search:
                         ],
                         [self._room_bytes[rank] for rank in workers],
                         [is_gpu(self._fleet.devices[rank]) for rank in workers],
-                        self._network.among(workers),
+                        self.network.among(workers),
                         requested.sync,
                         activations,
                         requested.microbatch_size or math.inf,

@@ -15,7 +15,7 @@ from oddfleet.comm.coroutines import Job, Pause, sum_tensors
 from oddfleet.comm.group import Group
 from oddfleet.config.fleet import Collective
 from oddfleet.config.profile import Profile
-from oddfleet.config.syncs import Exact, ReducerOptions
+from oddfleet.config.syncs import BUCKET_ENDS, Exact, ReducerOptions
 from oddfleet.data.stats import StepStats, total_count
 from oddfleet.state.shard import Shard, in_parts
 from oddfleet.state.update import norms_of
@@ -147,7 +147,6 @@ class Attempt:
         return number < self._sealed
 
 
-_BUCKET_ENDS = (0.5, 0.85, 1)  # The last is small, as nothing is left to hide it behind.
 _FAR_BUCKET_ENDS = (0.5, 1)  # Buckets take turns, and each pays a long delay in every round.
 _OVERLAP_BYTES = 4_000_000  # For a smaller model, more messages cost more than they hide.
 
@@ -179,7 +178,7 @@ class CompressedSync(Sync):
             if self._updates >= self._exact_steps and self._feedback.takes(shard.tensor)
         ]
         overlaps = self._feedback.reducer.overlaps and sum(shard.tensor.nbytes for shard in taken) > _OVERLAP_BYTES
-        ends = (_FAR_BUCKET_ENDS if self.peers.far else _BUCKET_ENDS) if overlaps else (1,)
+        ends = (_FAR_BUCKET_ENDS if self.peers.far else BUCKET_ENDS) if overlaps else (1,)
         # Random draws follow the order in a bucket, and a resumed run may have seen gradients arrive in another.
         buckets = [sorted(part, key=lambda p: p.name) for part in in_parts(taken, ends)]
         self._exact.begin(shards, factor, seed, elsewhere=frozenset(taken))

@@ -17,7 +17,6 @@ from oddfleet.accelerator import CPU
 from oddfleet.comm.coroutines import SiteGather
 from oddfleet.comm.group import Group
 from oddfleet.comm.packing import in_chunks, pack, unpack
-from oddfleet.config.fleet import neighbouring
 from oddfleet.config.local_syncs import TILE, TILE_SIDE, SparseLoCo, low_bits
 from oddfleet.config.syncs import ReducerOptions
 from oddfleet.sync.diloco import OuterSync
@@ -125,7 +124,10 @@ class SparseMean(Reducer):
         tiles = tiling.cut(matrices)
         count, tile = tiles.shape
         kept = self._options.kept(tiling.entries, self._replicas)
-        indices = tiles.abs().topk(kept, sorted=False).indices.sort().values
+        if self._gather.is_first:
+            indices = tiles.abs().topk(kept, sorted=False).indices.sort().values
+        else:
+            indices = torch.arange(kept, device=tiles.device).expand(count, kept)
         weight = torch.tensor(step.weight, dtype=torch.float64, device=CPU)
         mine = [weight, *encode_indices(indices, tile), *encode_values(tiles.gather(1, indices) * bool(step.weight))]
         messages = await self._gather(mine)
@@ -148,9 +150,7 @@ class SparseMean(Reducer):
 
 class SparseLoCoSync(OuterSync):
     def __init__(self, options: SparseLoCo, group: Group) -> None:
-        sites = neighbouring(group.sites)
-        if len(sites) == 1 or not options.exact_sites:
-            sites = tuple((rank,) for rank in range(group.size))
+        sites = options.replicas_among(group.sites)
         gather = SiteGather(group, sites)
         reducer = SparseMean(options, gather, len(sites))
         self._sparse = Feedback(ReducerOptions(error_decay=options.decay(len(sites))), reducer, group)

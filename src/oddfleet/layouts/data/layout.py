@@ -6,6 +6,7 @@ number of microbatches, and a rank that has no samples for one runs it on a dumm
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -20,6 +21,7 @@ from oddfleet.config.fleet import round_alike
 from oddfleet.config.options import Data, LayoutOptions
 from oddfleet.config.profile import DryRun
 from oddfleet.config.shares import Split, normalise, within
+from oddfleet.config.syncs import BUCKET_ENDS, ReducerOptions
 from oddfleet.data.coupling import Sharing, gather_samples, gathering, shared_by
 from oddfleet.data.join import Part
 from oddfleet.data.modes import private_generators
@@ -224,10 +226,13 @@ class DataEstimator(Estimator):
         dealt = situation.deal_samples(leads, [held_bytes] * situation.size)
         busiest = max(dealt.seconds)
         backward = last_backward_seconds(situation, dealt)
+        arrivals = demands.arrivals
+        if isinstance(situation.sync, ReducerOptions):  # Nothing leaves before its bucket is full.
+            arrivals = [(end, 1 - start) for start, end in itertools.pairwise([0, *BUCKET_ENDS])]
         return Estimate(
             options,
             normalise(dealt.samples),
-            busiest + sum(part.exposed_seconds(busiest, backward, demands.arrivals) for part in parts),
+            busiest + sum(part.exposed_seconds(busiest, backward, arrivals) for part in parts),
             dealt.seconds,
             [held_bytes + max(each, demands.largest_bytes) for each in dealt.activation_bytes],
             "the gradients' transfer",
