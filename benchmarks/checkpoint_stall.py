@@ -1,4 +1,4 @@
-"""How long a checkpoint holds up training, blocking and in the background. It makes the table of docs/checkpoints.md.
+"""How long a checkpoint holds up training, blocking and in the background. It makes a table of docs/benchmarks.md.
 
 python benchmarks/checkpoint_stall.py
 oddfleet run --ranks 2 benchmarks/checkpoint_stall.py --layout sharded --apart

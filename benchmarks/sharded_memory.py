@@ -1,4 +1,4 @@
-"""Each rank's peak resident memory while a GPT trains with AdamW. It makes the table of docs/sharded.md.
+"""Each rank's peak resident memory while a GPT trains with AdamW. It makes a table of docs/benchmarks.md.
 
 python benchmarks/sharded_memory.py plain                            # one process, without oddfleet
 oddfleet run --ranks 4 benchmarks/sharded_memory.py sharded:keep=none

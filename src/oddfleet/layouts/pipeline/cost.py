@@ -207,10 +207,11 @@ def make_chains(context: Context, levels: Levels, samples: int, many: range, sha
             return costs.chain(samples, counted, [0.0] * len(places), latencies, rates, budgets)
         direct = rates.copy()
         for (a, source), (b, target) in itertools.combinations(enumerate(replicas[0]), 2):
-            direct[a, b] = direct[b, a] = context.probe.link(source, target).bytes_per_second
-            link = context.probe.link(source, target).as_staged()
-            latencies[a, b] = latencies[b, a] = link.latency_seconds
-            rates[a, b] = rates[b, a] = link.bytes_per_second
+            link = context.probe.link(source, target)
+            staged = link.as_staged()
+            direct[a, b] = direct[b, a] = link.bytes_per_second
+            latencies[a, b] = latencies[b, a] = staged.latency_seconds
+            rates[a, b] = rates[b, a] = staged.bytes_per_second
         slowest = [max((seconds[rank] for rank in ranks), key=numpy.sum) for ranks in places]
         starts = [max(reports[rank][2] for rank in ranks) for ranks in places]
         own = [overheads[rank] for rank in replicas[0]]

@@ -113,7 +113,7 @@ def check_stage_count(costs: LevelCosts, stages: int) -> None:
     if most < stages:
         raise Error(
             f"This model can be cut into {most} stage{'s' * (most > 1)} at most, since each needs parameters of its "
-            f"own, and there are {stages} ranks for it. Use the layout data or sharded, the option replicas, or "
+            f"own, and {stages} are asked for. Use the layout data or sharded, the option replicas, or "
             "shares of 0 for some ranks."
         )
 

@@ -24,7 +24,7 @@ def odd_orders(situation: Situation) -> list[str]:
     """As the option `order` takes them."""
     network = situation.network
     kinds = _kinds(situation)
-    row = _row(situation)
+    row = _row(situation, kinds)
     by_site = network.sites
     by_host = list(zip(network.sites, network.hosts, strict=True))
     levels: list[Sequence[Hashable]] = [
@@ -49,9 +49,8 @@ def _kinds(situation: Situation) -> list[tuple[int, int]]:
     return list(zip(classes(situation.room_bytes), speeds, strict=True))
 
 
-def _row(situation: Situation) -> list[int]:
+def _row(situation: Situation, kinds: Sequence[tuple[int, int]]) -> list[int]:
     network = situation.network
-    kinds = _kinds(situation)
     rooms = Counter[Hashable]()
     for site, host, (room, speed) in zip(network.sites, network.hosts, kinds, strict=True):
         rooms.update({site: room + speed, (site, host): room + speed})
