@@ -104,7 +104,7 @@ def python_interface():
             found[path] = parameters(thing) if callable(thing) and not is_error else None
             if dataclasses.is_dataclass(thing):
                 found |= {f"{path}.{field.name}": None for field in dataclasses.fields(thing)}
-            for member, value in vars(thing).items() if inspect.isclass(thing) else ():
+            for member, value in inspect.getmembers(thing) if inspect.isclass(thing) else ():
                 if not member.startswith("_") and isinstance(value, property):
                     found[f"{path}.{member}"] = None
                 elif not member.startswith("_") and inspect.isfunction(value):

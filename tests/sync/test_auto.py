@@ -27,7 +27,7 @@ def choice(*arguments, **requested):
 
 def test_it_stays_exact_where_that_hides_and_else_takes_the_mildest_method_that_does():
     assert choice(fleet()) == choice(fleet((1,))) == ("data", "exact", "")
-    assert choice(fleet(mbit=120), layout="data") == ("data", "half", "")
+    assert choice(fleet(mbit=120), layout="data", may_step_apart=False) == ("data", "half", "")
     assert choice(fleet(mbit=10)) == ("data", "sparseloco", "")
     assert choice(fleet(mbit=0.3)) == ("data", "sparseloco:saving=1000", "")
     assert choice(fleet((1,) * 4, mbit=10, hosts=(0, 0, 1, 1))) == ("data", "sparseloco:sites=0+1/2+3", "")
@@ -111,6 +111,7 @@ def test_a_trainer_follows_the_choice_and_a_resumed_one_or_a_plan_repeats_it(tmp
     toy.assert_close(runs.flat(again), runs.flat(reference))
 
 
+@pytest.mark.thorough
 @distributed(2)
 def test_a_checkpoint_from_before_the_choice_leaves_it_open_and_a_pipeline_gets_bits(tmp_path):
     slow_the_links()

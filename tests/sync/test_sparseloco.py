@@ -125,6 +125,7 @@ def test_it_saves_what_it_was_asked_to_with_its_checks_counted():
         assert saving < 40 * runs.flat(net).nbytes / sum(result.bytes_sent for result in results[40:]) < 1.25 * saving
 
 
+@pytest.mark.thorough
 @distributed(2)
 def test_awkward_models_learn_and_their_replicas_stay_close():
     for name in ("complex weights", "branches", "unequal labels and changing lengths"):
@@ -141,6 +142,7 @@ def test_awkward_models_learn_and_their_replicas_stay_close():
         assert net.scalar == alone.scalar
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("layout", ["pipeline:replicas=2", "sharded:replicas=2"])
 @distributed(4)
 def test_it_joins_replicas_that_are_split(layout):

@@ -207,7 +207,7 @@ class Pipeline(SplitOptions):
     stages: Literal["auto", "captured", "eager"] = "auto"
     """Parts of a captured graph, or runs of the model's own blocks. Default: whichever is possible and faster."""
     bits: Literal[8, 4] | None = None
-    """Lossy: in training, activations and their gradients cross the cuts in so many bits. Default: as they are."""
+    """Lossy: in training, activations cross the cuts in so many bits, and their gradients in 8."""
     bits_between: Literal["ranks", "hosts", "sites"] = "ranks"
     """The cuts to which `bits` applies."""
 

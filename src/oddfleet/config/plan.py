@@ -136,6 +136,8 @@ def layout_text(choice: Plan | Alternative) -> str:
 def plan_to_json(plan: Plan) -> str:
     fields = asdict(plan) | {STAMP: stamp_of(plan)}
     del fields["source"]
+    if not plan.sync:
+        del fields["sync"]
     fields["decisions"] = fields.pop("decisions")  # Last, since it may be long.
     return stored.to_json(fields, "plan", VERSION)
 

@@ -21,7 +21,7 @@ class Method(NamedTuple):
     bits: Literal[8, 4] | None
     """Of a pipeline's cuts."""
     loss_rise: float
-    """Rounded up, and no less than the measurement's noise."""
+    """On two ranks."""
 
     def on(self, network: Network) -> "Method":
         """With the sites that the plan counts on written out, so that the run and any resumed one have the same."""
@@ -36,12 +36,13 @@ class Method(NamedTuple):
 
 
 METHODS = (
-    Method(Half(), None, 0.003),
+    Method(Half(), None, 0.001),
     Method(Exact(), 8, 0.003),
-    Method(SparseLoCo(), None, 0.01),
-    Method(Exact(), 4, 0.01),
-    Method(SparseLoCo(saving=1000), None, 0.03),
+    Method(SparseLoCo(), None, 0.003),
+    Method(Exact(), 4, 0.013),
+    Method(SparseLoCo(saving=1000), None, 0.025),
 )
+MORE_REPLICAS = "More replicas lose more: with four, sparseloco's was 2.5% higher."
 
 
 def slow_cuts(network: Network) -> Literal["ranks", "hosts", "sites"]:

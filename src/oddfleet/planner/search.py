@@ -14,7 +14,7 @@ from typing import Any
 
 from oddfleet.config.errors import Error, NoRoom
 from oddfleet.config.fleet import Device, Fleet, sites_by_label
-from oddfleet.config.local_syncs import OuterStep, SparseLoCo
+from oddfleet.config.local_syncs import SparseLoCo
 from oddfleet.config.options import Activations, Auto, Data, LayoutOptions, Pipeline, SplitOptions
 from oddfleet.config.plan import Alternative, ModelMark, Plan
 from oddfleet.config.settings import MemoryBudget, parse_layout
@@ -22,7 +22,7 @@ from oddfleet.config.syncs import AutoSync, Exact, SyncOptions
 from oddfleet.config.units import format_bytes, format_names, format_seconds
 from oddfleet.layouts.base import NAMES
 from oddfleet.layouts.cost_model import Demands, Estimate, Estimator, Network, Situation, Throughput
-from oddfleet.planner.compression import HIDDEN, METHODS, Method, slow_cuts
+from oddfleet.planner.compression import HIDDEN, METHODS, MORE_REPLICAS, Method, slow_cuts
 from oddfleet.profiler.dry_run import Timing
 from oddfleet.profiler.survey import Survey
 
@@ -315,9 +315,10 @@ def _least_lossy(fleet: Fleet, survey: Survey, exact: "_Search", best_exact: Can
         note = (
             f"sync=auto chose {chosen}, which is lossy. It sends {format_bytes(sent_bytes)} a step "
             f"{'across the cuts' if chosen.bits else 'from each replica'}, and exact training would take "
-            f"{format_seconds(best_exact.seconds)} a step. Expect a held-out loss up to {chosen.loss_rise:.1%} higher, "
-            "as measured on a small language model."
+            f"{format_seconds(best_exact.seconds)} a step. Expect a held-out loss about {chosen.loss_rise:.1%} higher, "
+            "as measured on a small language model and two ranks."
         )
+        note += f" {MORE_REPLICAS}" if chosen.sync.steps_apart and replicas > 2 else ""
     sync = str(chosen.sync) if chosen else Exact.name
     return best.options, dataclasses.replace(plan, sync=sync, notes=(note, *plan.notes))
 
@@ -417,7 +418,6 @@ class _Search:
             self.lacks_room |= isinstance(error, NoRoom)
             return None
         straggling = _STRAGGLING * max(estimate.busy_seconds) * (len(workers) > 1)
-        straggling /= 2 if isinstance(situation.sync, OuterStep) else 1  # Its replicas may be a step apart.
         doubt = estimator.doubt + _WITHOUT_MAIN * (0 not in workers)
         return Candidate(workers, estimate, estimate.seconds + straggling, doubt)
 

@@ -61,7 +61,7 @@ def test_a_step_is_close_to_the_exact_one_on_fewer_bytes_and_evaluation_is_exact
             factors = inside.parallelism(trainer).layout._planned().chain.compression
         assert (factors[0][1] > 1, factors[1][2] > 1) == (2 in cuts, True)
         assert held_out == pytest.approx(toy.loss(net, toy.batch(9)).item(), 1e-9)
-        assert rank() != 2 or sent_bytes < 12 * 128 * 8 / 2
+        assert rank() != 2 or 12 * 128 < sent_bytes < 12 * 128 * 8 / 2  # Gradients, which never go below 8 bits.
 
         toy.plain(exact := model(), map(toy.batch, range(2)))
         error = (runs.flat(net) - runs.flat(exact)).norm() / (runs.flat(exact) - runs.flat(model())).norm()

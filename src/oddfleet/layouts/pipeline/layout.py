@@ -30,7 +30,7 @@ from oddfleet.layouts.pipeline import planning
 from oddfleet.layouts.pipeline.captured import CapturedStages
 from oddfleet.layouts.pipeline.cost import is_timed
 from oddfleet.layouts.pipeline.eager import EagerStages
-from oddfleet.layouts.pipeline.quantization import Quantizer
+from oddfleet.layouts.pipeline.quantization import GRADIENT_BITS, Quantizer
 from oddfleet.layouts.pipeline.runtime import Routes, ScheduleRunner, Staged, TiedWeights, channels_between
 from oddfleet.layouts.pipeline.schedule import Action
 from oddfleet.layouts.pipeline.stages import Timetable, timetable
@@ -327,19 +327,20 @@ class PipelineLayout(Layout):
                 run(order, joined, driver.backprop.factor if driver.backprop else 1)
             self._tied.settle()
             self._channels.finish()
-        for quantizer in quantizers.values():
+        for quantizer in set(quantizers.values()):
             quantizer.refuse_masks()
         if is_known:
             self._agree(posted)
         if driver.backprop:
             self._agreed = known
 
-    def _quantizers(self) -> dict[int, Quantizer]:
+    def _quantizers(self) -> dict[tuple[str, int], Quantizer]:
         bits = self._options.bits
         if not bits:
             return {}
         factors = self._planned().chain.compression[self._replica.rank]
-        return {rank: Quantizer(bits) for rank, factor in enumerate(factors) if factor != 1}
+        by_kind = {"F": Quantizer(bits), "B": Quantizer(GRADIENT_BITS, is_forward=False)}
+        return {(kind, rank): by_kind[kind] for kind in by_kind for rank, factor in enumerate(factors) if factor != 1}
 
     def _agree(self, posted: Posted) -> Mapping[str, Any]:
         """Returns the stamps of all tied weights."""

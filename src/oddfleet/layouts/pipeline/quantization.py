@@ -2,6 +2,8 @@
 
 A tensor goes in tiles of 64 neighbouring entries. Each is rotated by a Hadamard matrix, which spreads an outlier over
 the tile, and rounded to equal steps between ± its largest magnitude. That leaves errors of about 0.6% and 10%.
+
+Gradients always take 8 bits. In 4 they cost a small language model a tenth of its loss.
 """
 
 import functools
@@ -16,6 +18,7 @@ from oddfleet.comm.raw import as_bytes, dtype_name, dtype_named
 from oddfleet.comm.transfer import Kinds, Message
 from oddfleet.config.errors import Error
 
+GRADIENT_BITS = 8
 _TILE = 64
 _SCALE = torch.bfloat16
 _MASKED = -1e8
@@ -23,10 +26,10 @@ _LEAST_PART = 1 / 4  # Of the largest tensor of a message. Smaller ones, such as
 
 
 def compression(bits: int | None, element_bytes: int, places: Sequence[Hashable]) -> list[list[float]]:
-    """From each rank to each, by how much a message shrinks. Between ranks of one place it doesn't."""
+    """From each rank to each, by how much a cut's traffic shrinks. Between ranks of one place it doesn't."""
     if bits is None:
         return []
-    factor = element_bytes / (bits / 8 + _SCALE.itemsize / _TILE)
+    factor = element_bytes / ((bits + GRADIENT_BITS) / 16 + _SCALE.itemsize / _TILE)
     return [[1 if one == other else factor for other in places] for one in places]
 
 
@@ -58,9 +61,10 @@ def _rotation(device: torch.device) -> Tensor:
 
 
 class Quantizer:
-    """For the messages of one step."""
+    """For the messages of one step, in one direction."""
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, bits: int, *, is_forward: bool = True) -> None:
+        self._is_forward = is_forward
         self._bits = bits
         self._masks: list[Tensor] = []
 
@@ -71,7 +75,7 @@ class Quantizer:
             for kind, is_chosen in zip(kinds, _chosen(kinds), strict=True)
         ]
 
-    def encode(self, message: Message, kinds: Kinds | None, *, is_forward: bool) -> Message:
+    def encode(self, message: Message, kinds: Kinds | None) -> Message:
         """Without `kinds`, which the receiver then doesn't know either, they travel in the head."""
         head = None
         if kinds is None:
@@ -80,7 +84,7 @@ class Quantizer:
         tensors = list(message.tensors)
         for index, is_chosen in enumerate(_chosen(kinds)):
             if is_chosen and (tensor := tensors[index]) is not None:
-                if is_forward:
+                if self._is_forward:
                     # An overflow has both signs, and only makes the step skip.
                     low, high = tensor.detach().aminmax()
                     self._masks.append((low <= max(torch.finfo(tensor.dtype).min, _MASKED)) & high.isfinite())

@@ -203,11 +203,11 @@ class ScheduleRunner:
         routes: Routes,
         *,
         fills_gaps: bool,
-        quantizers: Mapping[int, Quantizer],
+        quantizers: Mapping[tuple[str, int], Quantizer],
     ) -> None:
         """If it `fills_gaps`, a W runs early where the next pass has to wait. The order of sums then follows timing.
 
-        `quantizers` are for the messages to and from those ranks.
+        `quantizers` are by the kind of pass that waits for a message, and the rank at its other end.
         """
         self._quantizers = quantizers
         self._fills_gaps = fills_gaps
@@ -331,7 +331,7 @@ class ScheduleRunner:
         channel = Channel(f"{action.kind}{action.chunk}", sender, self._group.rank)
         if sender == self._group.rank or (kinds is not None and not kinds):
             return
-        quantizer = self._quantizers.get(sender)
+        quantizer = self._quantizers.get((action.kind, sender))
         if kinds is None:
             wait = self._channels.expect(channel).wait
         else:
@@ -349,8 +349,8 @@ class ScheduleRunner:
         if channel.target == self._group.rank:
             self._coming[action] = lambda: message
             return
-        if quantizer := self._quantizers.get(channel.target):
-            message = quantizer.encode(message, kinds, is_forward=action.kind == "F")
+        if quantizer := self._quantizers.get((action.kind, channel.target)):
+            message = quantizer.encode(message, kinds)
             kinds = kinds and quantizer.on_the_wire(kinds)
         if kinds is None:
             self._channels.announce(channel, message)
