@@ -118,7 +118,8 @@ def test_gathered_keeps_the_state_of_a_lossy_sync():
 
 def choosing(layout):
     """As if the timings had made `auto` take it."""
-    choose = mock.patch("oddfleet.engine.measured_search.LayoutSearch.choose", return_value=parse_layout(layout))
+    choice = parse_layout(layout), None
+    choose = mock.patch("oddfleet.engine.measured_search.LayoutSearch.choose", return_value=choice)
     return mock.patch("oddfleet.engine.planning.Planner._is_slight", return_value=False), choose
 
 
