@@ -71,6 +71,15 @@ def train(trainer, steps, batch=toy.batch):
     return [trainer.step(batch(step)) for step in (range(steps) if isinstance(steps, int) else steps)]
 
 
+def step_apart(nets, optimizers, rows, batch):
+    """In plain PyTorch, each replica on its own rows. One with none doesn't step."""
+    for net, optimizer, own in zip(nets, optimizers, rows, strict=True):
+        if own.stop > own.start:
+            optimizer.zero_grad()
+            toy.loss(net, [part[own] for part in batch]).backward()
+            optimizer.step()
+
+
 def flat(net):
     return nn.utils.parameters_to_vector(net.parameters()).detach()
 

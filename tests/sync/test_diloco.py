@@ -71,11 +71,7 @@ def reference(options, optimizer, steps):
         return shard, sum(changes) / 3, [x.clone() for x in weights_of(shard.name)]
 
     for step in range(1, steps + 1):
-        for net, stepper, rows in zip(nets, inner, ROWS, strict=True):
-            if rows.stop > rows.start:
-                stepper.zero_grad()
-                toy.loss(net, [part[rows] for part in toy.batch(step - 1)]).backward()
-                stepper.step()
+        runs.step_apart(nets, inner, ROWS, toy.batch(step - 1))
         land(step)
         for number, fragment in enumerate(fragments, start=1):
             if step % options.every == number * options.every // options.fragments % options.every:

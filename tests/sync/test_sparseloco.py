@@ -64,11 +64,7 @@ def reference(options, optimizer, rows, steps):
     kept = options.kept(len(anchor), len(rows))
     flight = None
     for step in range(1, steps + 1):
-        for net, stepper, own in zip(nets, steppers, rows, strict=True):
-            if own.stop > own.start:
-                stepper.zero_grad()
-                toy.loss(net, [part[own] for part in toy.batch(step - 1)]).backward()
-                stepper.step()
+        runs.step_apart(nets, steppers, rows, toy.batch(step - 1))
         weights = torch.stack([runs.flat(net) for net in nets])
         if flight:
             (change, left_at), flight = flight, None

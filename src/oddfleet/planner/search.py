@@ -311,7 +311,9 @@ def _least_lossy(fleet: Fleet, survey: Survey, exact: "_Search", best_exact: Can
         replicas = len(best.options.replicas_among(len(best.workers)))
         if isinstance(chosen.sync, SparseLoCo) and isinstance(best.options, Data):
             replicas = len(chosen.sync.replicas_among(sites_by_label(exact.network.sites)))
-        sent_bytes = best.estimate.cut_bytes if chosen.bits else survey.demands.traffic(chosen.sync, replicas)[0]
+        sent_bytes = (
+            best.estimate.cut_bytes if chosen.bits else survey.demands.traffic(chosen.sync, replicas).bytes_sent
+        )
         note = (
             f"sync=auto chose {chosen}, which is lossy. It sends {format_bytes(sent_bytes)} a step "
             f"{'across the cuts' if chosen.bits else 'from each replica'}, and exact training would take "

@@ -48,8 +48,7 @@ class OuterSync(LocalSync):
         """The ranks of this one's `site` are one of the `replicas`."""
         self._timetable = options
         self._delay = options.timetable()[1]
-        self._patience = options.patience or 0
-        super().__init__(group, options.check_every(), self._delay, self._patience, site)
+        super().__init__(group, options.check_every(), self._delay, options.patience or 0, site)
         self._replicas = replicas
         self._feedback = feedback
         self._anchors: dict[str, Tensor] = {}

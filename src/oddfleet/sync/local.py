@@ -137,7 +137,7 @@ class LocalSync(Sync):
         """Steps so far, skipped ones too."""
         self._check_every = check_every
         self._check_delay = check_delay
-        self._most_lead = patience
+        self._patience = patience
         self._count = 0.0
         self._moving: set[str] = set()
         self._recent: deque[StepStats] = deque(maxlen=_CHECKED_STEPS)
@@ -231,7 +231,7 @@ class LocalSync(Sync):
         recent = json.dumps([*map(vars, self._recent)]).encode()
         self._recent.clear()
         body = zlib.compress(recent + bytes(host_bytes(sketch(self._changing(self.state)))))
-        lead = min(self._most_lead, self.round // 4)  # The first shares are worth a wait.
+        lead = min(self._patience, self.round // 4)  # The first shares are worth a wait.
         self._checks[self.round + self._check_delay + lead] = self.group.post("a check", len(recent), body)
 
     def _read_check(self, posted: Posted) -> list[list[StepStats]]:

@@ -27,6 +27,7 @@ from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
 from oddfleet.config.results import Evaluation
 from oddfleet.config.settings import parse_sync
+from oddfleet.config.syncs import AutoSync
 from oddfleet.data.batches import Batches
 from oddfleet.data.trees import leaves
 from oddfleet.engine.inference import WeightsName
@@ -183,6 +184,7 @@ class Loop:
     """That of the present weights, if they have had one."""
 
     def __post_init__(self) -> None:
+        self._sync = parse_sync(self.config.sync[0])
         self._epoch_batches = epoch_batches(self.task)
         self._stopwatch = events.SpeedMeter(self.task.unit)
         self._saved_batches = self.progress.batches
@@ -194,7 +196,9 @@ class Loop:
 
     @property
     def steps_apart(self) -> bool:
-        return self.group.size > 1 and parse_sync(self.trainer.plan.sync or self.config.sync[0]).steps_apart
+        if isinstance(self._sync, AutoSync) and (chosen := self.trainer.plan.sync):  # It holds for the whole run.
+            self._sync = parse_sync(chosen)
+        return self.group.size > 1 and self._sync.steps_apart
 
     @property
     def epochs(self) -> float:
