@@ -295,11 +295,13 @@ def mkldnn_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def gloo_options(address: str, timeout: timedelta) -> Any:
+def gloo_options(address: str, timeout: timedelta, threads: int) -> Any:
+    """Each thread runs one collective at a time."""
     gloo = torch.distributed.ProcessGroupGloo
     options = gloo._Options()  # type: ignore[attr-defined]
     options._devices = [gloo.create_device(hostname=address)]
     options._timeout = timeout
+    options._threads = threads
     return options
 
 

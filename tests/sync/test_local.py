@@ -188,9 +188,70 @@ def test_a_late_replica_stalls_no_other_and_they_agree_afterwards(sync, tmp_path
     runs.assert_equal(*anchors_of_all(trainer))
 
 
+@pytest.mark.parametrize("sync", ["gossip", "gossip:delay=1", "powergossip:rank=1,iterations=2", "choco"])
+@distributed(3)
+def test_under_gossip_a_late_replica_stalls_no_neighbour_and_the_mean_is_kept(sync, tmp_path):
+    def still(net):
+        return torch.optim.SGD(net.parameters(), lr=0)
+
+    trainer = toy.trainer(net := runs.model(), optimizer=still, sync=sync)
+    runs.train(trainer, 32)
+    trainer.state_dict()
+    with torch.no_grad():
+        for parameter in net.parameters():
+            parameter.add_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(rank())) / 10)
+    before = runs.of_all_ranks(trainer, runs.flat(net))
+    if rank() == 1:
+        await_file(tmp_path / "gate")
+    runs.train(trainer, range(32, 38))
+    (tmp_path / "gate").touch()
+    trainer.state_dict()
+    after = runs.of_all_ranks(trainer, runs.flat(net))
+    toy.assert_close(after.mean(0), before.mean(0))
+    assert after.std(0).norm() < 0.9 * before.std(0).norm()
+
+
+@distributed(2)
+def test_gossip_with_a_delay_applies_the_mean_a_step_later_and_resumes(tmp_path):
+    def make(net):
+        return toy.trainer(net, optimizer=runs.bare_sgd, sync="gossip:delay=1", shares=(1, 1))
+
+    nets = [runs.model(), runs.model()]
+    pulls = [0, 0]
+    for step in range(6):
+        runs.step_apart(nets, [*map(runs.bare_sgd, nets)], [slice(0, 6), slice(6, 12)], toy.batch(step, rows=12))
+        weights = [runs.flat(net) + pull for net, pull in zip(nets, pulls, strict=True)]
+        pulls = [sum(weights) / 2 - own for own in weights]
+        for net, own in zip(nets, weights, strict=True):
+            nn.utils.vector_to_parameters(own, net.parameters())
+
+    with make(runs.model()) as trainer:
+        runs.train(trainer, 3, lambda step: toy.batch(step, rows=12))
+        trainer.save(tmp_path / "saved")
+    with make(net := runs.model(seed=1)) as trainer:
+        trainer.load(tmp_path / "saved")
+        runs.train(trainer, range(3, 6), lambda step: toy.batch(step, rows=12))
+    toy.assert_close(runs.flat(net), runs.flat(nets[rank()]))
+
+
+@pytest.mark.parametrize("sync", ["gossip", "diloco:every=2,delay=1", "sparseloco:saving=20,every=2"])
+@distributed(2)
+def test_parameters_may_be_frozen_while_a_replica_is_late(sync, tmp_path):
+    trainer = toy.trainer(net := runs.model(), sync=sync)
+    runs.train(trainer, 32)
+    trainer.state_dict()
+    if rank() == 1:
+        await_file(tmp_path / "gate")
+    runs.train(trainer, range(32, 38))
+    (tmp_path / "gate").touch()
+    net[0].requires_grad_(False)
+    runs.train(trainer, range(38, 44))
+    assert math.isfinite(trainer.evaluate([toy.batch()]).loss)
+
+
 @distributed(4)
 def test_under_gossip_a_rank_gets_ahead_of_a_held_one_by_their_distance(tmp_path):
-    trainer = toy.trainer(sync="gossip:topology=0-1/1-2/2-3")
+    trainer = toy.trainer(sync="gossip:topology=0-1/1-2/2-3,patience=0")
     runs.train(trainer, 3)
     if rank() == 3:
         await_file(tmp_path / "gate")

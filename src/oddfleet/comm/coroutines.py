@@ -4,8 +4,9 @@ A method is an `async` function that awaits its collectives. Its `Job` is advanc
 as after each gradient. So every rank starts the collectives in the order in which they are written.
 """
 
+import math
 import time
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from oddfleet.comm.hierarchical import Condition, Polled
 from oddfleet.comm.raw import join_bytes, split_beside
 from oddfleet.config.errors import Error
 from oddfleet.config.fleet import Sites
+from oddfleet.config.local_syncs import GossipGraph
 
 T = TypeVar("T")
 
@@ -47,7 +49,14 @@ class Job(Generic[T]):
         self._coroutine = coroutine
         self._pause: Pause | None = None
         self._result: list[T] = []
+        self._resumptions = 0
         self._resume()
+
+    async def until(self, collectives: float = math.inf) -> None:
+        """Inside another job: go on until this one has started so many collectives, or has ended."""
+        while self._pause and self._resumptions < collectives:
+            await self._pause
+            self._resume()
 
     def advance(self) -> None:
         """Go on as far as is possible without waiting."""
@@ -71,6 +80,7 @@ class Job(Generic[T]):
     def _resume(self) -> None:
         start = time.monotonic()
         self._pause = None
+        self._resumptions += 1
         try:
             with torch.no_grad(), torch.autocast(self._group.device.type, enabled=False):
                 self._pause = self._coroutine.send(None)
@@ -151,3 +161,49 @@ class SiteGather:
             group.count(messages.nbytes * (len(self._site) - 1) * self.is_first)
             await Pause(group.process_group(self._inside).broadcast(messages, 0))
         return [split_beside(message.clone(), tensors) for message in messages]  # A copy is aligned.
+
+
+class Swap:
+    """Messages to and from some neighbours, which are under way. Awaiting it gives each neighbour's tensors."""
+
+    def __init__(self, group: Group, sent: Mapping[int, Sequence[Tensor]]) -> None:
+        """Each neighbour gets its tensors in one message, and sends as many like them."""
+        self._sent = sent
+        self._arriving: dict[int, Tensor] = {}
+        self._works: list[Work] = []
+        for peer, tensors in sent.items():
+            process_group = group.process_group(_edge(group.rank, peer))
+            mine = join_bytes(tensors, process_group.device)
+            sizes = [0, len(mine)] if group.rank < peer else [len(mine), 0]
+            self._arriving[peer] = torch.empty_like(mine)
+            group.count(len(mine))
+            self._works.append(process_group.all_to_all(self._arriving[peer], mine, sizes, sizes))
+
+    def __await__(self) -> Generator[Pause, None, dict[int, list[Tensor]]]:
+        yield from map(Pause, self._works)
+        return {peer: split_beside(message, self._sent[peer]) for peer, message in self._arriving.items()}
+
+
+class Neighbours:
+    """A rank's neighbours in a graph. Each edge has a process group, so that no one else takes part in a swap.
+
+    They are Gloo's, since an NCCL communicator for each edge would take much of a GPU's memory.
+    """
+
+    def __init__(self, group: Group, graph: GossipGraph) -> None:
+        self.rank = group.rank
+        self.weights = graph.weights(group.rank)
+        """Of the edge to each neighbour."""
+        self._group = group
+        group.open_process_groups({_edge(*edge): edge for edge in graph.edges}, on_host=True)
+
+    def swap(self, sent: Mapping[int, Sequence[Tensor]]) -> Swap:
+        return Swap(self._group, sent)
+
+    def share(self, tensors: Sequence[Tensor]) -> Swap:
+        """The same tensors with all."""
+        return self.swap(dict.fromkeys(self.weights, tensors))
+
+
+def _edge(a: int, b: int) -> str:
+    return f"edge {min(a, b)}-{max(a, b)}"

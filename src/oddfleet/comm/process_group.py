@@ -130,8 +130,9 @@ class ProcessGroup:
         nccl: NCCLCommunicator | None,
         timeout: timedelta,
         record: Callable[[str, dist.Work, int], None],
+        at_once: int = 2,
     ) -> None:
-        """All ranks must be here. `record` hears of each transfer."""
+        """All ranks must be here. `record` hears of each transfer. Gloo has so many under way `at_once`."""
         self.rank = rank
         self.nccl = nccl
         self.device = nccl.device if nccl else accelerator.CPU
@@ -140,7 +141,7 @@ class ProcessGroup:
         self._timeout = timeout
         self._others = [other for other in range(size) if other != rank]
         self._unfinished: list[dist.Work] = []
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, torch_compat.gloo_options(address, CONNECT))
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, torch_compat.gloo_options(address, CONNECT, at_once))
 
     @property
     def is_busy(self) -> bool:
@@ -228,6 +229,7 @@ class _Staged(dist.Work):
 
 _NCCL_CONNECT_SECONDS = 120  # All its ranks are known to be there, and a large machine takes half a minute.
 _GLANCE_SECONDS = 0.1
+_IN_A_PAIR = 4  # Transfers at once. Each takes a round trip, so on a long link two would hold up a stream of them.
 
 
 class Route(NamedTuple):
@@ -276,7 +278,9 @@ class ProcessGroups(dict[str, ProcessGroup]):
         store = self._fresh_store(f"{name}/{epoch}")
         address = self._members[self._rank].address
         record = functools.partial(timeline.transfer, name)
-        self[name] = ProcessGroup(store, ranks.index(self._rank), len(ranks), address, nccl, self._timeout, record)
+        at_once = _IN_A_PAIR if route.on_host and len(ranks) == 2 else 2
+        rank = ranks.index(self._rank)
+        self[name] = ProcessGroup(store, rank, len(ranks), address, nccl, self._timeout, record, at_once)
 
     def abort(self) -> bool:
         """End all that is under way, and close everything. Returns whether every transfer could be ended."""

@@ -1,13 +1,13 @@
 """`Transfer`: the one way in which ranks deal bytes out to each other, in any sizes, beside their computing.
 
-Gathers and reductions of shards, tokens on their way to experts, a pipeline's activations and gossip all use it.
+Gathers and reductions of shards, tokens on their way to experts and a pipeline's activations all use it.
 """
 
 import functools
 import json
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -23,11 +23,8 @@ from oddfleet.comm.raw import (
     dtype_named,
     from_bytes,
     host_bytes,
-    join_bytes,
-    split_beside,
     split_bytes,
 )
-from oddfleet.config.local_syncs import GossipGraph
 
 
 class Transfer:
@@ -219,38 +216,6 @@ def _size_bytes(like: Sequence[Tensor]) -> int:
 
 def _blanks(kinds: Kinds) -> list[Tensor]:
     return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in kinds]
-
-
-class Neighbours:
-    """Swapping tensors with a rank's neighbours in a graph. Each edge has a process group, so that no one else takes
-    part.
-
-    The process groups are Gloo's, since an NCCL communicator for each edge would take much of a GPU's memory.
-    """
-
-    def __init__(self, group: Group, topology: GossipGraph) -> None:
-        self.rank = group.rank
-        self.weights = topology.weights(group.rank)
-        """Of the edge to each neighbour."""
-        self._group = group
-        group.open_process_groups({_process_group(*edge): edge for edge in topology.edges}, on_host=True)
-
-    def swap(self, sent: Mapping[int, Sequence[Tensor]]) -> dict[int, list[Tensor]]:
-        """Send each neighbour its tensors in one message, and get as many like them back."""
-        transfers = {}
-        for peer, tensors in sent.items():
-            process_group = _process_group(self.rank, peer)
-            mine = join_bytes(tensors, self._group.process_group(process_group).device)
-            transfers[peer] = Transfer.in_pair(self._group, process_group, mine, torch.empty_like(mine))
-        return {peer: split_beside(transfer.wait(), sent[peer]) for peer, transfer in transfers.items()}
-
-    def share(self, tensors: Sequence[Tensor]) -> dict[int, list[Tensor]]:
-        """`swap` the same tensors with all."""
-        return self.swap(dict.fromkeys(self.weights, tensors))
-
-
-def _process_group(a: int, b: int) -> str:
-    return f"edge {min(a, b)}-{max(a, b)}"
 
 
 # Collectives on shards of unequal size, with gradients: each one's backward pass is its adjoint.

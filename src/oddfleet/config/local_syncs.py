@@ -91,15 +91,23 @@ def _torus(height: int, width: int, ranks: int) -> list[Edge]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gossip(syncs.SyncOptions):
+class LocalOptions(syncs.SyncOptions):
+    steps_apart = True
+    patience: int | None = bounded(None, at_least=0)
+    """Steps for which a replica goes on without a message that is late. Default: 8, or 0 with fixed shares."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gossip(LocalOptions):
     """After each step, neighbours mix their whole models."""
 
     name = "gossip"
-    steps_apart = True
     topology: str = "ring"
     """`ring`, `complete`, `torus`, a torus's sides such as `2x3`, or edges such as `0-1/1-2`."""
     gamma: float = bounded(1.0, above=0, at_most=1)
     """How far a rank moves toward its neighbours."""
+    delay: int = bounded(0, at_least=0, at_most=1)
+    """With 1, a message travels while the next step computes."""
 
     def compressed(self, rows: int, columns: int, width: int) -> syncs.Compressed | None:
         """What becomes of a matrix with entries of `width` bytes. None if it goes whole."""
@@ -114,9 +122,12 @@ class Gossip(syncs.SyncOptions):
             return syncs.SyncTraffic(0, 0, overlaps=False, flops=0)
         neighbours = 2 * len(make_gossip_graph(self.topology, replicas).edges) / replicas
         (size_bytes, flops), whole_bytes = syncs.compress_all(shapes, element_bytes, self.compressed)
-        rounds = bool(whole_bytes) + bool(size_bytes) * self.rounds()
         return syncs.SyncTraffic(
-            neighbours * (size_bytes + whole_bytes), rounds, overlaps=False, flops=neighbours * flops
+            neighbours * (size_bytes + whole_bytes),
+            rounds=self.rounds() if size_bytes else 1,
+            overlaps=self.delay > 0,
+            flops=neighbours * flops,
+            held_bytes=2 * max(element_bytes, 4) * sum(map(math.prod, shapes)),  # The weights as they left, and mixed.
         )
 
 
@@ -180,10 +191,9 @@ _FRAGMENT_COPIES = 3  # Of a fragment that is under way: its weights when it lef
 
 
 @dataclass(frozen=True, kw_only=True)
-class OuterStep(syncs.SyncOptions):
+class OuterStep(LocalOptions):
     """Replicas train alone, and now and then an outer optimizer applies their mean change."""
 
-    steps_apart = True
     every: int = bounded(10, at_least=1)
     """Steps between two synchronisations of a weight."""
     outer_lr: float = bounded(1.0, above=0)
@@ -191,8 +201,6 @@ class OuterStep(syncs.SyncOptions):
     """The model synchronises in so many parts, which take turns. Default: up to 4."""
     delay: int | None = bounded(None, at_least=0)
     """Steps for which a fragment travels while training goes on. Default: 1, if there is room."""
-    patience: int | None = bounded(None, at_least=0)
-    """Further steps for which a replica goes on without a fragment that is late. Default: 8, or 0 with fixed shares."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

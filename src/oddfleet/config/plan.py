@@ -82,6 +82,11 @@ class Plan:
     source: str = field(default="", compare=False, repr=False)
     """The file that it was read from, for messages."""
 
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether its layout is lossy by itself."""
+        return any(option.startswith("bits=") for option in self.options.split(","))
+
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write it as JSON, to be edited and passed back as `layout=file`. Any rank may call this, or all."""
         try:

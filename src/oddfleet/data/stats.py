@@ -27,6 +27,8 @@ class StepStats:
     """Spent on passes, without the waits for other ranks."""
     forward_seconds: float = 0.0
     """The forward passes' part of that."""
+    grad_norm: list[float] | None = None
+    """This rank's report of it, if no sync and no hook will change its gradients."""
     notes: dict[str, Any] = field(default_factory=dict)
     """The sync's own."""
     loads: dict[str, Any] = field(default_factory=dict)

@@ -95,6 +95,7 @@ class Engine:
             )
             self.state.positions.check(call.batch)
             step.calls.append(call.kept(self.state.model) if keep else call)
+            step.updates_next = not keep
             self._run_until_agreed(step, finish_sync=last)
 
     def update(self, optimizer: Any) -> StepResult:
@@ -104,6 +105,7 @@ class Engine:
             chosen = self.state.update.select(optimizer)
             self.state.update.check_fit(self.state.settings.sync)
             if step.rank_stats is None:
+                step.updates_next = True
                 self._run_until_agreed(step, finish_sync=True)
             verdict = self._clip(step, chosen)
             diagnostics = self._step_optimizers(step, chosen, verdict)
@@ -258,6 +260,9 @@ class Engine:
     def _finish_sync(self, step: PendingStep, own: StepStats) -> list[StepStats]:
         """Leave the sum over the replicas in each gradient. No rank gets past this before all have computed."""
         sync = self.parallelism.sync
+        with step.meter.phases.during("optimizer"):  # A norm that travels with the statistics saves a round trip.
+            step.norms = self.state.update.norms(step.shards) if self._has_final_gradients(step) else None
+        own.grad_norm = step.norms.report() if step.norms else None
         with step.meter.phases.during("sync"):
             for shard in step.shards:
                 if len(shard.ranks) > 1 and shard.tensor.grad is not None:  # Not taken during backward.
@@ -267,6 +272,17 @@ class Engine:
         step.own = own
         step.rank_stats = rank_stats
         return rank_stats
+
+    def _has_final_gradients(self, step: PendingStep) -> bool:
+        """Whether this rank's will reach the optimizer as they are, while other ranks hold the rest of the model."""
+        state = self.state
+        return (
+            self.parallelism.replica.size == self.parallelism.workers.size > 1
+            and step.updates_next
+            and len(state.update.optimizers) == 1
+            and all(len(shard.ranks) == 1 for shard in step.shards)
+            and not hooked(state.sharded_state)
+        )
 
     def _roll_back(self, step: PendingStep) -> None:
         step.roll_back()
@@ -290,7 +306,14 @@ class Engine:
                 state.update.divide(step.shards, divisor)
                 call_gradient_hooks(state.sharded_state, parallelism.replica, names)
                 divisor = 1
-            clipped = state.update.clip(stepped, divisor, mean_loss(rank_stats), weight)
+            reports = [stats.grad_norm for stats in rank_stats if stats.grad_norm]
+            clipped = state.update.clip(
+                step.norms or state.update.norms(stepped),
+                reports if len(reports) == len(rank_stats) else None,
+                divisor,
+                mean_loss(rank_stats),
+                weight,
+            )
         carry = step.results[-1].carry
         if parallelism.membership.has_spares:
             rank_stats, clipped, carry = parallelism.membership.share_step(step, clipped, parallelism.view())

@@ -13,7 +13,7 @@ from oddfleet.comm.collectives import SMALLEST_BYTES
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Cause, Error, NoTerms, Phase
 from oddfleet.config.fleet import round_alike
-from oddfleet.config.local_syncs import OuterStep, SparseLoCo
+from oddfleet.config.local_syncs import LocalOptions, SparseLoCo
 from oddfleet.config.options import Auto, Data
 from oddfleet.config.plan import Plan
 from oddfleet.config.profile import Profile, agreed_profile
@@ -301,10 +301,11 @@ class Parallelism:
         is_data = isinstance(topology.layout, Data)
         if isinstance(sync, SparseLoCo) and not is_data:
             sync = dataclasses.replace(sync, sites="none")
-        if isinstance(sync, OuterStep) and not is_data:  # The ranks of a split replica must land fragments as one.
-            sync = dataclasses.replace(sync, patience=0)
-        elif isinstance(sync, OuterStep) and sync.patience is None:  # Fixed shares promise the same bits in every run.
-            sync = dataclasses.replace(sync, patience=0 if topology.shares else _PATIENCE)
+        if isinstance(sync, LocalOptions):
+            # The ranks of a split replica must land fragments as one, and fixed shares promise the same bits each time.
+            usual = 0 if topology.shares else _PATIENCE
+            patience = usual if sync.patience is None else sync.patience
+            sync = dataclasses.replace(sync, patience=patience if is_data else 0)
         return sync
 
 

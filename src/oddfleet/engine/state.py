@@ -37,7 +37,7 @@ from oddfleet.state.memory import free_host_bytes, measure_budgets
 from oddfleet.state.shard import Shard
 from oddfleet.state.sharded_state import ShardedState
 from oddfleet.state.start import Claim, start_alike
-from oddfleet.state.update import Average, GradientScale, Updater, autocast_dtype
+from oddfleet.state.update import Average, GradientScale, Norms, Updater, autocast_dtype
 from oddfleet.system.disk import new_run
 
 
@@ -104,6 +104,10 @@ class PendingStep:
     own: StepStats = field(default_factory=StepStats)
     rank_stats: list[StepStats] | None = None
     """The peers' sums over all calls, once the sync is finished."""
+    updates_next: bool = False
+    """Whether none of the user's code runs between the sync and the update."""
+    norms: Norms | None = None
+    """Of this rank's gradients, if they were final before the sync."""
     _put_aside: list[tuple[object, dict[Tensor, Tensor]]] = field(default_factory=list)
     """The gradients of each loss but the latest."""
     _added: dict[Tensor, Tensor] = field(default_factory=dict)

@@ -220,7 +220,8 @@ def _shortfall(question: Question, fleet: Fleet) -> str:
 def _brief(plan: Plan) -> str:
     working = sum(map(bool, plan.shares))
     ranks = len(plan.shares)
-    lossy = " with bits" if "bits=" in plan.options else f" with {plan.sync}" if plan.sync not in ("", "exact") else ""
+    method = "bits" if plan.rounds_activations else plan.sync
+    lossy = f" with {method}" if method not in ("", Exact.name) else ""
     return plan.layout + lossy + f" on {working} of {ranks} devices" * (working < ranks)
 
 

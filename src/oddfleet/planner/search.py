@@ -10,7 +10,7 @@ import re
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
 from oddfleet.config.errors import Error, NoRoom
 from oddfleet.config.fleet import Device, Fleet, sites_by_label
@@ -256,6 +256,8 @@ class PlanOptions:
     """Of the layouts whose estimates take seconds, those to weigh. Default: all."""
     may_step_apart: bool = True
     """Whether a replica can take the loss of its own samples."""
+    bits: Literal[8, 4] | None = None
+    """Of a pipeline's slow cuts, unless the layout names its own."""
 
 
 def choose_plan(
@@ -286,7 +288,7 @@ def best_of(
         return _least_lossy(fleet, survey, weighing, best)
     compressed = None
     if isinstance(requested.sync, Exact) and isinstance(requested.layout, Auto) and len(fleet.devices) > 1:
-        lossy = weighing.under(Method(SparseLoCo(), None, 0), [Data.name])
+        lossy = weighing.under(SparseLoCo(), None, [Data.name])
         compressed = min(lossy.found, key=Candidate.order, default=None)
     plan = explain(fleet, survey.mark, weighing.rooms, best, weighing.found, weighing.reasons, compressed)
     return best.options, plan
@@ -300,7 +302,7 @@ def _least_lossy(fleet: Fleet, survey: Survey, exact: "_Search", best_exact: Can
     for method in [each.on(exact.network) for each in METHODS] if len(fleet.devices) > 1 else ():
         # Where every rank can hold the model, no other layout gains more from a sync than `data` does.
         names = [Pipeline.name] if method.bits else fitting[:1] if Data.name in fitting else fitting
-        lossy = exact.under(method, [name for name in names if name in fitting])
+        lossy = exact.under(method.sync, method.bits, [name for name in names if name in fitting])
         if lossy.found:
             tried.append((method, lossy, min(lossy.found, key=Candidate.order)))
     fastest = min(best.order() for _, _, best in tried)
@@ -345,7 +347,6 @@ class _Search:
         self._fleet = fleet
         self._fill = fill
         self._measured = paces
-        self._bits: dict[str, Any] = {}
         self._survey = survey
         self._requested = requested
         self.network = network
@@ -353,15 +354,13 @@ class _Search:
         self._timed_with = requested.layout.activations if paces else "keep"
         self._room_bytes = [fill * USABLE * (room.budget_bytes - room.overhead_bytes) for room in self.rooms]
 
-    def under(self, method: Method, names: Sequence[str]) -> "_Search":
-        """Another search, of these layouts with that method."""
-        requested = dataclasses.replace(self._requested, sync=method.sync)
+    def under(self, sync: SyncOptions, bits: Literal[8, 4] | None, names: Sequence[str]) -> "_Search":
+        """Another search, of these layouts with that compression."""
+        requested = dataclasses.replace(self._requested, sync=sync, bits=bits)
         search = _Search(self._fleet, self.network, self._survey, requested, self._measured, self._fill)
-        if method.bits and not getattr(requested.layout, "bits", None):
-            search._bits = {"bits": method.bits, "bits_between": slow_cuts(self.network)}
         has_spares = len(requested.layout.working_ranks(len(self._paces))) < len(self._paces)
         is_coupled = self._survey.demands.splitting == "coupled" or not requested.may_step_apart
-        for name in () if method.sync.steps_apart and (has_spares or is_coupled) else names:
+        for name in () if sync.steps_apart and (has_spares or is_coupled) else names:
             search.weigh(name)
         return search
 
@@ -385,7 +384,9 @@ class _Search:
             situation = dataclasses.replace(situation, seconds_to_beat=to_beat, is_rough=is_rough)
             plain = parse_layout(name) if isinstance(wished, Auto) else wished
             listed = "/".join(map(str, workers)) if len(workers) < len(self._paces) else ""
-            plain = dataclasses.replace(plain, activations=situation.activations, ranks=listed, **self._bits)
+            plain = dataclasses.replace(plain, activations=situation.activations, ranks=listed)
+            if isinstance(plain, Pipeline) and self._requested.bits and not plain.bits:
+                plain = dataclasses.replace(plain, bits=self._requested.bits, bits_between=slow_cuts(self.network))
             for options in estimator.variants(plain, situation) if isinstance(wished, Auto) else [plain]:
                 if (candidate := self._estimated(estimator, options, workers, situation)) and is_rough:
                     rough.append((candidate, situation))

@@ -24,6 +24,18 @@ _AWAITS_EVALUATION = "awaits_evaluation"  # An attribute of the scheduler, so th
 _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps", "maximize")
 
 
+class Norms(NamedTuple):
+    """Of a rank's gradients, before they are divided."""
+
+    gradients: list[Tensor]
+    by_shard: dict[Shard, float]
+    """Of those that this rank counts for its replica, and of any that is not finite."""
+
+    def report(self) -> list[float]:
+        """For the other ranks of its replica."""
+        return [math.hypot(*self.by_shard.values()), len(self.gradients)]
+
+
 class Clipped(NamedTuple):
     is_finite: bool
     grad_norm: float
@@ -73,19 +85,28 @@ class Updater:
             momentum = group.get("momentum") or (group.get("betas") or [0])[0]
             sync.check_optimizer(max(rates, default=0), momentum, is_adaptive="eps" in group or "betas" in group)
 
-    def clip(self, shards: Sequence[Shard], divisor: float, loss: float, weight: float) -> Clipped:
-        """Divide the gradients by `divisor`, clip them, and multiply by `weight`, if they and the loss are finite."""
-        factor = 1 / divisor if divisor else math.nan
+    def norms(self, shards: Sequence[Shard]) -> Norms:
         seen: set[int] = set()
         held = {shard: _values(shard.tensor, seen) for shard in shards if shard.tensor.grad is not None}
         gradients = list(held.values())
-        every = {shard: norm * factor for shard, norm in zip(held, norms_of(gradients), strict=True)}
-        norms = {shard: norm for shard, norm in every.items() if self.counts(shard) or not math.isfinite(norm)}
-        mine = [math.hypot(*norms.values()), len(gradients)]
-        among, first_replica = self._clipping_alike or (self._replica, range(self._replica.size))
-        heard = among.exchange("the norm of the gradient", mine)
-        reports = [heard[rank] for rank in first_replica]
-        norm = math.hypot(*(part for part, _ in reports))
+        every = zip(held, norms_of(gradients), strict=True)
+        return Norms(gradients, {shard: norm for shard, norm in every if self.counts(shard) or not math.isfinite(norm)})
+
+    def clip(
+        self, own: Norms, reports: Sequence[Sequence[float]] | None, divisor: float, loss: float, weight: float
+    ) -> Clipped:
+        """Divide the gradients by `divisor`, clip them, and multiply by `weight`, if they and the loss are finite.
+
+        Without the `reports` of the replica's ranks, those are all here to exchange them.
+        """
+        if reports is None:
+            among, first_replica = self._clipping_alike or (self._replica, range(self._replica.size))
+            heard = among.exchange("the norm of the gradient", own.report())
+            reports = [heard[rank] for rank in first_replica]
+        factor = 1 / divisor if divisor else math.nan
+        gradients = own.gradients
+        norms = {shard: norm * factor for shard, norm in own.by_shard.items()}
+        norm = factor * math.hypot(*(part for part, _ in reports))
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return Clipped(False, norm, norms)
         if weight and not any(count for _, count in reports):

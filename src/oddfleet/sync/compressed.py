@@ -15,7 +15,7 @@ from oddfleet.comm.coroutines import Job, Pause, sum_tensors
 from oddfleet.comm.group import Group
 from oddfleet.config.fleet import Collective
 from oddfleet.config.profile import Profile
-from oddfleet.config.syncs import BUCKET_ENDS, Exact, ReducerOptions
+from oddfleet.config.syncs import BUCKET_ENDS, Custom, Exact, ReducerOptions
 from oddfleet.data.stats import StepStats, total_count
 from oddfleet.state.shard import Shard, in_parts
 from oddfleet.state.update import norms_of
@@ -73,8 +73,17 @@ class Attempt:
     """The matrices of one attempt at a step: collected into buckets, which a job reduces in order as they fill."""
 
     def __init__(
-        self, group: Group, feedback: Feedback, momentum: Momentum, buckets: list[list[Shard]], factor: float, seed: int
+        self,
+        group: Group,
+        feedback: Feedback,
+        momentum: Momentum,
+        buckets: list[list[Shard]],
+        factor: float,
+        seed: int,
+        rounds: float,
     ) -> None:
+        """A bucket sets out once the one before it has started so many `rounds`, which all ranks see in one order."""
+        self._rounds = rounds
         self.buckets = buckets
         self.finite = True
         self._group = group
@@ -137,17 +146,21 @@ class Attempt:
         total = float(summed) if float(summed) > 0 else math.inf
         self._feedback.begin(self._seed, self._group.size * count / total if total < math.inf else 0)
         scale = self._group.size / (self._factor * total)
+        jobs = []
         for number, bucket in enumerate(self.buckets):
             await Pause(functools.partial(self._is_sealed, number))
             inputs = {p.name: self._momentum.apply(p.name, self._gradients.pop(p) * scale, p.tensor) for p in bucket}
-            means |= await self._feedback.reduce(inputs)
+            jobs.append(Job(self._group, self._feedback.reduce(inputs)))
+            await jobs[-1].until(self._rounds)
+        for job in jobs:
+            await job.until()
+            means |= job.finish()
         return means
 
     def _is_sealed(self, number: int) -> bool:
         return number < self._sealed
 
 
-_FAR_BUCKET_ENDS = (0.5, 1)  # Buckets take turns, and each pays a long delay in every round.
 _OVERLAP_BYTES = 4_000_000  # For a smaller model, more messages cost more than they hide.
 
 
@@ -155,6 +168,8 @@ class CompressedSync(Sync):
     def __init__(self, options: ReducerOptions, group: Group) -> None:
         self.peers = group
         self._exact_steps = options.exact_steps
+        # On a long link no bucket waits for the last round of another. A user's reducer may count on taking turns.
+        self._rounds = options.rounds() if group.far and not isinstance(options, Custom) else math.inf
         self._feedback = Feedback(options, make_reducer(options), group, of_gradients=True)
         self._momentum = Momentum(options)
         self._exact = ExactSync(Exact(), group)
@@ -178,13 +193,13 @@ class CompressedSync(Sync):
             if self._updates >= self._exact_steps and self._feedback.takes(shard.tensor)
         ]
         overlaps = self._feedback.reducer.overlaps and sum(shard.tensor.nbytes for shard in taken) > _OVERLAP_BYTES
-        ends = (_FAR_BUCKET_ENDS if self.peers.far else BUCKET_ENDS) if overlaps else (1,)
+        ends = BUCKET_ENDS if overlaps else (1,)
         # Random draws follow the order in a bucket, and a resumed run may have seen gradients arrive in another.
         buckets = [sorted(part, key=lambda p: p.name) for part in in_parts(taken, ends)]
         self._exact.begin(shards, factor, seed, elsewhere=frozenset(taken))
         self._shards = shards
         self._factor = factor
-        self._attempt = Attempt(self.peers, self._feedback, self._momentum, buckets, factor, seed)
+        self._attempt = Attempt(self.peers, self._feedback, self._momentum, buckets, factor, seed, self._rounds)
 
     def counted(self, count: float) -> None:
         assert self._attempt is not None

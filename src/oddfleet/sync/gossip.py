@@ -1,18 +1,17 @@
-"""Gossip: each rank steps its own model and mixes it with its neighbours', and waits for no one else."""
+"""Gossip: each rank steps its own model, and mixes it with its neighbours'. It waits for no one else."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from oddfleet.comm.coroutines import Neighbours
 from oddfleet.comm.group import Group
 from oddfleet.comm.packing import pack, unpack
-from oddfleet.comm.transfer import Neighbours
 from oddfleet.config.local_syncs import Choco, Gossip, Moniqua, PowerGossip, make_gossip_graph
 from oddfleet.data.modes import derive_seed
-from oddfleet.sync.local import LocalSync
 from oddfleet.sync.reducers.base import (
     Codec,
     as_matrix,
@@ -23,6 +22,7 @@ from oddfleet.sync.reducers.base import (
     round_randomly,
 )
 from oddfleet.sync.reducers.registry import make_reducer
+from oddfleet.sync.streaming import Flight, StreamingSync
 
 # What a gossip method is, and the plain one: xᵢ ← xᵢ + γ Σⱼ wᵢⱼ (xⱼ − xᵢ). D-PSGD, Lian et al. 2017.
 
@@ -31,7 +31,7 @@ from oddfleet.sync.reducers.registry import make_reducer
 class GossipRound:
     neighbours: Neighbours
     state: dict[str, Any]
-    """The method's own, kept in checkpoints."""
+    """The method's own, kept in checkpoints. Replace its entries and don't edit them, since a round may be dropped."""
     seed: int
     """The same on all ranks."""
 
@@ -49,14 +49,9 @@ class Mixer:
         """Whether a matrix of this shape goes through `mix`. Others, and all vectors, are mixed whole."""
         return False
 
-    def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
+    async def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
         """In place."""
-        self.mix_whole(list(matrices.values()), this.neighbours)
-
-    def mix_whole(self, tensors: Sequence[Tensor], neighbours: Neighbours) -> None:
-        theirs = neighbours.share(tensors)
-        for index, tensor in enumerate(tensors):
-            self.pull(tensor, {peer: message[index] - tensor for peer, message in theirs.items()}, neighbours)
+        raise NotImplementedError
 
     def pull(self, tensor: Tensor, differences: Mapping[int, Tensor], neighbours: Neighbours) -> None:
         """Move toward each neighbour, by the edge's part of the difference."""
@@ -74,13 +69,16 @@ class CodecMixer(Mixer):
     def compresses(self, rows: int, columns: int) -> bool:
         return self._codec.compresses(rows, columns)
 
-    def share(self, matrices: Sequence[Tensor], this: GossipRound) -> Iterator[tuple[Tensor, dict[int, Tensor]]]:
+    async def share(self, matrices: Sequence[Tensor], this: GossipRound) -> Iterator[tuple[Tensor, dict[int, Tensor]]]:
         """For each matrix: what arrives of it, and by how much what arrives of each neighbour's differs from that."""
         message = self._codec.encode_all(matrices, this.own_generator(matrices[0].device))
-        theirs = this.neighbours.share(message)
-        for index in range(len(matrices)):
+        theirs = await this.neighbours.share(message)
+
+        def decoded(index: int) -> tuple[Tensor, dict[int, Tensor]]:
             sent = self._codec.decode_one(message, matrices, index)
-            yield sent, {peer: self._codec.decode_one(each, matrices, index) - sent for peer, each in theirs.items()}
+            return sent, {peer: self._codec.decode_one(each, matrices, index) - sent for peer, each in theirs.items()}
+
+        return map(decoded, range(len(matrices)))
 
 
 class ChocoMixer(CodecMixer):
@@ -89,25 +87,26 @@ class ChocoMixer(CodecMixer):
     A rank keeps its own public copy x̂ and that sum, not each neighbour's copy. They start from one exact exchange.
     """
 
-    def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
+    async def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
         if fresh := {name: x for name, x in matrices.items() if name not in this.state}:
-            theirs = this.neighbours.share(list(fresh.values()))
+            theirs = await this.neighbours.share(list(fresh.values()))
             for index, (name, x) in enumerate(fresh.items()):
                 this.state[name] = {"public": x.clone(), "pull": torch.zeros_like(x)}
                 self.pull(this.state[name]["pull"], {p: each[index] - x for p, each in theirs.items()}, this.neighbours)
-        news = self.share([x - this.state[name]["public"] for name, x in matrices.items()], this)
+        news = await self.share([x - this.state[name]["public"] for name, x in matrices.items()], this)
         for (name, x), (sent, differences) in zip(matrices.items(), news, strict=True):
-            this.state[name]["public"] += sent
-            self.pull(this.state[name]["pull"], differences, this.neighbours)
-            x += this.state[name]["pull"]
+            pull = this.state[name]["pull"].clone()
+            self.pull(pull, differences, this.neighbours)
+            this.state[name] = {"public": this.state[name]["public"] + sent, "pull": pull}
+            x += pull
 
 
 class DeepSqueezeMixer(CodecMixer):
     """DeepSqueeze: cᵢ = compress(xᵢ + eᵢ), eᵢ = xᵢ + eᵢ − cᵢ, and xᵢ += γ Σⱼ wᵢⱼ (cⱼ − cᵢ). Tang et al. 2019."""
 
-    def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
+    async def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
         inputs = {name: x + this.state.get(name, 0) for name, x in matrices.items()}
-        for name, (sent, differences) in zip(inputs, self.share(list(inputs.values()), this), strict=True):
+        for name, (sent, differences) in zip(inputs, await self.share(list(inputs.values()), this), strict=True):
             this.state[name] = inputs[name] - sent
             self.pull(matrices[name], differences, this.neighbours)
 
@@ -128,11 +127,11 @@ class MoniquaMixer(Mixer):
     def compresses(self, rows: int, columns: int) -> bool:
         return True
 
-    def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
+    async def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
         xs = list(matrices.values())
         generator = this.own_generator(xs[0].device)
         codes = [round_randomly(x / self._unit, generator).remainder_(2 * self._half).int() for x in xs]
-        theirs = this.neighbours.share([pack(each, self._bits) for each in codes])
+        theirs = await this.neighbours.share([pack(each, self._bits) for each in codes])
         for index, x in enumerate(xs):
             differences = {}
             for peer, message in theirs.items():
@@ -158,20 +157,21 @@ class PowerMixer(Mixer):
     def compresses(self, rows: int, columns: int) -> bool:
         return factors_are_smaller(rows, columns, self._rank)
 
-    def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
+    async def mix(self, matrices: dict[str, Tensor], this: GossipRound) -> None:
         me = this.neighbours.rank
         peers = this.neighbours.weights
         generators = {
             peer: torch.Generator().manual_seed(derive_seed(this.seed, *sorted((me, peer)))) for peer in peers
         }
-        states = [this.state.setdefault(name, {"odd": False, "factors": {}}) for name in matrices]
+        states = [dict(this.state.get(name, {"odd": False, "factors": {}})) for name in matrices]
+        this.state.update(zip(matrices, states, strict=True))
         for _ in range(self._iterations):
             xs = [x.T if state["odd"] else x for x, state in zip(matrices.values(), states, strict=True)]
             bases = {
                 peer: self._bases(xs, [s["factors"].get(peer) for s in states], generators[peer]) for peer in peers
             }
             mine = {peer: [x @ basis for x, basis in zip(xs, bases[peer], strict=True)] for peer in peers}
-            theirs = this.neighbours.swap(mine)
+            theirs = await this.neighbours.swap(mine)
             for index, state in enumerate(states):
                 # The higher rank's minus the lower's, so that both ends hold the same factor.
                 state["factors"] = {p: (theirs[p][index] - mine[p][index]) * (1 if p > me else -1) for p in peers}
@@ -194,16 +194,21 @@ _MIXERS: dict[str, Callable[[Any], Mixer]] = {
 }
 
 
-class GossipSync(LocalSync):
-    """The sync behind all gossip methods. After each step a rank waits for its neighbours, and for no one else."""
+class GossipSync(StreamingSync):
+    """The sync behind all gossip methods. The whole model is one fragment, which leaves after each step."""
 
     def __init__(self, options: Gossip, group: Group) -> None:
-        topology = make_gossip_graph(options.topology, group.size)
-        # A rank is at most one step ahead of a neighbour, so after as many steps as hops, all have posted.
-        super().__init__(group, max(_CHECK_STEPS, topology.diameter()), topology.diameter())
-        self._neighbours = Neighbours(group, topology)
+        graph = make_gossip_graph(options.topology, group.size)
+        # A neighbour that is on time is at most 1 + delay steps behind, so all have posted after so many a hop.
+        check_delay = graph.diameter() * (1 + options.delay)
+        check_every = max(_CHECK_STEPS, graph.diameter())
+        super().__init__(
+            group, delay=options.delay, patience=options.patience or 0, check_every=check_every, check_delay=check_delay
+        )
+        self._neighbours = Neighbours(group, graph)
         self._mixer = _MIXERS[options.name](options)
         self._mixer_state: dict[str, Any] = {}
+        self._staged: dict[str, Any] = {}
 
     def gradient_weight(self, share: float) -> float:
         """So that the mean of the models moves along the whole batch's gradient."""
@@ -213,27 +218,35 @@ class GossipSync(LocalSync):
         """Mixing keeps the plain mean."""
         return 1 / self.group.size
 
-    @torch.no_grad()
-    def exchange_weights(self, count: float) -> None:
-        if not self._neighbours.weights:
-            return
-        weights = {shard.name: shard.tensor for shard in self.shards}
-        taken = [
-            name for name, w in weights.items() if compressible(w) and self._mixer.compresses(len(w), w[0].numel())
-        ]
-        matrices = {name: as_matrix(weights[name]) for name in taken}
-        if whole := [tensor for name, tensor in weights.items() if name not in matrices]:
-            self._mixer.mix_whole(whole, self._neighbours)
+    def leaving(self, count: float) -> Iterable[int]:
+        return [0] if self._neighbours.weights else []
+
+    async def exchange(self, number: int, flight: Flight) -> dict[str, Tensor]:
+        """The mixed weights. What goes whole travels beside what is compressed, in its own dtype."""
+        neighbours = self._neighbours
+        dtypes = {shard.name: shard.tensor.dtype for shard in self.shards}
+        matrices = {
+            name: as_matrix(x).clone()
+            for name, x in flight.left_at.items()
+            if compressible(x) and self._mixer.compresses(len(x), x[0].numel())
+        }
+        whole = {name: x.clone() for name, x in flight.left_at.items() if name not in matrices}
+        arriving = neighbours.share([x.to(dtypes[name]) for name, x in whole.items()]) if whole else None
+        self._staged = dict(self._mixer_state)
         if matrices:
-            self._mixer.mix(
-                matrices, GossipRound(self._neighbours, self._mixer_state, derive_seed(self.seed, self.round))
-            )
-        for name, matrix in matrices.items():
-            if matrix.data_ptr() != weights[name].data_ptr():
-                weights[name].copy_(matrix.view(weights[name].shape))
+            await self._mixer.mix(matrices, GossipRound(neighbours, self._staged, derive_seed(self.seed, flight.due)))
+        theirs = await arriving if arriving else {}
+        for index, x in enumerate(whole.values()):
+            self._mixer.pull(x, {peer: message[index] - x for peer, message in theirs.items()}, neighbours)
+        return matrices | whole
+
+    def commit(self) -> dict[str, float]:
+        self._mixer_state = self._staged
+        return {}
 
     def method_state(self) -> dict[str, Any]:
-        return {"mixer": self._mixer_state}
+        return super().method_state() | {"mixer": self._mixer_state}
 
     def load_method_state(self, state: Mapping[str, Any]) -> None:
+        super().load_method_state(state)
         self._mixer_state = state.get("mixer", {})

@@ -7,6 +7,7 @@ The paper divides by all replicas, and then a rare entry moves too little. Divid
 where the replicas are many, hence the floor.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -107,8 +108,13 @@ def decode_values(payload: Sequence[Tensor], kept: int) -> Tensor:
 
 
 def _scales(codes: Tensor) -> Tensor:
-    """From a table, which every device reads alike."""
-    return torch.tensor(_SCALES, dtype=torch.float32, device=codes.device)[codes.long()]
+    return _table_of_scales(codes.device)[codes.long()]
+
+
+@functools.cache
+def _table_of_scales(device: torch.device) -> Tensor:
+    """Every device reads a table alike, which doesn't hold for a power."""
+    return torch.tensor(_SCALES, dtype=torch.float32, device=device)
 
 
 class SparseMean(Reducer):

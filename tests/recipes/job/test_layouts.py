@@ -1,6 +1,7 @@
 """The job under layouts that split the model, where it may touch no weight itself."""
 
 import json
+import tomllib
 from unittest import mock
 
 import peft
@@ -148,3 +149,18 @@ def test_a_base_in_4_bits_trains_alike_under_every_layout_and_peft_loads_the_ada
     assert adapted(**batch).loss.item() == pytest.approx(expected.eval["loss"], rel=1e-4)
     published = flags | {"model": str(tmp_path / f"packed {rank()}"), "tokens": str(llama), "quantize": None}
     assert_alike(job(tmp_path / "published", layout="pipeline", **published), expected)
+
+
+@distributed(1)
+def test_cpus_that_would_emulate_bfloat16_get_a_base_in_float32_unless_the_run_began_otherwise(tmp_path, chats, llama):
+    def dtype_of(name):
+        return tomllib.loads((tmp_path / name / "config.toml").read_text()).get("dtype")
+
+    transformers.LlamaForCausalLM.from_pretrained(llama, dtype="bfloat16").save_pretrained(tmp_path / "base")
+    flags = FLAGS | {"model": str(tmp_path / "base"), "tokens": str(llama), "data": chats, "length": None, "lora": 2}
+    for name, is_native in (("native", True), ("emulated", False)):
+        with mock.patch("oddfleet.recipes.job.run.has_native_bf16", return_value=is_native):
+            job(tmp_path / name, **flags | {"steps": 1})
+    with mock.patch("oddfleet.recipes.job.run.has_native_bf16", return_value=False):
+        job(tmp_path / "native", resume=True, steps=2)
+    assert (dtype_of("native"), dtype_of("emulated")) == (None, "float32")

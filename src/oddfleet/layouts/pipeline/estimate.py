@@ -33,7 +33,15 @@ from oddfleet.layouts.pipeline.planning import (
 from oddfleet.layouts.pipeline.program import Recomputing
 from oddfleet.layouts.pipeline.shapes import odd_orders
 from oddfleet.layouts.pipeline.split_points import Flow, SplitPoints, rank_parameters
-from oddfleet.layouts.pipeline.stages import Stages, busy_seconds, choose_stages, microbatch_counts, peak_bytes
+from oddfleet.layouts.pipeline.stages import (
+    Stages,
+    busy_seconds,
+    choose_stages,
+    folded,
+    may_fold,
+    microbatch_counts,
+    peak_bytes,
+)
 
 _MOST_LEVELS = 200  # The search for cuts takes their square.
 _ROUGH_LEVELS_A_STAGE = 8
@@ -201,7 +209,7 @@ class PipelineEstimator(Estimator):
         counts = [given] if (given := given_microbatches(options)) else counts
         wanted = Stages.on(shape.groups, options.schedule, (), options.warmup)
         asked = id(kind), situation.is_rough, situation.activations, samples, wanted, bool(options.order), *counts
-        key = *asked, options.bits, *paces, *rooms, *(each.tobytes() for each in links)
+        key = *asked, options.are_unlike, options.bits, *paces, *rooms, *(each.tobytes() for each in links)
         if key not in self._planned:
             costs = kind.costs_under(situation.activations)
             if sum(costs.stored_bytes) > sum(rooms):
@@ -215,7 +223,12 @@ class PipelineEstimator(Estimator):
             chain = costs.chain(samples, seconds, overheads, *links, rooms, starts)
             chain = compressed(chain, options, self._model, shape, situation.network.hosts, situation.network.sites)
             to_beat = 0 if situation.is_rough or len(places) > _MOST_SIMULATED_RANKS else situation.seconds_to_beat
+            folds = may_fold(wanted) and not options.are_unlike
+            if folds and situation.is_rough:  # It should rather be too low, so it counts on the fold.
+                chain = dataclasses.replace(chain, loans=[])
             stages, _ = choose_stages(chain, wanted, not options.order, True, counts, to_beat)
+            if folds:
+                stages = folded(chain, stages, not options.order, counts)
             self._planned[key] = StagePlan(
                 kind.of_parameter, chain, stages, counts, True, True, kind.is_eager, situation.is_rough
             )

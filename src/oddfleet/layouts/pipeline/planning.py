@@ -17,7 +17,7 @@ from oddfleet.config.options import SCHEDULES, Groups, Pipeline, order_text
 from oddfleet.config.profile import Profile
 from oddfleet.config.units import format_bytes, format_names, format_table
 from oddfleet.layouts.driver import Context, Driver
-from oddfleet.layouts.pipeline.cost import LevelCosts, Levels, Replicas, Shape, make_chains
+from oddfleet.layouts.pipeline.cost import LevelCosts, Levels, Replicas, Shape, is_timed, make_chains
 from oddfleet.layouts.pipeline.dataflow import units_of
 from oddfleet.layouts.pipeline.quantization import compression
 from oddfleet.layouts.pipeline.runtime import Staged, TiedWeights
@@ -27,6 +27,7 @@ from oddfleet.layouts.pipeline.stages import (
     Stages,
     busy_seconds,
     choose_stages,
+    folded,
     likely_seconds,
     microbatch_counts,
     step_seconds,
@@ -159,7 +160,8 @@ class StagePlan:
         stages = self.stages
         is_usual = list(stages.order) == sorted(stages.order) and not stages.groups
         order = "" if is_usual else order_text([tuple(map(stages.members, stages.order))])
-        return {"microbatches": stages.microbatches, "order": order} | ({"stages": "eager"} if self.is_eager else {})
+        decided = {"schedule": stages.kind, "microbatches": stages.microbatches, "order": order}
+        return decided | ({"stages": "eager"} if self.is_eager else {})
 
     def rank_of_levels(self, stages: Stages) -> list[int]:
         """The first rank of each one's stage."""
@@ -314,6 +316,8 @@ def plan_stages(
         wanted = Stages.on(shape.groups, options.schedule, own_cuts, options.warmup)
         any_order = not (options.order or context.shares or shape.cuts)
         stages, _ = choose_stages(chain, wanted, any_order, not shape.cuts, counts)
+        if is_timed(context) and not shape.cuts and len(shapes) == 1:  # Unlike replicas have one option for all.
+            stages = folded(chain, stages, any_order, counts)
         is_eager = options.stages == "eager"
         plans.append(StagePlan(levels.of_parameter, chain, stages, counts, any_order, not shape.cuts, is_eager))
     return plans

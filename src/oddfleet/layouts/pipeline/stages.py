@@ -6,6 +6,7 @@ the best orders and the numbers of microbatches. While cuts are chosen, the rank
 """
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -207,13 +208,34 @@ def choose_stages(
                 least = seconds
     if least == math.inf:
         return dataclasses.replace(best, microbatches=microbatches[-1]), least
-    if any_cuts and len(best.ranks) <= _MOST_REFINED and least < to_beat * (1 + _DOUBT):
+    if any_cuts and len(best.order) <= _MOST_REFINED and least < to_beat * (1 + _DOUBT):
         return _refined(chain, best, least)
     return best, least
 
 
+def may_fold(stages: Stages) -> bool:
+    """Whether `folded` would try."""
+    return stages.kind == "auto" and not stages.warmup and 1 < len(stages.order) <= _MOST_REFINED
+
+
+def folded(chain: Chain, stages: Stages, any_order: bool, microbatches: Sequence[int]) -> Stages:
+    """These stages, or `zb-v` if that is faster. Its first rank has both ends of the model, so a weight that ties them
+    stays where it is. That costs the activations a second way across each link.
+    """
+    if may_fold(stages) and _lending_seconds(chain, stages):
+        with contextlib.suppress(NoRoom):
+            v, seconds = choose_stages(chain, dataclasses.replace(stages, kind="zb-v"), any_order, True, microbatches)
+            if seconds < _WORTH_MORE * likely_seconds(chain, stages):
+                return v
+    return stages
+
+
 def _refined(chain: Chain, stages: Stages, seconds: float) -> tuple[Stages, float]:
-    """Equal loads are not the best, since the later stages start late. So each cut tries its neighbours."""
+    """Equal loads are not the best, since the later stages start late. So each cut tries its neighbours.
+
+    Where a rank has two chunks, only their sum counts. Those cuts may have far to go, and try until none gains.
+    """
+    start = stages
     for number, cut in enumerate(stages.cuts):
         edges = [0, *stages.cuts, len(chain.stored_bytes)]
         sizes = {level: chain.crossing_bytes[level - 1] for level in range(edges[number] + 1, edges[number + 2])}
@@ -222,7 +244,8 @@ def _refined(chain: Chain, stages: Stages, seconds: float) -> tuple[Stages, floa
             moved = dataclasses.replace(stages, cuts=(*stages.cuts[:number], level, *stages.cuts[number + 1 :]))
             if min(_rooms(chain, moved)) >= 0 and (then := likely_seconds(chain, moved)) < _WORTH_MORE * seconds:
                 stages, seconds = moved, then
-    return stages, seconds
+    goes_on = stages != start and len(stages.ranks) > len(stages.order)
+    return _refined(chain, stages, seconds) if goes_on else (stages, seconds)
 
 
 def likely_seconds(chain: Chain, stages: Stages, to_beat: float = math.inf) -> float:

@@ -30,7 +30,7 @@ from oddfleet.recipes.job.resume import (
     restore_second_copy,
     resume,
 )
-from oddfleet.recipes.tasks.load import default_experts, load_task, stored_format
+from oddfleet.recipes.tasks.load import default_experts, find_preset, load_task, stored_format
 from oddfleet.recipes.tasks.task import Task
 from oddfleet.state.quantized import is_part, shape_of
 
@@ -51,12 +51,12 @@ class JobRun:
     started_at: float
 
 
-def prepare(group: Group, config: Config) -> JobRun:
+def prepare(group: Group, config: Config, *, is_resumed: bool = False) -> JobRun:
     """Load the data, and build the model and its optimizer. Nothing is written."""
     start = time.monotonic()
     config = dataclasses.replace(config, experts=config.experts or default_experts(config.model, group.size))
     config = dataclasses.replace(config, quantize=config.quantize or stored_format(config.model))
-    config = _with_fastest_dtype(group, config)
+    config = config if is_resumed and not config.quantize else _with_fastest_dtype(group, config)
     torch.manual_seed(config.seed)
     task = load_task(config)
     config = dataclasses.replace(config, batch_size=task.batch_size, length=task.length)
@@ -72,10 +72,14 @@ def prepare(group: Group, config: Config) -> JobRun:
 
 
 def _with_fastest_dtype(group: Group, config: Config) -> Config:
-    """For a 4-bit base. A device that emulates bfloat16 takes many times as long in it."""
-    if config.dtype or not config.quantize:
+    """For a frozen base. A CPU that emulates bfloat16 takes many times as long in it."""
+    if config.dtype or not (config.quantize or config.lora) or find_preset(config.model):
         return config
-    if all(group.exchange("bfloat16", has_native_bf16(group.device))):
+    is_native = all(group.exchange("bfloat16", has_native_bf16(group.device)))
+    if not config.quantize:  # A GPU has no memory to spare for weights that are wider than they were saved.
+        widens = not is_native and all(member.device == "cpu" for member in group.members)
+        return dataclasses.replace(config, dtype="float32") if widens else config
+    if is_native:
         return dataclasses.replace(config, dtype="bfloat16")
     if config.precision != "bf16" and all(member.device != "cpu" for member in group.members):
         return dataclasses.replace(config, dtype="float16", precision="fp16")  # For its loss scale.

@@ -102,7 +102,7 @@ def _take_turn(
     gc.collect()  # The last run's model, before the next is built.
     resume = request.resume and any(group.exchange("the runs so far", (entry.folder / files.CONFIG).exists()))
     trace = config.trace and str(entry.folder / Path(config.trace).name)
-    run = prepare(group, dataclasses.replace(config, sync=(entry.sync,), trace=trace))
+    run = prepare(group, dataclasses.replace(config, sync=(entry.sync,), trace=trace), is_resumed=resume)
     run = dataclasses.replace(run, task=dataclasses.replace(run.task, sample=no_sample))
     try:
         summary = train(group, dataclasses.replace(request, out=entry.folder, resume=resume), run, signals, watch)
@@ -137,7 +137,7 @@ def run_job(
         if len(config.sync) > 1 and not request.dry_run:
             result = compare(group, request, config, watch)
         else:
-            run = prepare(group, config)
+            run = prepare(group, config, is_resumed=request.resume)
             watch(events.Prepared(run.task.overview, request.dry_run))
             if request.dry_run:
                 result = dry_run(run, request.timeout_seconds)

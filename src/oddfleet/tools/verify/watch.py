@@ -322,7 +322,7 @@ class _Watched(Trainer):
         record = self._watched_record
         given = self._watched_arguments
         plan = self.plan
-        if "bits=" in plan.options and not record.is_lossy:
+        if plan.rounds_activations and not record.is_lossy:
             record.is_lossy = True
             record.sync = layout_text(plan)
         calls = [(read_batch(batch), loss) for batch, loss in self._watched_batches]
