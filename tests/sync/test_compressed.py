@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import oddfleet
 from oddfleet.comm.coroutines import Job
 from oddfleet.data.trees import leaves
 from oddfleet.sync import compressed
+from oddfleet.sync.reducers.low_rank import PowerSGDReducer
 from tests import inside, toy
 from tests.exactness import models, table
 from tests.exactness.suite import Fleet, in_one_process, with_oddfleet
@@ -91,10 +93,31 @@ def low_rank_runs(shares):
     ]
 
 
+def near_and_far(shares):
+    near = low_rank_runs(shares)
+    os.environ["ODDFLEET_SITE"] = str(rank())
+    return near, low_rank_runs(shares)
+
+
 def test_power_iteration_on_unequal_ranks_is_that_on_one():
     (alone,) = on_ranks(1, low_rank_runs, None)
-    for result in on_ranks(3, low_rank_runs, SHARES):
-        toy.assert_close(result, alone)
+    for near, far in on_ranks(3, near_and_far, SHARES):
+        toy.assert_close([near, far], [alone, alone])
+
+
+@distributed(2)
+def test_on_a_long_link_no_bucket_waits_for_the_last_round_of_another():
+    async def noting(self, matrices, step):
+        events.append("sets out")
+        reduced = await reduce(self, matrices, step)
+        events.append("is back")
+        return reduced
+
+    os.environ["ODDFLEET_SITE"] = str(rank())
+    compressed._OVERLAP_BYTES, events = 0, []
+    reduce, PowerSGDReducer.reduce = PowerSGDReducer.reduce, noting
+    toy.trainer(runs.model(), sync="powersgd:rank=1", shares=(1, 1)).step(toy.batch())
+    assert events == ["sets out"] * 3 + ["is back"] * 3
 
 
 @pytest.mark.parametrize("method", ["powersgd", "halfrank"])

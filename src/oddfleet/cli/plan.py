@@ -1,6 +1,7 @@
 """The commands that look at a fleet before training: `plan`, `probe` and `doctor`."""
 
 import dataclasses
+import gc
 import os
 import sys
 from pathlib import Path
@@ -30,6 +31,8 @@ from oddfleet.config.settings import parse_layout, parse_sync, read_memory
 from oddfleet.launch.local import choose_devices, run_local
 from oddfleet.tools.bench.options import DtypeName, Setup
 from oddfleet.tools.findings import Finding, as_json
+
+_RARE_COLLECTIONS = 200_000  # Imports and the search make many small objects. Walking them took a fifth of the time.
 
 
 def plan(
@@ -78,6 +81,7 @@ def plan(
     if out:
         _check_out(out, fleet_file)
     quieten_hugging_face()
+    gc.set_threshold(_RARE_COLLECTIONS)
     from oddfleet.planner.search import PlanOptions
     from oddfleet.recipes.models.presets import preset_length
     from oddfleet.recipes.tasks.load import default_experts, find_preset

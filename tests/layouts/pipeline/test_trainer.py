@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 import oddfleet
+from oddfleet.comm.group import Group
 from oddfleet.layouts.pipeline import program
 from tests import hf_models as hf
 from tests import inside, toy
@@ -374,3 +376,22 @@ def test_a_mistake_ends_every_rank_with_its_cause(refusals, name):
     if name == "an error in a trailing W":
         assert results.pop().message == "a broken kernel"
     assert_refused(results, *MISTAKES[name][1])
+
+
+@distributed(2)
+def test_the_norm_travels_with_the_statistics_unless_the_script_runs_in_between():
+    def topics_of(run):
+        with mock.patch.object(Group, "exchange", autospec=True, side_effect=Group.exchange) as exchange:
+            norms.append(run().grad_norm)
+        return [call.args[1] for call in exchange.call_args_list]
+
+    def in_two_halves():
+        trainer.backward(toy.batch(), last=True)
+        return trainer.update()
+
+    norms = []
+    trainer = toy.trainer(optimizer=lambda net: torch.optim.SGD(net.parameters(), 0), layout="pipeline", shares=(1, 1))
+    assert "the norm of the gradient" not in topics_of(lambda: trainer.step(toy.batch()))
+    assert "the norm of the gradient" in topics_of(in_two_halves)
+    toy.loss(net := toy.model(), toy.batch()).backward()
+    toy.assert_close(norms, [torch.nn.utils.get_total_norm([p.grad for p in net.parameters()]).item()] * 2)

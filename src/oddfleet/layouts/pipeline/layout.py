@@ -274,7 +274,7 @@ class PipelineLayout(Layout):
         size = len(driver.samples) * growth / stage_plan.chain.rows
         table = self._timetable(count, float(f"{size:.2g}"), self._room) if microbatches else None
         order = table.order_of(self._replica.rank) if table else []
-        self._run(driver, microbatches, table.routes() if table else {}, order, bool(table and table.joined))
+        self._run(driver, microbatches, table.routes if table else {}, order, bool(table and table.joined))
         if driver.peers.size > 1:
             own = {action.microbatch for action in order}
             all_samples = driver.batch.samples if driver.peers.size > self._replica.size else len(driver.samples)
@@ -285,7 +285,7 @@ class PipelineLayout(Layout):
         return dataclasses.replace(driver.stats(), loads=loads, bubble_seconds=stage_plan.bubble_seconds * growth)
 
     def _infer(self, driver: Driver, microbatches: Sequence[Staged]) -> None:
-        routes = self._timetable(len(microbatches), 1, 1).routes() if microbatches else {}
+        routes = self._timetable(len(microbatches), 1, 1).routes if microbatches else {}
         order = [Action("F", *key) for key, rank in sorted(routes.items()) if rank == self._replica.rank]
         self._run(driver, microbatches, routes, order, False)
 

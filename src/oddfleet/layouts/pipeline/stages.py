@@ -14,7 +14,7 @@ import math
 import operator
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 from numpy.typing import ArrayLike
@@ -338,7 +338,8 @@ def _lending_seconds(chain: Chain, stages: Stages) -> float:
     return seconds
 
 
-class Timetable(NamedTuple):
+@dataclass(frozen=True)
+class Timetable:
     workers: Sequence[int]
     timeline: Simulation
     """With the passes of each of those."""
@@ -348,6 +349,7 @@ class Timetable(NamedTuple):
     def order_of(self, rank: int) -> list[Action]:
         return [each.action for each in self.timeline.passes[self.workers.index(rank)]] if rank in self.workers else []
 
+    @functools.cached_property
     def routes(self) -> dict[tuple[int, int], int]:
         """The rank that runs each chunk for each microbatch."""
         by_rank = zip(self.workers, self.timeline.passes, strict=True)
