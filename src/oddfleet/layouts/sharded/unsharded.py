@@ -280,7 +280,8 @@ class UnshardedParameters(Keeper):
         if self._fetch is None:
             raise Error("Backward ran after its pass was over. Under the layout sharded, call it inside the loss.")
         parameters = self._units[unit].parameters
-        with torch.inference_mode(False), torch.enable_grad():
+        # Gathering is none of the loss's work, and each of its many views would pass through the watch on that.
+        with torch.inference_mode(False), torch.enable_grad(), torch_compat.without_torch_function():
             if unit not in self.values:
                 for other in [u for u in self.values if self._is_passing(u) and not self._running[u]]:
                     self._refuse_changes(other)
