@@ -3,9 +3,18 @@
     python -m tests.hostcuda SCRIPT [ARG ...]
     python -m tests.hostcuda -m oddfleet doctor --devices cuda:0,cuda:1,cpu
 
-Every Python process that the program starts inherits it. docs/gpus.md lists what it has and lacks, and its variables.
+Every Python process that the program starts inherits it. docs/gpus.md lists what it has and lacks.
 It is only as right as our reading of CUDA and NCCL. Make it stricter wherever their docs or source show a rule that it
 lacks, and never bend it to pass a test.
+
+    HOSTCUDA_GPUS       How many there are. Default: 4.
+    HOSTCUDA_MEMORY     Bytes, by GPU. Default: 8e9.
+    HOSTCUDA_CC         Compute capability by GPU, as in 8.9,6.1. Default: 8.9.
+    HOSTCUDA_ARCHS      What torch has kernels for. Default: sm_60 to sm_90.
+    HOSTCUDA_FLOPS      The speed of products, by rank. Default: they take no time.
+    HOSTCUDA_NCCL       Its version, by rank. Default: 2.28.9.
+    HOSTCUDA_PATIENCE   Seconds after which a collective that others don't join counts as a deadlock. Default: 60.
+    HOSTCUDA_MPS        1 gives an mps device in place of the CUDA ones.
 
 This module doesn't import torch, since the stand-in's library must be loaded first.
 """

@@ -91,6 +91,20 @@ def test_the_choice_follows_the_links_and_the_result_does_not(tmp_path):
 
 
 @distributed(2)
+def test_tensors_that_the_script_took_before_the_first_step_follow_the_training():
+    with measured(0.05, (0.12, 0.1)):
+        with trainer(net := model()) as fleet_trainer:
+            kept = net.state_dict() if rank() == 1 else {}
+            assert_trains_like_one_process(fleet_trainer, reference := model())
+            toy.assert_close(kept, reference.state_dict() if rank() == 1 else {})
+            assert "keeps tensors from .data" in str(fleet_trainer.plan)
+        output = loss(net := model(), batch())  # Its graph holds views of the weights, which the script can't reach.
+        with trainer(net) as fleet_trainer:
+            assert fleet_trainer.step(batch()).loss == pytest.approx(output.item())
+            assert fleet_trainer.plan.layout == "pipeline"
+
+
+@distributed(2)
 def test_a_small_model_is_not_worth_weighing():
     with mock.patch.object(measured_search, "LayoutSearch", None), trainer() as fleet_trainer:
         assert_trains_like_one_process(fleet_trainer)

@@ -129,5 +129,10 @@ def private_generators(seed: int, device: torch.device) -> Iterator[None]:
 def drew_since(states: dict[str, Any], device: torch.device) -> bool:
     now = generator_states(device)
     same_tensors = all(torch.equal(now[name], states[name]) for name in ("torch", device.type) if name in now)
-    same_numpy = all(numpy.array_equal(new, old) for new, old in zip(now["numpy"], states["numpy"], strict=True))
-    return not (same_tensors and same_numpy and now["python"] == states["python"])
+    return not same_tensors or drew_outside_torch(states)
+
+
+def drew_outside_torch(states: dict[str, Any]) -> bool:
+    now = numpy.random.get_state()
+    same_numpy = all(numpy.array_equal(new, old) for new, old in zip(now, states["numpy"], strict=True))
+    return not (same_numpy and random.getstate() == states["python"])

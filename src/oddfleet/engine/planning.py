@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from oddfleet import torch_compat
 from oddfleet.config.errors import Cause, GraphRefused
 from oddfleet.config.options import Auto, Data, LayoutOptions, Pipeline, Sharded
 from oddfleet.config.plan import Alternative, Plan, layout_text
@@ -27,7 +26,7 @@ from oddfleet.layouts.driver import MOST_COPIES
 from oddfleet.planner.balancer import MUCH_SLOWER, SlowdownWatch
 from oddfleet.profiler.survey import Identity
 from oddfleet.state import quantized
-from oddfleet.state.hooks import needs_the_whole_model
+from oddfleet.state.hooks import has_aliases, needs_the_whole_model
 
 if TYPE_CHECKING:
     from oddfleet.engine.measured_search import LayoutSearch
@@ -39,7 +38,10 @@ _WORTH_A_TRIAL = 1.25  # A runner-up must promise to be so many times as fast as
 _START_AGAIN = "If that is to stay, save and start again, and the fleet is measured anew."
 _SLIGHT = "The model is so small, and the links so fast, that no other layout was weighed."
 _COUPLED = "The loss couples samples, so no other layout was weighed."
-_HOOKED = "The script's hooks may use any parameter, or the model is in int8, so every rank holds all of it."
+_HOOKED = (
+    "Every rank holds the whole model: the script has hooks that may use any parameter, or keeps tensors from .data or "
+    "state_dict(), or the model is in int8."
+)
 _NO_GRAPH = "The loss needs sums over the whole batch, or trains a tensor outside the model."
 
 
@@ -93,7 +95,7 @@ class Planner:
         state = self._state
         splitting = terms.splitting
         is_plain = splitting.level == Level.COUNTS and not splitting.effects.trained
-        mine = [splitting.level, is_plain, needs_the_whole_model(state.sharded_state, state.update.optimizers)]
+        mine = [splitting.level, is_plain, self._must_stay_whole(present)]
         levels, are_plain, are_hooked = zip(*state.group.exchange("how far the batch is split", mine), strict=True)
         is_whole = isinstance(present.topology.layout, Data)
         is_coupled = max(levels) >= Level.CALLS
@@ -183,11 +185,7 @@ class Planner:
             and other.predicted_seconds * _WORTH_A_TRIAL < self._slow[best]
             and (topology := self.topology_of(parse_layout(layout_text(other)))) not in self._slow
         }
-        is_held = not state.sharded_state.is_split and (
-            needs_the_whole_model(state.sharded_state, state.update.optimizers)
-            # What the script has taken by `.data` wouldn't follow the weights to another rank.
-            or any(map(torch_compat.has_alias, state.sharded_state.parameters.values()))
-        )
+        is_held = not state.sharded_state.is_split and self._must_stay_whole(present)
         if any(state.group.exchange("the script's hold on the model", is_held)):
             best, untried = present.topology, {}
         chosen = min(untried, key=lambda topology: untried[topology].predicted_seconds or 0, default=best)
@@ -214,6 +212,11 @@ class Planner:
             return dataclasses.replace(plan, notes=self._notes)
         foreseen = ("predicted_seconds", "predicted_bytes", "bottleneck", "notes", "alternatives")
         return dataclasses.replace(plan, **{name: getattr(self._forecast, name) for name in foreseen})
+
+    def _must_stay_whole(self, present: Parallelism) -> bool:
+        sharded_state = self._state.sharded_state
+        is_hooked = needs_the_whole_model(sharded_state, self._state.update.optimizers)
+        return is_hooked or (isinstance(present.topology.layout, Data) and has_aliases(sharded_state))
 
     def _first_layout(self) -> tuple[LayoutOptions, bool]:
         state = self._state

@@ -22,7 +22,7 @@ from oddfleet.config.profile import Profile
 from oddfleet.data.batch import Batch
 from oddfleet.data.coupling import gathering, shared_by
 from oddfleet.data.loss import Loss, Objective, as_loss
-from oddfleet.data.modes import local_forward, private_generators, with_forwards
+from oddfleet.data.modes import drew_outside_torch, generator_states, local_forward, private_generators, with_forwards
 from oddfleet.data.trees import leaves, map_leaves
 from oddfleet.graph.ir import Graph, GraphInput, Replay, is_value, needed
 from oddfleet.graph.symbol import NO_ADDRESS, Symbol, Unknown
@@ -109,6 +109,7 @@ def capture(objective: Objective, batch: Batch, samples: range, seed: int) -> Gr
     }
     try:
         with private_generators(seed, _CPU), gathering(couple), shared_by(topics.append), with_forwards(norms):
+            generators = generator_states(_CPU)
             with (
                 _refusing(),
                 _as_if_placed(model, objective.device),
@@ -116,6 +117,7 @@ def capture(objective: Objective, batch: Batch, samples: range, seed: int) -> Gr
                 tracing(tracer, model, objective.device if autocasts else None),
             ):
                 loss = as_loss(objective.answer(symbols, samples))
+            has_drawn = drew_outside_torch(generators)
             result = map_leaves(lambda _, x: tracer.value_of(x) if isinstance(x, Tensor) else x, loss)
     finally:
         replaced = _put_buffers_back(slots, buffers)
@@ -128,14 +130,16 @@ def capture(objective: Objective, batch: Batch, samples: range, seed: int) -> Gr
     results = [value for _, value in leaves(result, "", is_value) if is_value(value)]
     nodes = needed(tracer.nodes, results, [value.storage for value in changed])
     used = {*results, *(value for node in nodes for value in node.inputs)}
+    draws_arrays = has_drawn and any(v.shape and v.source and v.source.kind == "constant" for v in used)
     return Graph(
         nodes,
         [value for value in tracer.tensors if value in used],
         Loss(*result),
         {v: t for v, t in tracer.tensors.items() if v in used and v.source and v.source.kind in ("buffer", "constant")},
-        tracer.read_samples or batch.has_lists,
+        tracer.read_samples or batch.has_lists or draws_arrays,
         bool(couplings),
         bool(topics),
+        draws_arrays,
     )
 
 

@@ -108,6 +108,8 @@ class Graph:
     """Whether the loss calls `all_rows`, which leaves no node."""
     shares_statistics: bool
     """Whether a layer calls `sharing`, which leaves none either."""
+    draws_arrays: bool = False
+    """Whether a constant may be noise from numpy or Python, which other samples must not get again."""
 
     @functools.cached_property
     def results(self) -> list[Value]:

@@ -6,6 +6,7 @@ when the parts have been added up.
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,23 @@ from oddfleet.torch_compat import TorchDispatchMode
 def hooked(sharded_state: ShardedState) -> list[str]:
     """The parameters that have hooks on their gradients, last first, as backward reaches them."""
     return [name for name, p in reversed(sharded_state.parameters.items()) if any(torch_compat.gradient_hooks(p))]
+
+
+def has_aliases(sharded_state: ShardedState) -> bool:
+    """Whether the script holds a trained weight by another tensor, as `.data` and `state_dict()` give.
+
+    That tensor wouldn't follow the weight to another rank. What only an old graph of autograd holds doesn't count.
+    """
+    trained = [parameter for parameter in sharded_state.parameters.values() if parameter.requires_grad]
+    shared = {parameter.untyped_storage().data_ptr() for parameter in trained if torch_compat.has_alias(parameter)}
+    if not shared:
+        return False
+    gc.collect()
+    for tensor in (each for each in gc.get_objects() if type(each) is Tensor):
+        with contextlib.suppress(RuntimeError):  # Not every tensor has a storage.
+            if tensor.untyped_storage().data_ptr() in shared:
+                return True
+    return False
 
 
 def needs_the_whole_model(sharded_state: ShardedState, optimizers: Sequence[Optimizer]) -> bool:

@@ -4,6 +4,7 @@ import collections
 import copy
 from unittest import mock
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
@@ -395,3 +396,15 @@ def test_the_norm_travels_with_the_statistics_unless_the_script_runs_in_between(
     assert "the norm of the gradient" in topics_of(in_two_halves)
     toy.loss(net := toy.model(), toy.batch()).backward()
     toy.assert_close(norms, [torch.nn.utils.get_total_norm([p.grad for p in net.parameters()]).item()] * 2)
+
+
+@pytest.mark.parametrize("layout", ["pipeline:microbatches=3,stages=captured", "pipeline:replicas=2", "spmd"])
+@distributed(2)
+def test_noise_from_numpy_differs_between_the_samples(layout):
+    def loss(model, batch):
+        noise = torch.from_numpy(numpy.random.rand(len(batch[0])))
+        return oddfleet.Loss(toy.loss(model, batch), carry=noise + 0 * model(batch[0])[:, 0])
+
+    with toy.trainer(loss=loss, layout=layout, shares=(1, 1)) as trainer:
+        noise = [trainer.step(toy.batch()).carry for _ in range(2)]
+    assert len(torch.cat(noise).unique()) == 24

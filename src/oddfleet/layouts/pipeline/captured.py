@@ -18,6 +18,7 @@ from oddfleet.config.options import Pipeline
 from oddfleet.config.profile import Profile
 from oddfleet.data.batch import Batch
 from oddfleet.data.loss import checked, propagate
+from oddfleet.data.modes import derive_seed
 from oddfleet.data.trees import map_leaves
 from oddfleet.graph.capture import capture, profile_of
 from oddfleet.graph.ir import Graph, Value, counted_work, is_value
@@ -143,6 +144,8 @@ class CapturedStages:
                 found.append(found[-1]._replace(samples=samples))
                 continue
             graph = capture(self._context.objective, driver.batch, samples, seed)
+            if graph.draws_arrays and samples.start:
+                graph = capture(self._context.objective, driver.batch, samples, derive_seed(seed, samples.start))
             self._check(samples, graph.couples_samples, _takes_statistics(graph))
             found.append(_Captured(samples, graph, self._program(graph), self._context.group.device))
         return found

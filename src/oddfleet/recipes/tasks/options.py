@@ -49,7 +49,7 @@ class TaskOptions:
     quantize: Literal["nf4"] | None = None
     """Keep the frozen weights of --lora in 4 bits. Each rank quantises only those that it holds."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """Of the other frozen weights. Default: as they were saved, or with --quantize the fastest that all ranks have."""
+    """Of the other frozen weights. Default: as saved, unless CPUs would emulate that; with --quantize, the fastest."""
     gradient_checkpointing: bool = False
     """Recompute a Hugging Face model's activations, to save memory."""
     experts: int | None = None
