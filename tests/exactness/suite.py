@@ -18,6 +18,7 @@ from tests.ranks import assert_refused, attempt, needs_gpus, on_ranks, rank, suc
 
 STEPS = 4
 CASES_AT_ONCE = 30  # In one set of ranks, which has one time limit for them all.
+ON_GPUS_AT_ONCE = 12  # The stand-in takes many times as long as a CPU.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,8 +52,9 @@ def exactness_test(fleets, *, refused=None, jobs=JOBS, home="tests.exactness.tab
 
     def run_with(fleet, case):
         alike = [other for other in cases(fleet, jobs) if is_quick(fleet, other) == is_quick(fleet, case)]
-        start = alike.index(case) // CASES_AT_ONCE * CASES_AT_ONCE
-        return tuple(alike[start : start + CASES_AT_ONCE])
+        at_once = CASES_AT_ONCE if isinstance(fleet.devices, int) else ON_GPUS_AT_ONCE
+        start = alike.index(case) // at_once * at_once
+        return tuple(alike[start : start + at_once])
 
     @functools.cache
     def results(fleet, some):

@@ -28,7 +28,7 @@ class StepStats:
     forward_seconds: float = 0.0
     """The forward passes' part of that."""
     grad_norm: list[float] | None = None
-    """This rank's report of it, if no sync and no hook will change its gradients."""
+    """This rank's report of it, if no sync will change its gradients."""
     notes: dict[str, Any] = field(default_factory=dict)
     """The sync's own."""
     loads: dict[str, Any] = field(default_factory=dict)

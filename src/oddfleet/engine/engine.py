@@ -274,14 +274,13 @@ class Engine:
         return rank_stats
 
     def _has_final_gradients(self, step: PendingStep) -> bool:
-        """Whether this rank's will reach the optimizer as they are, while other ranks hold the rest of the model."""
+        """Whether only a hook could still change this rank's, while other ranks hold the rest of the model."""
         state = self.state
         return (
             self.parallelism.replica.size == self.parallelism.workers.size > 1
             and step.updates_next
             and len(state.update.optimizers) == 1
             and all(len(shard.ranks) == 1 for shard in step.shards)
-            and not hooked(state.sharded_state)
         )
 
     def _roll_back(self, step: PendingStep) -> None:
@@ -306,7 +305,8 @@ class Engine:
                 state.update.divide(step.shards, divisor)
                 call_gradient_hooks(state.sharded_state, parallelism.replica, names)
                 divisor = 1
-            reports = [stats.grad_norm for stats in rank_stats if stats.grad_norm]
+                step.norms = None
+            reports = [stats.grad_norm for stats in rank_stats if stats.grad_norm and step.norms]
             clipped = state.update.clip(
                 step.norms or state.update.norms(stepped),
                 reports if len(reports) == len(rank_stats) else None,

@@ -398,6 +398,20 @@ def test_the_norm_travels_with_the_statistics_unless_the_script_runs_in_between(
     toy.assert_close(norms, [torch.nn.utils.get_total_norm([p.grad for p in net.parameters()]).item()] * 2)
 
 
+@distributed(2)
+def test_the_norm_is_that_of_the_gradient_after_its_hooks():
+    def with_a_hook():
+        net = toy.model()
+        net[0].weight.register_hook(lambda gradient: 3 * gradient)
+        return net
+
+    toy.loss(net := with_a_hook(), toy.batch()).backward()
+    expected = torch.nn.utils.get_total_norm([p.grad for p in net.parameters()]).item()
+    for layout in ("pipeline", "sharded"):
+        with toy.trainer(with_a_hook(), layout=layout, shares=(1, 1)) as trainer:
+            toy.assert_close(trainer.step(toy.batch()).grad_norm, expected)
+
+
 @pytest.mark.parametrize("layout", ["pipeline:microbatches=3,stages=captured", "pipeline:replicas=2", "spmd"])
 @distributed(2)
 def test_noise_from_numpy_differs_between_the_samples(layout):
