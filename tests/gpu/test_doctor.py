@@ -51,7 +51,7 @@ def break_a_kernel_and_an_update():
     if rank() == 1:
         torch.nn.functional.conv2d = refuse
         clip = Updater.clip
-        Updater.clip = lambda self, shards, divisor, loss, _: clip(self, shards, divisor, loss, 0)
+        Updater.clip = lambda self, *arguments: clip(self, *arguments[:-1], 0)
 
 
 def test_what_fails_on_one_rank_is_named_and_the_other_checks_go_on():

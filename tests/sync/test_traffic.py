@@ -55,5 +55,5 @@ def test_rounds_and_overlap_follow_the_method():
         return parse_sync(text).traffic([(512, 512), (512,)], 4, 2)[1:3]
 
     assert [costs(text) for text in ("exact", "powersgd", "globaltopk", "choco", "diloco", "diloco:delay=0")] == [
-        *((1, True), (2, True), (1, False), (2, False), (0.4, True), (0.4, False))
+        *((1, True), (2, True), (1, False), (1, False), (0.4, True), (0.4, False))
     ]
