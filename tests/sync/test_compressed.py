@@ -106,7 +106,7 @@ def test_power_iteration_on_unequal_ranks_is_that_on_one():
 
 
 @distributed(2)
-def test_on_a_long_link_no_bucket_waits_for_the_last_round_of_another():
+def test_on_a_long_link_no_bucket_waits_for_the_round_trips_of_another():
     async def noting(self, matrices, step):
         events.append("sets out")
         reduced = await reduce(self, matrices, step)

@@ -80,9 +80,9 @@ class Attempt:
         buckets: list[list[Shard]],
         factor: float,
         seed: int,
-        rounds: float,
+        rounds: int,
     ) -> None:
-        """A bucket sets out once the one before it has started so many `rounds`, which all ranks see in one order."""
+        """For so many `rounds` the buckets travel side by side, round by round. With 0 they take turns."""
         self._rounds = rounds
         self.buckets = buckets
         self.finite = True
@@ -151,7 +151,10 @@ class Attempt:
             await Pause(functools.partial(self._is_sealed, number))
             inputs = {p.name: self._momentum.apply(p.name, self._gradients.pop(p) * scale, p.tensor) for p in bucket}
             jobs.append(Job(self._group, self._feedback.reduce(inputs)))
-            await jobs[-1].until(self._rounds)
+            await jobs[-1].until(1 if self._rounds else math.inf)
+        for collectives in range(2, self._rounds + 1):
+            for job in jobs:
+                await job.until(collectives)
         for job in jobs:
             await job.until()
             means |= job.finish()
@@ -168,8 +171,8 @@ class CompressedSync(Sync):
     def __init__(self, options: ReducerOptions, group: Group) -> None:
         self.peers = group
         self._exact_steps = options.exact_steps
-        # On a long link no bucket waits for the last round of another. A user's reducer may count on taking turns.
-        self._rounds = options.rounds() if group.far and not isinstance(options, Custom) else math.inf
+        # On a long link no bucket waits for another's round trips. A user's reducer may count on taking turns.
+        self._rounds = options.rounds() if group.far and not isinstance(options, Custom) else 0
         self._feedback = Feedback(options, make_reducer(options), group, of_gradients=True)
         self._momentum = Momentum(options)
         self._exact = ExactSync(Exact(), group)
