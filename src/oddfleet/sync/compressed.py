@@ -171,8 +171,10 @@ class CompressedSync(Sync):
     def __init__(self, options: ReducerOptions, group: Group) -> None:
         self.peers = group
         self._exact_steps = options.exact_steps
-        # On a long link no bucket waits for another's round trips. A user's reducer may count on taking turns.
-        self._rounds = options.rounds() if group.far and not isinstance(options, Custom) else 0
+        # On a long link no bucket waits for another's round trips. But a user's reducer may count on taking turns, and
+        # a second power iteration draws random numbers, whose order must be that of one process.
+        is_side_by_side = group.far and not isinstance(options, Custom) and options.rounds() <= 2
+        self._rounds = options.rounds() if is_side_by_side else 0
         self._feedback = Feedback(options, make_reducer(options), group, of_gradients=True)
         self._momentum = Momentum(options)
         self._exact = ExactSync(Exact(), group)
