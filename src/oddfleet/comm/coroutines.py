@@ -17,6 +17,7 @@ from oddfleet.accelerator import CPU
 from oddfleet.comm.group import Group
 from oddfleet.comm.hierarchical import Condition, Polled
 from oddfleet.comm.raw import join_bytes, split_beside
+from oddfleet.comm.transfer import Transfer
 from oddfleet.config.errors import Error
 from oddfleet.config.fleet import Sites
 from oddfleet.config.local_syncs import GossipGraph
@@ -169,19 +170,15 @@ class Swap:
     def __init__(self, group: Group, sent: Mapping[int, Sequence[Tensor]]) -> None:
         """Each neighbour gets its tensors in one message, and sends as many like them."""
         self._sent = sent
-        self._arriving: dict[int, Tensor] = {}
-        self._works: list[Work] = []
+        self._transfers: dict[int, Transfer] = {}
         for peer, tensors in sent.items():
-            process_group = group.process_group(_edge(group.rank, peer))
-            mine = join_bytes(tensors, process_group.device)
-            sizes = [0, len(mine)] if group.rank < peer else [len(mine), 0]
-            self._arriving[peer] = torch.empty_like(mine)
-            group.count(len(mine))
-            self._works.append(process_group.all_to_all(self._arriving[peer], mine, sizes, sizes))
+            edge = _edge(group.rank, peer)
+            mine = join_bytes(tensors, group.process_group(edge).device)
+            self._transfers[peer] = Transfer.in_pair(group, edge, mine, torch.empty_like(mine))
 
     def __await__(self) -> Generator[Pause, None, dict[int, list[Tensor]]]:
-        yield from map(Pause, self._works)
-        return {peer: split_beside(message, self._sent[peer]) for peer, message in self._arriving.items()}
+        yield from (Pause(transfer.work) for transfer in self._transfers.values() if transfer.work is not None)
+        return {peer: split_beside(transfer.wait(), self._sent[peer]) for peer, transfer in self._transfers.items()}
 
 
 class Neighbours:

@@ -1,6 +1,6 @@
 """`Transfer`: the one way in which ranks deal bytes out to each other, in any sizes, beside their computing.
 
-Gathers and reductions of shards, tokens on their way to experts and a pipeline's activations all use it.
+Gathers and reductions of shards, tokens on their way to experts, a pipeline's activations and gossip all use it.
 """
 
 import functools
@@ -44,7 +44,7 @@ class Transfer:
         self._group = group
         self._into = sent.new_empty(sum(into_sizes)) if into is None else into
         group.count(sum(sent_sizes) - sent_sizes[process_group.rank])
-        self._work: Work | None = process_group.all_to_all(self._into, sent, into_sizes, sent_sizes)
+        self.work: Work | None = process_group.all_to_all(self._into, sent, into_sizes, sent_sizes)
 
     @classmethod
     def in_pair(cls, group: Group, process_group_name: str, sent: Tensor, into: Tensor) -> Self:
@@ -54,13 +54,13 @@ class Transfer:
         return cls(group, process_group_name, sent, sent_sizes, into_sizes, into)
 
     def is_completed(self) -> bool:
-        return self._work is None or self._work.is_completed()
+        return self.work is None or self.work.is_completed()
 
     def wait(self) -> Tensor:
         """What has arrived, rank after rank."""
-        if self._work is not None:
-            self._group.wait(self._work)
-            self._work = None  # It holds on to what was sent.
+        if self.work is not None:
+            self._group.wait(self.work)
+            self.work = None  # It holds on to what was sent.
         return self._into
 
 

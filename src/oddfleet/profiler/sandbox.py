@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from oddfleet import torch_compat
 from oddfleet.comm.raw import as_bytes
 from oddfleet.data.fingerprint import project
-from oddfleet.data.modes import drew_since, generator_states, restore_generators
+from oddfleet.data.modes import drew_outside_torch, generator_states, restore_generators
 from oddfleet.data.splitting import Attributes, SideEffects
 from oddfleet.data.trees import tensors_in
 from oddfleet.torch_compat import BareDispatchMode
@@ -90,9 +90,7 @@ class Sandbox(BareDispatchMode):
 
     def end_forward(self) -> None:
         self.takes_gradients = self._has_run_backward
-        now = generator_states(self._device)
-        others = {name: now[name] for name in ("numpy", "python")}
-        self.has_loose_noise |= drew_since(now | {name: self._states[name] for name in others}, self._device)
+        self.has_loose_noise |= drew_outside_torch(self._states)
         self.draws |= self.has_loose_noise
         self.seeds |= self.draws and torch.initial_seed() != self._seed
 

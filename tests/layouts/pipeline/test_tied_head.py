@@ -63,7 +63,7 @@ def loss(model, batch):
 
 @pytest.mark.parametrize("kind", ["captured", "eager"])
 @distributed(2)
-def test_a_folded_pipeline_is_exact_and_its_plan_repeats(kind, tmp_path):
+def test_a_folded_pipeline_is_exact_and_its_plan_repeats(kind):
     batches = [tuple(torch.randint(20, (2, 12), generator=torch.Generator().manual_seed(step))) for step in range(7)]
     expected = toy.plain(Tied(), batches, loss)
     lending = stages._lending_seconds
