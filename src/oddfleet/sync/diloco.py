@@ -68,6 +68,8 @@ class OuterSync(StreamingSync):
         return in_parts(self.shards, ends, keep_empty=True)[number]
 
     async def exchange(self, number: int, flight: Flight) -> dict[str, Tensor]:
+        if self._feedback:
+            self._feedback.discard()  # What a failure has left.
         count = self._counts[number]
         self._counts[number] = 0
         return await self.mean_change({name: self._anchors[name] - x for name, x in flight.left_at.items()}, count)
@@ -105,8 +107,6 @@ class DiLoCoSync(OuterSync):
         super().__init__(options, group, feedback, [group.rank], group.size)
 
     async def mean_change(self, changes: dict[str, Tensor], count: float) -> dict[str, Tensor]:
-        if self._feedback:
-            self._feedback.discard()  # What a failure has left.
         for change in changes.values():
             change.mul_(count)
         taken = {
