@@ -120,6 +120,14 @@ class NewPath:
         return "another path through the model"
 
 
+@dataclass(frozen=True)
+class StaleGraph:
+    """A step ran the graph of the step before, and the loss turned out to have another."""
+
+    def __str__(self) -> str:
+        return "a graph that has changed"
+
+
 Cause = (
     OutOfMemory
     | CouplesSamples
@@ -130,6 +138,7 @@ Cause = (
     | NeedsTotals
     | NewPath
     | NoTerms
+    | StaleGraph
 )
 _CAUSES = {kind.__name__: kind for kind in get_args(Cause)}
 

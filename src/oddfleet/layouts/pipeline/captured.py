@@ -1,6 +1,7 @@
 """Stages that are parts of a captured graph. Every step captures the loss anew, and finds the program for its graph.
 
-They can be cut inside a block, and split backward into B and W. They pay for that with the time of the capture.
+They can be cut inside a block, and split backward into B and W. They pay for that with the time of the capture,
+which a GPU's host spends while the GPU works, where it safely can.
 """
 
 import contextlib
@@ -19,9 +20,11 @@ from oddfleet.config.profile import Profile
 from oddfleet.data.batch import Batch
 from oddfleet.data.loss import checked, propagate
 from oddfleet.data.modes import derive_seed
+from oddfleet.data.splitting import Level
 from oddfleet.data.trees import map_leaves
 from oddfleet.graph.capture import capture, profile_of
 from oddfleet.graph.ir import Graph, Value, counted_work, is_value
+from oddfleet.graph.speculation import Speculation
 from oddfleet.layouts.activations import repeated_blocks
 from oddfleet.layouts.driver import Context, Driver
 from oddfleet.layouts.pipeline.cost import Clocks, LevelCosts, Levels, storage_costs, timed, together
@@ -98,6 +101,7 @@ class CapturedStages:
         self._context = context
         self._check = check
         self._programs: dict[Hashable, StagedGraph] = {}
+        self.speculation = Speculation()
 
     def levels(self, driver: Driver, few: range, stages: int) -> Levels:
         context = self._context
@@ -138,14 +142,26 @@ class CapturedStages:
         return profile_of(capture(self._context.objective, driver.batch, samples, 0), driver.batch, samples)
 
     def microbatches(self, driver: Driver, parts: Sequence[range], seed: int) -> Sequence[Staged]:
+        context = self._context
+        batch = driver.batch
+        splitting = driver.terms.splitting
+        # A host that reads late runs ahead of its GPU, in a step that can be repeated.
+        runs_ahead = driver.backprop and driver.backprop.reads_late and context.group.device.type == "cuda"
+        speculates = runs_ahead and splitting.level == Level.COUNTS and not batch.has_lists
+        trained = [parameter.requires_grad for parameter in context.objective.model.parameters()]
+        situation = splitting, context.objective.model.training, trained, len(parts)
+        self.speculation.begin(batch, driver.samples, situation if speculates else None)
         found: list[_Captured] = []
         for samples in parts:
             if found and len(found[-1].samples) == len(samples) and not found[-1].graph.of_these_samples:
                 found.append(found[-1]._replace(samples=samples))
                 continue
-            graph = capture(self._context.objective, driver.batch, samples, seed)
-            if graph.draws_arrays and samples.start:
-                graph = capture(self._context.objective, driver.batch, samples, derive_seed(seed, samples.start))
+            fresh = functools.partial(capture, context.objective, batch, samples)
+            is_noisy = bool(found) and found[0].graph.draws_arrays
+            if not is_noisy:
+                graph = self.speculation.graph(len(samples), functools.partial(fresh, seed))
+            if is_noisy or (graph.draws_arrays and samples.start):  # Its own noise, which no other microbatch has.
+                graph = fresh(derive_seed(seed, samples.start))
             self._check(samples, graph.couples_samples, _takes_statistics(graph))
             found.append(_Captured(samples, graph, self._program(graph), self._context.group.device))
         return found

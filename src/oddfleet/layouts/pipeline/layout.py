@@ -14,7 +14,7 @@ from torch import Tensor
 
 from oddfleet.comm.group import Posted
 from oddfleet.comm.transfer import Channels
-from oddfleet.config.errors import Cause, Error, NoGraph, OutOfMemory, PeerError, Replan, UnsafeSplit
+from oddfleet.config.errors import Cause, Error, NoGraph, OutOfMemory, PeerError, Replan, StaleGraph, UnsafeSplit
 from oddfleet.config.options import Pipeline
 from oddfleet.config.profile import DryRun
 from oddfleet.data.coupling import sharing
@@ -148,6 +148,8 @@ class PipelineLayout(Layout):
     def recover(self, causes: set[Cause]) -> None:
         if not causes.isdisjoint([OutOfMemory("training"), OutOfMemory("evaluation")]):
             self._room /= 2
+        if StaleGraph() in causes:
+            self._captured.speculation.back_off()
         self._eager.recover(causes)
 
     def rebalance(self, rank_stats: Sequence[StepStats]) -> dict[str, float]:
@@ -297,6 +299,7 @@ class PipelineLayout(Layout):
         Any other first hears whether all agree. So no message meets a receive of another size.
         """
         replica = self._replica
+        speculation = self._captured.speculation
         channels = [
             *channels_between(routes, announced=self._planned().is_eager),
             *self._tied.find(microbatches, routes),
@@ -304,7 +307,7 @@ class PipelineLayout(Layout):
         tied = self._tied.outline()
         signature = zlib.crc32(repr([[each.signature for each in microbatches], sorted(routes.items()), tied]).encode())
         known = signature, driver.batch.shapes, replica.failures
-        mine = [fingerprint(self._context.group, driver.batch), signature, self._tied.stamps()]
+        mine = [fingerprint(self._context.group, driver.batch), signature, self._tied.stamps(), speculation.has_assumed]
         posted = replica.post("the programs", mine, b"")
         # A frozen tied weight is sent only if it has changed, so such a step can't begin before the stamps are known.
         is_known = driver.backprop and known == self._agreed and all(names == trained for _, names, trained in tied)
@@ -329,6 +332,7 @@ class PipelineLayout(Layout):
             self._channels.finish()
         for quantizer in set(quantizers.values()):
             quantizer.refuse_masks()
+        speculation.verify()  # While a GPU runs the last passes.
         if is_known:
             self._agree(posted)
         if driver.backprop:
@@ -345,9 +349,13 @@ class PipelineLayout(Layout):
     def _agree(self, posted: Posted) -> Mapping[str, Any]:
         """Returns the stamps of all tied weights."""
         replica = self._replica
-        marks, signatures, stamps = zip(*(message.head["value"] for message in replica.collect(posted)), strict=True)
+        reports = [message.head["value"] for message in replica.collect(posted)]
+        marks, signatures, stamps, have_assumed = zip(*reports, strict=True)
         require_same_batch(replica, marks, "to the pipeline")
-        if astray := [rank for rank, theirs in enumerate(signatures) if theirs != signatures[0]]:
+        astray = [rank for rank, theirs in enumerate(signatures) if theirs != signatures[0]]
+        if astray and any(have_assumed):
+            raise Replan(StaleGraph())
+        if astray:
             raise NoGraph(
                 f"The loss does something else on rank {replica.name(astray[0])} than on rank {replica.name(0)}, so "
                 "the stages don't fit together. Give all ranks the same Python values and modes, and freeze the same "
