@@ -213,8 +213,9 @@ class Engine:
                 buffers,
                 parallelism.sync if overlap else None,
                 earlier_count,
-                parallelism.reads_late,
-                functools.partial(fingerprint, state.group, call.batch),
+                is_first=not step.results,
+                reads_late=parallelism.reads_late,
+                meanwhile=functools.partial(fingerprint, state.group, call.batch),
             )
             with (
                 state.private_generators("step", state.progress.batches, offset=len(step.results)),

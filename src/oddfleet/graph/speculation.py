@@ -4,11 +4,13 @@ Most steps have the graph of the step before. Once several in a row have had, th
 loss is captured when the passes are queued. If that gives another graph, the step is repeated before its commit point.
 
 A stale graph must do no harm until then. So it is never assumed if it runs code of the user's or changes a buffer, nor
-on integers outside the range that it has seen: a GPU doesn't survive an index that is out of bounds.
+on numbers outside the range that it has seen: a GPU doesn't survive an index out of bounds, or a kernel's assertion.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +23,9 @@ from oddfleet.graph.ir import Graph, is_value
 _STEADY_STEPS = 3
 _BACKOFF = 4  # After each wrong guess it waits so many times as long.
 
+_Bounds = dict[str, tuple[float, float]]
+"""The least and the greatest number of each tensor, by its path in the batch."""
+
 
 @dataclass
 class _History:
@@ -29,8 +34,15 @@ class _History:
     graph: Graph
     steps: int = 0
     """In a row, that have had this graph."""
-    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """Of the integers that it has run on, by their path in the batch."""
+    bounds: _Bounds = field(default_factory=dict)
+    """Of the batches that it has run on."""
+
+
+class _Assumption(NamedTuple):
+    graph: Graph
+    constants: Sequence[Tensor]
+    """As the passes find them. The loss may later write to an array that shares a constant's memory."""
+    capture: Callable[[], Graph]
 
 
 class Speculation:
@@ -38,39 +50,45 @@ class Speculation:
         self._is_on = False
         self._situation: object = None
         self._histories: dict[int, _History] = {}
-        self._bounds: dict[str, tuple[int, int]] = {}
-        self._unverified: list[tuple[_History, Callable[[], Graph]]] = []
+        self._bounds: _Bounds = {}
+        self._assumptions: list[_Assumption] = []
         self._steady_steps = _STEADY_STEPS
 
     @property
     def has_assumed(self) -> bool:
-        """Whether `verify` has anything to do."""
-        return bool(self._unverified)
+        """For the present batch."""
+        return bool(self._assumptions)
 
     def begin(self, batch: Batch, samples: range, situation: object) -> None:
-        """`situation` is all that is known to shape this batch's graph, beside its form. With None, none is assumed."""
-        self._unverified = []
-        self._is_on = situation is not None
-        if not self._is_on:
+        """`situation` is all that is known to shape the graph, beside the batch. With None, none is assumed."""
+        self._is_on = False
+        if situation is None:
             return
-        own = leaves(batch.take(samples, torch.device("cpu"), copy=False), "batch")
-        tensors = {path: leaf for path, leaf in own if isinstance(leaf, Tensor)}
-        situation = situation, [(path, tensor.shape, tensor.dtype) for path, tensor in tensors.items()]
+        own = dict(leaves(batch.take(samples, torch.device("cpu"), copy=False), "batch"))
+        tensors = {path: leaf for path, leaf in own.items() if isinstance(leaf, Tensor)}
+        others = {path: leaf for path, leaf in own.items() if path not in tensors}
+        if not (all(map(_has_bounds, tensors.values())) and all(map(_is_plain, others.values()))):
+            return
+        situation = situation, others, [(path, tensor.shape, tensor.dtype) for path, tensor in tensors.items()]
         if situation != self._situation:
             self._histories = {}
+        self._is_on = True
         self._situation = situation
-        self._bounds = {path: _bounds(tensor) for path, tensor in tensors.items() if _may_index(tensor)}
+        self._bounds = {path: (tensor.min().item(), tensor.max().item()) for path, tensor in tensors.items()}
 
     def graph(self, samples: int, capture: Callable[[], Graph]) -> Graph:
-        """For a microbatch of so many. It calls `capture` now, or leaves that to `verify`."""
+        """For a microbatch of so many. It calls `capture` now, or leaves that to the end of `verifying`."""
         if not self._is_on:
             return capture()
         history = self._histories.get(samples)
-        if history and history.steps >= self._steady_steps and self._is_within(history):
-            self._unverified.append((history, capture))
+        if history and history.steps >= self._steady_steps and self._is_within(history.bounds):
+            constants = [
+                tensor.detach().clone() if tensor.is_cpu else tensor for tensor in history.graph.tensors.values()
+            ]
+            self._assumptions.append(_Assumption(history.graph, constants, capture))
             return history.graph
         graph = capture()
-        if not (history and _are_same(graph, history.graph)):
+        if not (history and _is_same(graph, history.graph, list(history.graph.tensors.values()))):
             history = self._histories[samples] = _History(graph)
         history.steps += 1
         for path, (least, most) in self._bounds.items():
@@ -78,28 +96,42 @@ class Speculation:
             history.bounds[path] = min(least, seen_least), max(most, seen_most)
         return graph
 
-    def verify(self) -> None:
-        unverified = self._unverified
-        self._unverified = []
-        if not all(_are_same(capture(), history.graph) for history, capture in unverified):
-            raise Replan(StaleGraph())
+    @contextlib.contextmanager
+    def verifying(self) -> Iterator[None]:
+        """Around a batch's passes. At its end it makes the captures that were put off."""
+        try:
+            try:
+                yield
+            except Replan:
+                # A loss may have state, such as a generator, so it must run as often as on ranks that assumed nothing.
+                with contextlib.suppress(Exception):
+                    self._verify()
+                raise
+            self._verify()
+        finally:
+            self._assumptions = []
 
     def back_off(self) -> None:
         """Some rank has guessed wrong."""
         self._histories = {}
         self._steady_steps *= _BACKOFF
 
-    def _is_within(self, history: _History) -> bool:
-        seen = history.bounds
+    def _verify(self) -> None:
+        hold = [_is_same(each.capture(), each.graph, each.constants) for each in self._assumptions]
+        if not all(hold):
+            raise Replan(StaleGraph())
+
+    def _is_within(self, seen: _Bounds) -> bool:
         return all(seen[path][0] <= least and most <= seen[path][1] for path, (least, most) in self._bounds.items())
 
 
-def _may_index(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8) and tensor.numel() > 0
+def _has_bounds(tensor: Tensor) -> bool:
+    has_kernel = tensor.dtype in (torch.bool, torch.uint8) or (tensor.dtype.is_signed and not tensor.is_complex())
+    return has_kernel and tensor.layout == torch.strided and tensor.numel() > 0
 
 
-def _bounds(tensor: Tensor) -> tuple[int, int]:
-    return int(tensor.min()), int(tensor.max())
+def _is_plain(leaf: object) -> bool:
+    return isinstance(leaf, bool | int | float | str | None)
 
 
 def _is_harmless(graph: Graph) -> bool:
@@ -110,13 +142,13 @@ def _is_harmless(graph: Graph) -> bool:
     )
 
 
-def _are_same(fresh: Graph, old: Graph) -> bool:
+def _is_same(fresh: Graph, old: Graph, constants: Sequence[Tensor]) -> bool:
     """Beside their keys, in their constants and the plain numbers among their results."""
     return (
         fresh.key == old.key
         and _is_harmless(fresh)
         and _outline(fresh) == _outline(old)
-        and all(map(_are_equal, fresh.tensors.values(), old.tensors.values()))
+        and all(map(_are_equal, fresh.tensors.values(), constants))
     )
 
 
@@ -126,4 +158,4 @@ def _outline(graph: Graph) -> list[object]:
 
 def _are_equal(fresh: Tensor, old: Tensor) -> bool:
     """Reading a GPU's would make the host wait."""
-    return fresh is old or (fresh.is_cpu and old.is_cpu and not fresh.is_sparse and torch.equal(fresh, old))
+    return fresh is old or (fresh.is_cpu and old.is_cpu and fresh.layout == torch.strided and torch.equal(fresh, old))

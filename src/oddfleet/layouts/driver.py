@@ -140,6 +140,8 @@ class Backprop:
     """None if the gradients are to stay on the shards, since more will be added."""
     earlier_count: float
     """Of this rank's terms in the step's earlier batches."""
+    is_first: bool = True
+    """Whether the step has no earlier batches."""
     reads_late: bool = False
     """Whether counts may stay on a GPU until the passes are over, so that backward is queued without a wait."""
     meanwhile: Callable[[], object] = object

@@ -144,13 +144,7 @@ class CapturedStages:
     def microbatches(self, driver: Driver, parts: Sequence[range], seed: int) -> Sequence[Staged]:
         context = self._context
         batch = driver.batch
-        splitting = driver.terms.splitting
-        # A host that reads late runs ahead of its GPU, in a step that can be repeated.
-        runs_ahead = driver.backprop and driver.backprop.reads_late and context.group.device.type == "cuda"
-        speculates = runs_ahead and splitting.level == Level.COUNTS and not batch.has_lists
-        trained = [parameter.requires_grad for parameter in context.objective.model.parameters()]
-        situation = splitting, context.objective.model.training, trained, len(parts)
-        self.speculation.begin(batch, driver.samples, situation if speculates else None)
+        self.speculation.begin(batch, driver.samples, self._situation(driver, len(parts)))
         found: list[_Captured] = []
         for samples in parts:
             if found and len(found[-1].samples) == len(samples) and not found[-1].graph.of_these_samples:
@@ -168,6 +162,18 @@ class CapturedStages:
 
     def running(self, tied: TiedWeights) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def _situation(self, driver: Driver, count: int) -> object:
+        """What shapes the graphs of so many microbatches, or None where the last step's must not be assumed."""
+        backprop = driver.backprop
+        splitting = driver.terms.splitting
+        # A wrong guess repeats the step, whose earlier batches would then meet the very change that it has missed.
+        may_repeat = backprop and backprop.reads_late and backprop.is_first
+        is_plain = splitting.level == Level.COUNTS and not driver.batch.has_lists
+        if not (may_repeat and is_plain and self._context.group.device.type == "cuda"):
+            return None
+        model = self._context.objective.model
+        return splitting, count, model.training, [parameter.requires_grad for parameter in model.parameters()]
 
     def _program(self, graph: Graph) -> StagedGraph:
         replica = self._context.replica

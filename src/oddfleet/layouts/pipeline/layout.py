@@ -270,13 +270,14 @@ class PipelineLayout(Layout):
 
     def _train(self, driver: Driver, backprop: Backprop) -> StepStats:
         stage_plan = self._planned()
-        microbatches = self._microbatches(driver)
-        count = len(microbatches)
         growth = self._context.limit.growth(driver.batch) * driver.relative_size
         size = len(driver.samples) * growth / stage_plan.chain.rows
-        table = self._timetable(count, float(f"{size:.2g}"), self._room) if microbatches else None
-        order = table.order_of(self._replica.rank) if table else []
-        self._run(driver, microbatches, table.routes if table else {}, order, bool(table and table.joined))
+        with self._captured.speculation.verifying():  # Which captures while a GPU runs the last passes.
+            microbatches = self._microbatches(driver)
+            count = len(microbatches)
+            table = self._timetable(count, float(f"{size:.2g}"), self._room) if microbatches else None
+            order = table.order_of(self._replica.rank) if table else []
+            self._run(driver, microbatches, table.routes if table else {}, order, bool(table and table.joined))
         if driver.peers.size > 1:
             own = {action.microbatch for action in order}
             all_samples = driver.batch.samples if driver.peers.size > self._replica.size else len(driver.samples)
@@ -299,7 +300,6 @@ class PipelineLayout(Layout):
         Any other first hears whether all agree. So no message meets a receive of another size.
         """
         replica = self._replica
-        speculation = self._captured.speculation
         channels = [
             *channels_between(routes, announced=self._planned().is_eager),
             *self._tied.find(microbatches, routes),
@@ -307,7 +307,12 @@ class PipelineLayout(Layout):
         tied = self._tied.outline()
         signature = zlib.crc32(repr([[each.signature for each in microbatches], sorted(routes.items()), tied]).encode())
         known = signature, driver.batch.shapes, replica.failures
-        mine = [fingerprint(self._context.group, driver.batch), signature, self._tied.stamps(), speculation.has_assumed]
+        mine = [
+            fingerprint(self._context.group, driver.batch),
+            signature,
+            self._tied.stamps(),
+            self._captured.speculation.has_assumed,
+        ]
         posted = replica.post("the programs", mine, b"")
         # A frozen tied weight is sent only if it has changed, so such a step can't begin before the stamps are known.
         is_known = driver.backprop and known == self._agreed and all(names == trained for _, names, trained in tied)
@@ -332,7 +337,6 @@ class PipelineLayout(Layout):
             self._channels.finish()
         for quantizer in set(quantizers.values()):
             quantizer.refuse_masks()
-        speculation.verify()  # While a GPU runs the last passes.
         if is_known:
             self._agree(posted)
         if driver.backprop:
