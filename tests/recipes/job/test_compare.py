@@ -5,6 +5,8 @@ import tomllib
 import pytest
 
 from oddfleet.config.errors import Error
+from oddfleet.config.options import Data
+from oddfleet.engine.planning import Planner
 from oddfleet.recipes.job import loop, run
 from oddfleet.recipes.job.folder import folder_of
 from oddfleet.recipes.tasks.load import load_task
@@ -63,3 +65,14 @@ def test_each_sync_has_a_folder_of_its_own(tmp_path):
         folder.mkdir()
     assert folders[0] == folder_of(tmp_path, "powersgd: rank = 4") == tmp_path / "powersgd-rank=4"
     assert len(list(tmp_path.iterdir())) == len(syncs)
+
+
+@distributed(2)
+def test_a_rank_that_the_exact_plan_would_leave_idle_takes_part_in_a_comparison(tmp_path, text_file):
+    def as_on_a_slow_link(planner, present, terms):
+        planner._planned = planner.topology_of(Data(ranks="0"))
+
+    Planner._choose = as_on_a_slow_link
+    result = job(tmp_path, text_file, steps=3, sync=["exact", "half"])
+    assert all(result.shares)
+    assert all(all(line["rows"]) for each in result.runs for line in lines(each.folder / "metrics.jsonl"))

@@ -11,11 +11,15 @@ import itertools
 import math
 import signal
 from pathlib import Path
+from typing import Any
 
 from oddfleet.comm.collectives import require_same
 from oddfleet.comm.connect import connect
 from oddfleet.comm.group import Group
-from oddfleet.config.settings import check_timeout
+from oddfleet.config.options import Auto
+from oddfleet.config.plan import layout_text
+from oddfleet.config.plan_file import names_plan_file
+from oddfleet.config.settings import check_timeout, parse_layout
 from oddfleet.recipes.job import events
 from oddfleet.recipes.job import folder as files
 from oddfleet.recipes.job.config import Config, to_toml
@@ -69,13 +73,23 @@ def _dry_run(group: Group, config: Config, timeout: float, watch: events.EventHa
     """Let each sync refuse the model or the ranks before any has trained, and fix the shares."""
     run = prepare(group, config)
     watch(events.Prepared(run.task.overview))
+    # The runs have fixed shares, with which `auto` weighs nothing. Its own choice might leave a rank idle, so the
+    # shares are measured under the layout that the runs will get.
+    is_auto = not names_plan_file(config.layout) and isinstance(parse_layout(config.layout), Auto)
+    trial_shares = config.shares or ((1,) * group.size if is_auto else ())
+    layout = config.layout
     for sync in config.sync:
-        with make_trainer(run, sync, None, timeout):
-            pass
+        with make_trainer(_with(run, shares=trial_shares), sync, None, timeout) as trainer:
+            layout = layout_text(trainer.plan) if is_auto else layout
         group.exchange("the check of a sync")
         if config.on_meta or run.task.weights:  # Only one trainer can fill such a model.
             run = prepare(group, config)
-    return dataclasses.replace(run.config, shares=config.shares or _measure_shares(group, run, timeout))
+    shares = config.shares or _measure_shares(group, _with(run, layout=layout), timeout)
+    return dataclasses.replace(run.config, shares=shares)
+
+
+def _with(run: JobRun, **settings: Any) -> JobRun:
+    return dataclasses.replace(run, config=dataclasses.replace(run.config, **settings))
 
 
 def _measure_shares(group: Group, run: JobRun, timeout: float) -> tuple[float, ...]:
