@@ -56,7 +56,7 @@ def test_a_script_is_stopped_judged_and_kept_from_its_files(oddfleet, start, exp
     assert (status, "the script's own output" in err) == (expected, True), err
     last = json.loads(out)["checks"][-1]
     assert [cause["name"] for cause in last["causes"]] == ["unseeded_model"] * expected
-    assert all(last["steps"][0]["shares"])
+    assert expected or all(last["steps"][0]["shares"])  # A difference ends the checks, whatever the shares were.
     assert files() == before
 
 
@@ -115,3 +115,26 @@ def test_removing_or_replacing_an_old_file_is_refused(tmp_path, tmp_path_factory
 def test_mistakes_are_refused_before_anything_runs(oddfleet, arguments, message):
     status, _, err = oddfleet("verify", *arguments)
     assert (status, message in err) == (2, True), err
+
+
+def test_the_files_of_a_run_that_is_going_on_are_kept_too(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = old_files(
+        """
+        import os, torch, oddfleet
+        from pathlib import Path
+
+        Path("log.txt").write_text("verify's")
+        torch.save({}, "own.pt")
+        for target in ("new", "new", "own.pt"):
+            Path("draft").write_text(target)
+            try:
+                os.replace("draft", target)
+            except oddfleet.Error:
+                os.replace("draft", "refused")
+        """
+    )
+    for name in before:
+        os.utime(name, (time.time() + 3600,) * 2)
+    outcomes(1, as_watched_rank, tmp_path, tmp_path_factory.mktemp("scratch"), "train.py")
+    assert files() == before | {"new": "new", "refused": "own.pt"}

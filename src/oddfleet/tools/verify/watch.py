@@ -2,8 +2,11 @@
 
 import builtins
 import contextlib
+import functools
+import hashlib
 import inspect
 import io
+import math
 import os
 import shutil
 import stat
@@ -126,13 +129,26 @@ def stand_in(path: str | os.PathLike[str], folder: Path) -> Path:
 
 
 def shelter_files(folder: Path, began: float) -> None:
-    """For the rest of this process. Files are old if they last changed before `began`."""
+    """For the rest of this process. Files are old if they last changed before `began`.
+
+    A real run may be going on beside this one. So a newer file is written over only if the script has made it itself,
+    of which all of verify's runs leave marks beside their folders.
+    """
     real_open = io.open
     real_save = torch.save
     real_save_file = safetensors.torch.save_file
 
+    def is_foreign(file: str | os.PathLike[str], *, is_written: bool) -> bool:
+        path = Path(os.path.realpath(os.fsdecode(file)))
+        mark = folder.parent / "made" / hashlib.sha256(os.fsencode(path)).hexdigest()
+        if path.is_relative_to(folder.resolve()):
+            return False
+        if is_written and not _is_old(file, math.inf):
+            mark.mkdir(parents=True, exist_ok=True)
+        return _is_old(file, math.inf) and not mark.exists()
+
     def diverted(file: Any, mode: str) -> Any:
-        if not isinstance(file, str | os.PathLike) or not _is_old(file, began):
+        if not isinstance(file, str | os.PathLike) or not is_foreign(file, is_written=bool(set(mode) & set("wax+"))):
             return file
         other = stand_in(os.fsdecode(file), folder)
         if set(mode) & set("wa+") and not other.exists():
@@ -153,10 +169,10 @@ def shelter_files(folder: Path, began: float) -> None:
     vars(builtins)["open"] = vars(io)["open"] = sheltered_open
     vars(torch)["save"] = sheltered_save
     vars(safetensors.torch)["save_file"] = sheltered_save_file
-    sys.addaudithook(_refuser(began))
+    sys.addaudithook(_refuser(began, functools.partial(is_foreign, is_written=True)))
 
 
-def _refuser(began: float) -> Callable[[str, tuple[Any, ...]], None]:
+def _refuser(began: float, is_foreign: Callable[[str], bool]) -> Callable[[str, tuple[Any, ...]], None]:
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.rename":
             paths = arguments[:2]
@@ -166,7 +182,8 @@ def _refuser(began: float) -> Callable[[str, tuple[Any, ...]], None]:
             paths = arguments[:1] if event == "os.remove" and arguments[1] == -1 else ()
         for path in (os.fsdecode(path) for path in paths if not isinstance(path, int)):
             inside = () if event == "open" else (Path(at, name) for at, _, names in os.walk(path) for name in names)
-            if _is_old(path, began) or any(_is_old(file, began) for file in inside):
+            is_replaced = event == "os.rename" and path == os.fsdecode(arguments[1]) and is_foreign(path)
+            if is_replaced or _is_old(path, began) or any(_is_old(file, began) for file in inside):
                 raise Error(
                     f"The script was about to replace or remove {path}, and verify keeps what earlier runs saved. "
                     "Give the script another place to write to."
