@@ -4,10 +4,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from oddfleet.config.errors import Error
+from oddfleet.launch.cluster import driver
 from oddfleet.launch.endpoint import LoopbackStore
 from oddfleet.recipes.job.folder import saved_steps
 from tests.recipes.job.running import lines, losses
@@ -206,3 +209,24 @@ def test_a_dry_run_prints_the_data_and_the_plan_and_leaves_no_folder(oddfleet, t
     assert "[[line 0 of the text" in out
     assert "Layout data" in out
     assert not (text_file.parent / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "sent"),
+    [
+        (["doctor"], []),
+        (["train", "--sync", "topk:fraction=0.1"], []),
+        (["train", "--sync", "mine.Plain"], ["mine.py"]),
+        (["train", "--config", "old/config.toml"], ["mine.py", "old/config.toml"]),
+        (["train", "--out", "old"], ["mine.py"]),
+    ],
+)
+def test_ray_gets_the_working_folders_code_only_for_a_reducer_of_ones_own(oddfleet, monkeypatch, arguments, sent):
+    def run_on_cluster(parcel, *_):
+        raise Error(f"It would send {sorted(parcel.code)}.")
+
+    monkeypatch.setattr(driver, "run_on_cluster", run_on_cluster)
+    Path("mine.py").write_text(OWN_REDUCER)
+    Path("old").mkdir()
+    Path("old/config.toml").write_text('sync = "mine.Plain"')
+    assert f"It would send {sent}." in oddfleet(*arguments, "--ray", "auto")[2]

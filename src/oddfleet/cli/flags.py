@@ -220,9 +220,14 @@ class FleetFlags:
         return self.join is not None or self.ray is not None
 
     def launch(
-        self, context: typer.Context, program: Sequence[str], attachments: Mapping[str, bytes] | None = None
+        self,
+        context: typer.Context,
+        program: Sequence[str],
+        attachments: Mapping[str, bytes] | None = None,
+        *,
+        with_code: bool,
     ) -> NoReturn:
-        """Runs `program` on the fleet, and exits as it does. The `attachments` are for Ray's nodes."""
+        """Runs `program` on the fleet, and exits as it does. The `attachments` and the code are for Ray's nodes."""
         from oddfleet.launch.cluster.driver import run_on_cluster
         from oddfleet.launch.cluster.node import pack
         from oddfleet.launch.gate import given_secret
@@ -230,9 +235,8 @@ class FleetFlags:
 
         limits = read_limits(self.nodes, self.max_restarts)
         if self.join is None:
-            exit_with(
-                context, run_on_cluster(pack(program, attachments), self.ray, limits, self.ranks, self.backend)[0]
-            )
+            parcel = pack(program, attachments, with_code=with_code)
+            exit_with(context, run_on_cluster(parcel, self.ray, limits, self.ranks, self.backend)[0])
         check_ranks(self.ranks)
         check_backend(self.backend)
         access = check_access(read_endpoint(self.join), given_secret(self.secret_file), self.trusted_network)

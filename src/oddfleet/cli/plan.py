@@ -160,7 +160,7 @@ def doctor(
     fleet = FleetFlags(join, ray, nodes, restarts, ranks, devices, backend, secret_file, trusted_network)
     program = ["-m", "oddfleet.tools.doctor", *["--json"] * prints_json, *["--on-each-machine"] * (join is not None)]
     if fleet.are_given:
-        fleet.launch(context, program)
+        fleet.launch(context, program, with_code=False)
     if join_ranks(ranks, devices, backend):
         from oddfleet.tools.doctor import main
 

@@ -48,7 +48,7 @@ def run(
             err=True,
         )
     if fleet.are_given:
-        fleet.launch(context, program)
+        fleet.launch(context, program, with_code=True)
     if flags.join_ranks(ranks, devices, backend):
         command = python_command(program)
         os.execv(command[0], command)

@@ -35,7 +35,7 @@ from oddfleet.launch.local import announce
 from oddfleet.launch.rounds import ROUND_VARIABLE
 from oddfleet.recipes.job.config import Config, checked, read_settings
 from oddfleet.recipes.job.events import DryRunEnded, Event, Summary, SyncComparison
-from oddfleet.recipes.job.request import JobRequest, check_folder, check_request, settle
+from oddfleet.recipes.job.request import JobRequest, check_folder, check_request, needs_own_code, settle
 from oddfleet.recipes.tasks.options import TaskOptions
 
 # Makes a flag of each field of `Config`, with the field's docstring as its help.
@@ -174,7 +174,7 @@ def _launch(context: typer.Context, fleet: FleetFlags, request: JobRequest) -> N
         read_settings(request.config_file)
         program += ["--config", _CONFIG]
         attachments[_CONFIG] = request.config_file.read_bytes()
-    fleet.launch(context, program, attachments)
+    fleet.launch(context, program, attachments, with_code=bool(fleet.ray) and needs_own_code(request))
 
 
 def _show(display: Display, elastic: bool, event: Event) -> None:

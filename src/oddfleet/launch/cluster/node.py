@@ -36,16 +36,18 @@ class Parcel:
     """An argument that is one of these keys becomes the path of a file with that content."""
 
 
-def pack(program: Sequence[str], attachments: Mapping[str, bytes] | None = None) -> Parcel:
+def pack(program: Sequence[str], attachments: Mapping[str, bytes] | None = None, *, with_code: bool = True) -> Parcel:
     """With the code beside the script, or in the working folder if there is no script.
 
-    A config among it comes along only if an argument names it, since others may hold passwords and keys.
+    A config among it comes along only if an argument names it, since others may hold passwords and keys. So may
+    code, of which oddfleet's own commands seldom need any.
     """
     script = None if program[0] == "-m" else Path(program[0]).resolve()
     root = script.parent if script else Path.cwd()
     code = {}
     size = 0
-    for path in {*_code_in(root), *_named_configs(program[1:], root), *([script] if script else [])}:
+    paths = {*_code_in(root), *_named_configs(program[1:], root), *([script] if script else [])} if with_code else set()
+    for path in paths:
         size = size + path.stat().st_size
         if size > _MOST_BYTES:
             raise Error(f"{root} holds over {_MOST_BYTES // 10**6} MB of code. Give the program a folder of its own.")

@@ -3,8 +3,10 @@
 Nothing here imports torch, so that mistakes are found before any rank starts.
 """
 
+import dataclasses
 import importlib.util
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,6 +76,13 @@ def stored_settings(request: JobRequest) -> dict[str, Any] | None:
     if request.resume and request.out and os.path.isfile(request.out / CONFIG):  # noqa: PTH113  It never raises.
         return read_settings(request.out / CONFIG)
     return None
+
+
+def needs_own_code(request: JobRequest) -> bool:
+    """Whether a sync names a reducer by its dotted path: in the flags, in the config file, or in the run to resume."""
+    stored = stored_settings(dataclasses.replace(request, resume=True))
+    sources = [request.flags, read_settings(request.config_file) if request.config_file else {}, stored or {}]
+    return any(re.search(r"\w\.[^\W\d]", str(settings.get("sync", ""))) for settings in sources)
 
 
 def check_folder(request: JobRequest, stored: Mapping[str, Any] | None) -> None:
