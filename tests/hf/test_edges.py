@@ -92,7 +92,9 @@ def around_training(options, folder):
 def test_early_stopping_predicting_and_saving_keep_their_meaning(tmp_path, layout):
     ((expected, expected_file),) = on_ranks(1, around_training, None, tmp_path / "alone")
     assert expected[1] == 8
-    results = on_ranks(2, around_training, {"layout": layout, "run_dir": tmp_path / "run"}, tmp_path / "fleet")
+    shares = None if "ranks" in layout else (2, 1)  # Measured ones may leave a rank without rows.
+    options = {"layout": layout, "shares": shares, "run_dir": tmp_path / "run"}
+    results = on_ranks(2, around_training, options, tmp_path / "fleet")
     assert_same([result for result, _ in results], [expected] * 2)
     assert_same(results[0][1], expected_file)
     last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
