@@ -53,7 +53,7 @@ def gpt(train: str, held_out: str, seed: int, steps: int = 2400, lr: float = 3e-
     model = GPT(256, 64, layers=2, heads=4, width=128)
     nn.init.normal_(model.tokens.weight, std=0.02)
     nn.init.zeros_(model.positions.weight)
-    optimizer = torch.optim.AdamW(model.parameters(), lr, (momentum, 0.999), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr, (float(momentum), 0.999), fused=True)
     batches = range(100_000 * seed, 100_000 * seed + steps)
     held_out_batches = range(10**7, 10**7 + 16)
     return Job(

@@ -39,10 +39,10 @@ METHODS = (
     Method(Half(), None, 0.001),
     Method(Exact(), 8, 0.004),  # Within noise of the next, and every step still sees the whole batch.
     Method(SparseLoCo(), None, 0.003),
-    Method(Exact(), 4, 0.014),
+    Method(Exact(), 4, 0.013),
     Method(SparseLoCo(saving=1000), None, 0.025),
 )
-MORE_REPLICAS = "More replicas lose more: with four, sparseloco's was 2.5% higher."
+MORE_REPLICAS = "More replicas lose more: with four, sparseloco's was 2.6% higher."
 
 
 def slow_cuts(network: Network) -> Literal["ranks", "hosts", "sites"]:
