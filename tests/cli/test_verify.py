@@ -22,7 +22,8 @@ with open("log.txt", "a") as log:
     log.write(", new")
 assert Path("log.txt").read_text().startswith("old, new")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-with oddfleet.Trainer(model, optimizer, loss, run_dir="run") as trainer:
+shares = None if sys.argv[1] == "seeded" else (1, 1)  # A difference ends the checks before any with fixed shares.
+with oddfleet.Trainer(model, optimizer, loss, shares=shares, run_dir="run") as trainer:
     try:
         while True:
             trainer.step(torch.randn(10, 4))
@@ -56,7 +57,7 @@ def test_a_script_is_stopped_judged_and_kept_from_its_files(oddfleet, start, exp
     assert (status, "the script's own output" in err) == (expected, True), err
     last = json.loads(out)["checks"][-1]
     assert [cause["name"] for cause in last["causes"]] == ["unseeded_model"] * expected
-    assert expected or all(last["steps"][0]["shares"])  # A difference ends the checks, whatever the shares were.
+    assert all(last["steps"][0]["shares"])
     assert files() == before
 
 

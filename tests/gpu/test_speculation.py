@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import oddfleet
 from oddfleet.layouts.pipeline.runtime import ScheduleRunner
 from tests import inside, toy
 from tests.ranks import distributed, rank
@@ -21,10 +20,6 @@ CHANGE = 6
 
 def same_rows(step):
     return toy.batch()
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), 0.05)
 
 
 def watch_passes():
@@ -45,31 +40,23 @@ def train(inner, events, build=toy.model, batch_of=same_rows):
     """
     settings = SimpleNamespace()
 
-    def reset():
-        vars(settings).update(changed=False, array=numpy.ones(2))
+    def batches():
+        settings.array = numpy.ones(2)
+        for step in range(STEPS):
+            settings.changed = step >= CHANGE
+            events.clear()
+            yield batch_of(step)
 
     def loss(model, batch):
         events.append("loss")
         return inner(model, batch, settings)
 
-    reference, expected = build(), []
-    optimizer = sgd(reference)
-    reset()
-    for step in range(STEPS):
-        settings.changed = step >= CHANGE
-        optimizer.zero_grad()
-        value = loss(reference, batch_of(step))
-        value.backward()
-        optimizer.step()
-        expected.append(value.item())
-
+    reference = build()
+    expected = toy.plain(reference, batches(), loss)
     model, losses, were_ahead = build(), [], []
-    reset()
-    with oddfleet.Trainer(model, sgd(model), loss, layout=LAYOUT, shares=(1, 1)) as trainer:
-        for step in range(STEPS):
-            settings.changed = step >= CHANGE
-            events.clear()
-            losses.append(trainer.step(batch_of(step)).loss)
+    with toy.trainer(model, loss, layout=LAYOUT, shares=(1, 1)) as trainer:
+        for batch in batches():
+            losses.append(trainer.step(batch).loss)
             were_ahead.append(events[0] == "passes")
     toy.assert_close((losses, model.state_dict()), (expected, reference.state_dict()))
     return were_ahead
@@ -135,8 +122,8 @@ def test_a_change_between_two_calls_of_backward_leaves_the_first_as_it_was():
         return with_a_number(model, batch, settings)
 
     model, reference = toy.model(), toy.model()
-    optimizer = sgd(reference)
-    with oddfleet.Trainer(model, sgd(model), loss, layout=LAYOUT, shares=(1, 1)) as trainer:
+    optimizer = toy.sgd(reference)
+    with toy.trainer(model, loss, layout=LAYOUT, shares=(1, 1)) as trainer:
         for step in range(CHANGE + 1):
             optimizer.zero_grad()
             for call in range(2):

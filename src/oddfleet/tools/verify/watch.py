@@ -143,9 +143,10 @@ def shelter_files(folder: Path, began: float) -> None:
         mark = folder.parent / "made" / hashlib.sha256(os.fsencode(path)).hexdigest()
         if path.is_relative_to(folder.resolve()):
             return False
-        if is_written and not _is_old(file, math.inf):
+        has_contents = _is_old(file, math.inf)
+        if is_written and not has_contents:
             mark.mkdir(parents=True, exist_ok=True)
-        return _is_old(file, math.inf) and not mark.exists()
+        return has_contents and not mark.exists()
 
     def diverted(file: Any, mode: str) -> Any:
         if not isinstance(file, str | os.PathLike) or not is_foreign(file, is_written=bool(set(mode) & set("wax+"))):
