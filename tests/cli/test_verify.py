@@ -63,7 +63,7 @@ def test_a_script_is_stopped_judged_and_kept_from_its_files(oddfleet, start, exp
 
 def as_watched_rank(folder, scratch, *program):
     os.chdir(folder)
-    rank.main(scratch, time.time(), json.dumps({"role": "alone", "ranks": 1, "steps": 2}), list(program))
+    rank.main(scratch, json.dumps({"role": "alone", "ranks": 1, "steps": 2}), list(program))
 
 
 @pytest.mark.thorough
@@ -122,7 +122,7 @@ def test_the_files_of_a_run_that_is_going_on_are_kept_too(tmp_path, tmp_path_fac
     monkeypatch.chdir(tmp_path)
     before = old_files(
         """
-        import os, torch, oddfleet
+        import os, shutil, tempfile, torch, oddfleet
         from pathlib import Path
 
         Path("log.txt").write_text("verify's")
@@ -133,6 +133,16 @@ def test_the_files_of_a_run_that_is_going_on_are_kept_too(tmp_path, tmp_path_fac
                 os.replace("draft", target)
             except oddfleet.Error:
                 os.replace("draft", "refused")
+        for harm in (lambda: os.remove("own.pt"), lambda: shutil.rmtree("run")):
+            try:
+                harm()
+            except oddfleet.Error:
+                pass
+        with tempfile.TemporaryDirectory(dir=".") as scratch:
+            os.system(f"echo native > {scratch}/file")
+            os.rename(scratch, "rotated")
+            os.mkdir(scratch)
+        shutil.rmtree("rotated")
         """
     )
     for name in before:

@@ -6,7 +6,6 @@ import json
 import math
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -401,14 +400,13 @@ def verify_script(
     program: Sequence[str], orders: WatchOrders, devices: Sequence[str], backend: str | None, debug: bool = False
 ) -> Verdict:
     """`program` is the script and its arguments. Alone, it runs on the first of `devices`."""
-    began = time.time()
     with tempfile.TemporaryDirectory(prefix="oddfleet-verify-") as scratch:
 
         def launch(orders: WatchOrders) -> tuple[WatchedRun, str]:
             print(f"Running {program[0]} {_PURPOSES[orders.role].format(ranks=orders.ranks)}.", file=sys.stderr)
             folder = Path(scratch, orders.role)
             folder.mkdir()
-            arguments = [str(folder), repr(began), json.dumps(dataclasses.asdict(orders)), *program]
+            arguments = [str(folder), json.dumps(dataclasses.asdict(orders)), *program]
             outcome = run_local(
                 ["-m", "oddfleet.tools.verify.rank", *arguments], devices[: orders.ranks], backend=backend
             )

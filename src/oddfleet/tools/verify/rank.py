@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 
-def main(folder: Path, began: float, orders_text: str, program: list[str]) -> None:
+def main(folder: Path, orders_text: str, program: list[str]) -> None:
     del sys.path[0]  # The working folder, whose files must not shadow what is imported here.
     import oddfleet.engine.trainer
     from oddfleet.launch import bootstrap
@@ -27,10 +27,10 @@ def main(folder: Path, began: float, orders_text: str, program: list[str]) -> No
     vars(oddfleet)["Trainer"] = vars(oddfleet.engine.trainer)["Trainer"] = Watch(
         orders, WatchedRun(folder), stop
     ).trainer_class()
-    shelter_files(folder, began)
+    shelter_files(folder)
     os.dup2(2, 1)  # Standard output is the verdict's.
     bootstrap.main(program)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3], sys.argv[4:])
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

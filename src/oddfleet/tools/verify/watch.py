@@ -6,7 +6,6 @@ import functools
 import hashlib
 import inspect
 import io
-import math
 import os
 import shutil
 import stat
@@ -115,8 +114,8 @@ def is_random(objective: Objective, batch: Batch, most_samples: int | None) -> b
 
 # Keeps a script from changing the files of its real runs.
 #
-# What it writes to an old file through `open`, `torch.save` or safetensors goes to a stand-in, and it reads that back.
-# Any other way in which Python changes or removes an old file is refused.
+# What it writes to a foreign file through `open`, `torch.save` or safetensors goes to a stand-in, and it reads that
+# back. Any other way in which Python changes or removes such a file is refused.
 
 _CACHES = {".cache", "__pycache__"}
 _SYSTEM = ("/dev/", "/proc/", "/sys/")
@@ -128,28 +127,53 @@ def stand_in(path: str | os.PathLike[str], folder: Path) -> Path:
     return folder / "files" / os.path.realpath(path).lstrip(os.sep)
 
 
-def shelter_files(folder: Path, began: float) -> None:
-    """For the rest of this process. Files are old if they last changed before `began`.
+class _Ownership:
+    """Which files the script has made itself, in any of verify's runs. All others may be a real run's, even new ones.
 
-    A real run may be going on beside this one. So a newer file is written over only if the script has made it itself,
-    of which all of verify's runs leave marks beside their folders.
+    Each has a mark beside the runs' folders. A folder's mark counts for all that is in it.
     """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.resolve()
+
+    def claim(self, file: str | os.PathLike[str]) -> None:
+        """Before the script writes there. It gets the place if that holds nothing."""
+        path = _real(file)
+        if not (self._is_spared(file) or path.is_dir() or _has_contents(path)):
+            self._mark(path).mkdir(parents=True, exist_ok=True)
+
+    def is_foreign(self, file: str | os.PathLike[str]) -> bool:
+        path = _real(file)
+        if self._is_spared(file) or not _has_contents(path):
+            return False
+        return not any(self._mark(each).exists() for each in (path, *path.parents))
+
+    def _is_spared(self, file: str | os.PathLike[str]) -> bool:
+        named = Path(os.fsdecode(file)).absolute()  # As a link, /dev/stderr may lead to any file.
+        is_the_systems = str(named).startswith(_SYSTEM) or not _CACHES.isdisjoint(named.parts)
+        return is_the_systems or _real(file).is_relative_to(self._folder)
+
+    def _mark(self, path: Path) -> Path:
+        return self._folder.parent / "made" / hashlib.sha256(os.fsencode(path)).hexdigest()
+
+
+def _real(file: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(os.fsdecode(file)))
+
+
+def shelter_files(folder: Path) -> None:
+    """For the rest of this process."""
     real_open = io.open
     real_save = torch.save
     real_save_file = safetensors.torch.save_file
-
-    def is_foreign(file: str | os.PathLike[str], *, is_written: bool) -> bool:
-        path = Path(os.path.realpath(os.fsdecode(file)))
-        mark = folder.parent / "made" / hashlib.sha256(os.fsencode(path)).hexdigest()
-        if path.is_relative_to(folder.resolve()):
-            return False
-        has_contents = _is_old(file, math.inf)
-        if is_written and not has_contents:
-            mark.mkdir(parents=True, exist_ok=True)
-        return has_contents and not mark.exists()
+    ownership = _Ownership(folder)
 
     def diverted(file: Any, mode: str) -> Any:
-        if not isinstance(file, str | os.PathLike) or not is_foreign(file, is_written=bool(set(mode) & set("wax+"))):
+        if not isinstance(file, str | os.PathLike):
+            return file
+        if set(mode) & set("wax+"):
+            ownership.claim(file)
+        if not ownership.is_foreign(file):
             return file
         other = stand_in(os.fsdecode(file), folder)
         if set(mode) & set("wa+") and not other.exists():
@@ -170,34 +194,35 @@ def shelter_files(folder: Path, began: float) -> None:
     vars(builtins)["open"] = vars(io)["open"] = sheltered_open
     vars(torch)["save"] = sheltered_save
     vars(safetensors.torch)["save_file"] = sheltered_save_file
-    sys.addaudithook(_refuser(began, functools.partial(is_foreign, is_written=True)))
+    sys.addaudithook(functools.partial(_refuse_losses, ownership))
 
 
-def _refuser(began: float, is_foreign: Callable[[str], bool]) -> Callable[[str, tuple[Any, ...]], None]:
-    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "os.rename":
-            paths = arguments[:2]
-        elif event in ("os.truncate", "shutil.rmtree") or (event == "open" and arguments[2] & _WRITES):
-            paths = arguments[:1]
-        else:  # A name in another folder is rmtree's, which has been judged whole.
-            paths = arguments[:1] if event == "os.remove" and arguments[1] == -1 else ()
-        for path in (os.fsdecode(path) for path in paths if not isinstance(path, int)):
-            inside = () if event == "open" else (Path(at, name) for at, _, names in os.walk(path) for name in names)
-            is_replaced = event == "os.rename" and path == os.fsdecode(arguments[1]) and is_foreign(path)
-            if is_replaced or _is_old(path, began) or any(_is_old(file, began) for file in inside):
-                raise Error(
-                    f"The script was about to replace or remove {path}, and verify keeps what earlier runs saved. "
-                    "Give the script another place to write to."
-                )
+def _refuse_losses(ownership: _Ownership, event: str, arguments: tuple[Any, ...]) -> None:
+    made: tuple[Any, ...] = ()
+    at_risk: tuple[Any, ...] = ()
+    if event == "os.rename":
+        made, at_risk = arguments[1:2], arguments[:2]
+    elif event == "tempfile.mkdtemp":  # No other run knows its name.
+        made = arguments[:1]
+    elif event == "open" and arguments[2] & _WRITES:
+        made = at_risk = arguments[:1]
+    elif event in ("os.truncate", "shutil.rmtree") or (event == "os.remove" and arguments[1] == -1):
+        at_risk = arguments[:1]  # A name in another folder is rmtree's, which has been judged whole.
+    for path in (os.fsdecode(path) for path in at_risk if not isinstance(path, int)):
+        inside = () if event == "open" else (Path(at, name) for at, _, names in os.walk(path) for name in names)
+        if ownership.is_foreign(path) or any(map(ownership.is_foreign, inside)):
+            raise Error(
+                f"The script was about to replace or remove {path}, and verify keeps what other runs have saved. "
+                "Give the script another place to write to."
+            )
+    for path in (path for path in made if not isinstance(path, int)):
+        ownership.claim(path)
 
-    return refuse
 
-
-def _is_old(path: str | os.PathLike[str], began: float) -> bool:
+def _has_contents(path: Path) -> bool:
     with contextlib.suppress(OSError, ValueError):
-        found, whole = os.stat(path), Path(os.fsdecode(path)).absolute()  # noqa: PTH116
-        is_spared = str(whole).startswith(_SYSTEM) or not _CACHES.isdisjoint(whole.parts)
-        return stat.S_ISREG(found.st_mode) and found.st_size > 0 and found.st_mtime < began and not is_spared
+        found = path.stat()
+        return stat.S_ISREG(found.st_mode) and found.st_size > 0
     return False
 
 
