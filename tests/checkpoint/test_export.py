@@ -234,6 +234,23 @@ def test_an_adapter_holds_a_frozen_weight_that_was_edited_by_hand(tmp_path):
         assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder), net, hf.text(0))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_adapter_holds_what_was_edited_before_the_trainer_had_it(tmp_path, dtype):
+    hf.llama().float().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=dtype).float()
+    edited = {"model.embed_tokens.weight": 3, "model.layers.0.self_attn.q_proj.weight": 0}
+    for name, row in edited.items():
+        base.get_parameter(name).data[row] += 0.5
+    net = hf.lora(base)
+    with by_default_loss(net) as trainer:
+        folders = exported(trainer, hf.text, tmp_path)
+    for folder in folders:
+        keys = safetensors.torch.load_file(folder / "adapter_model.safetensors")
+        assert len([key for key in keys if "lora_" not in key]) == len(edited)
+        if dtype == torch.float32:
+            assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder), net, hf.text(0))
+
+
 def test_only_an_adapter_is_merged(tmp_path):
     toy.trainer().save(tmp_path / "checkpoint")
     with pytest.raises(oddfleet.Error, match="no adapter to merge"):

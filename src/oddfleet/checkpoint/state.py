@@ -19,6 +19,7 @@ from oddfleet.config.errors import Error
 from oddfleet.config.manifest import StoredFile
 from oddfleet.config.units import format_names
 from oddfleet.state.buffers import buffer_shards
+from oddfleet.state.materialize.sources import edited_since_loading
 from oddfleet.state.quantized import is_part, with_true_offsets
 from oddfleet.state.serialization import decode, encode
 from oddfleet.state.shard import Box, Distribution, Shard, by_name, gather, scatter, survey_shards
@@ -42,6 +43,8 @@ class Weights:
         watches = hasattr(self.model, "peft_config") and group.rank == 0
         self._first_buffers = self._buffer_checksums() if watches else {}
         self._first_frozen = self._frozen_sums() if watches else {}
+        if watches:
+            self.note_trained(edited_since_loading(model, sharded_state.unfilled))
 
     def note_trained(self, names: Iterable[str]) -> None:
         """Of parameters, which may be frozen later."""

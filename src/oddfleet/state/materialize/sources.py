@@ -10,7 +10,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,11 +24,12 @@ from oddfleet.comm.raw import checksum
 from oddfleet.config.errors import Error
 from oddfleet.data.modes import derive_seed
 from oddfleet.state import quantized
-from oddfleet.state.materialize.initial import Kept, TensorSlot, adapted_layer, is_pretrained
+from oddfleet.state.materialize.initial import Kept, TensorSlot, adapted_layer, is_pretrained, kept_tensors
 from oddfleet.state.serialization import TensorReader
 from oddfleet.state.shard import Box, inside, whole_box
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|base_layer|original_module|modules_to_save\.[^.]+)\.")
+_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class WeightSource(NamedTuple):
@@ -121,6 +122,39 @@ def find_untied(tensors: Sequence[Kept], reader: TensorReader) -> list[str]:
                 if not torch.equal(one.to(kept.tensor.dtype), other.to(kept.tensor.dtype)):
                     untied.append(places[target].name)
     return untied
+
+
+def edited_since_loading(model: nn.Module, blanks: Collection[str]) -> list[str]:
+    """The frozen weights of an adapter's base that differ from its files, as after merging an earlier adapter.
+
+    Without files on this machine there is nothing to compare, and nor is there for a weight that was quantised.
+    """
+    configs = getattr(torch_compat.uncompiled_module(model), "peft_config", {}).values()
+    source = next((config.base_model_name_or_path for config in configs), None)
+    # PiSSA and its like take the adapter out of the layers' weights, and do so again when it is loaded.
+    keeps_layers = all(getattr(config, "init_lora_weights", True) in _HARMLESS_STARTS for config in configs)
+    frozen = [
+        kept
+        for kept in kept_tensors(model)
+        if kept.kind == "parameter" and kept.name not in blanks and not kept.tensor.requires_grad
+        if kept.tensor.is_floating_point() and not quantized.is_packed(kept.tensor) and not quantized.is_part(kept.name)
+        if keeps_layers or not kept.name.endswith(".base_layer.weight")
+    ]
+    try:
+        stored = find_sources(frozen, TensorReader(_paths(source, download=False))) if source and frozen else {}
+    except (Error, OSError):
+        return []
+    return [kept.name for kept in frozen if kept in stored and _differs(kept.tensor, stored[kept])]
+
+
+def _differs(weight: Tensor, source: WeightSource) -> bool:
+    """By more than a cast on the way. One of another shape is peft's business."""
+    if source.shape != weight.shape:
+        return False
+    stored = source.read(whole_box(source.shape))
+    values = weight.detach().cpu()
+    casts = (weight.dtype, torch.bfloat16, torch.float16)
+    return not any(torch.equal(stored.to(dtype).to(weight.dtype), values) for dtype in casts)
 
 
 def untie(slot: TensorSlot, optimizers: Sequence[Optimizer]) -> None:
