@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from oddfleet.data.batch import read_batch
+from oddfleet.layouts.pipeline.planning import StagePlan
 from oddfleet.layouts.pipeline.program import Chunk, Recomputing
 from oddfleet.layouts.pipeline.split_points import Flow, SplitPoints, rank_parameters
 from oddfleet.layouts.pipeline.stages import Chain, Stages, busy_seconds, choose_stages
@@ -102,3 +104,24 @@ def test_links_memory_and_the_order_of_devices_count():
     assert chosen(chain([1] * 6, [1, 1], crossing=[0, 0, None, 0, 0, 0]))[1] in ((2,), (4,))
     assert chosen(chain([1] * 6, [1, 1], budgets=[55, 15]))[:2] in (((0, 1), (5,)), ((1, 0), (1,)))
     assert chosen(chain([1, 5], [1, 5]))[0] == (1, 0)
+
+
+def settled(slowness):
+    """A plan for two equal ranks, after its first steps have taken so many times as long as was timed."""
+    seconds = [[[0.1, 0.1, 0.1]] * 4] * 2
+    links = [[0.001] * 2] * 2, [[1e9] * 2] * 2
+    chain = Chain(64, seconds, [0.0004] * 2, [1] * 4, [1] * 4, [1] * 4, [1] * 4, *links, [1e9] * 2)
+    counts = [4, 8, 16, 32, 64]
+    stages, _ = choose_stages(chain, Stages("auto", (0, 1), ()), False, True, counts)
+    plan = StagePlan({}, chain, stages, counts, False, False)
+    took = [slowness * each for each in busy_seconds(chain, stages, stages.microbatches).values()]
+    for _ in range(4):
+        plan.follow(took, stages.microbatches, 1)
+    assert list(busy_seconds(plan.chain, stages, stages.microbatches).values()) == pytest.approx(took)
+    return stages.microbatches, plan.stages.microbatches
+
+
+def test_a_delay_that_all_stages_share_leads_to_fewer_microbatches():
+    planned, kept = settled(1)
+    assert kept == planned
+    assert settled(1.3)[1] < planned

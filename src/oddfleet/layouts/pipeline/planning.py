@@ -122,6 +122,7 @@ def check_stage_count(costs: LevelCosts, stages: int) -> None:
 _SETTLING_STEPS = 4  # The first is slow for reasons of its own.
 _WINDOW_STEPS = 6
 _DRIFT = 1.1
+_MOST_UNTIMED = 4  # What a microbatch may turn out to cost beside its samples, over what was timed.
 _GAIN_A_MOVE, _PAYBACK_STEPS = 0.04, 50
 
 
@@ -181,7 +182,10 @@ class StagePlan:
         if settles:  # The timing before the first step is one more opinion on how the ranks compare.
             mean = statistics.fmean(each or 1 for each in self._slowness.typical(statistics.fmean))
             self._slowness.add([mean] * len(seconds))
-        self.chain = self.chain.scaled([each or 1 for each in self._slowness.typical()])
+        factors = [each or 1 for each in self._slowness.typical()]
+        if settles:
+            factors = self._learn_overhead(factors, self._timed(expected), count / size)
+        self.chain = self.chain.scaled(factors)
         self._slowness.clear()
 
         old = self.stages
@@ -197,6 +201,17 @@ class StagePlan:
                 self.stages = new
         self._describe()
         return self.stages is not old or bool(old.groups)  # Whose routes follow the speeds.
+
+    def _learn_overhead(self, factors: list[float], ranks: Sequence[int], count: float) -> list[float]:
+        """The levels were timed without the messages and the glue around them, which each microbatch pays for.
+
+        So a delay that all ranks share is put down to the microbatches first. Returns what is left of the factors.
+        """
+        shared = max(min((factors[rank] for rank in ranks), default=1), 1)
+        before = self.chain.overhead
+        after = [min(each + (shared - 1) * (1 / count + each), _MOST_UNTIMED * each) for each in before]
+        self.chain = dataclasses.replace(self.chain, overhead=after)
+        return [f * (1 + count * old) / (1 + count * new) for f, old, new in zip(factors, before, after, strict=True)]
 
     def _timed(self, expected: Mapping[int, float]) -> list[int]:
         return [rank for rank in self.stages.workers if expected[rank]]
