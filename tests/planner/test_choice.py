@@ -214,3 +214,8 @@ def test_a_written_collective_replaces_what_the_links_would_give():
     assert seconds("sharded", 'all_reduce = "1 MB/s"') == seconds("sharded")
     slow = seconds("sharded:keep=all", 'all_gather = "1 MB/s"\nreduce_scatter = "2 MB/s"')
     assert slow == pytest.approx(1.5 * gradient_bytes / 1e6, rel=0.02)
+
+
+def test_no_program_is_searched_for_where_its_collectives_alone_would_lose():
+    wide = survey(functools.partial(tower, 1024, 4), (32, 16, 1024))
+    assert "takes too long on these links" in reasons(plan(fleet(mbit=3), wide))["spmd"]

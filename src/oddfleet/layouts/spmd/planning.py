@@ -206,6 +206,9 @@ class SPMDEstimator(Estimator):
         saved_bytes = sum(max(weight - demands.samples * sample, 0) for weight, sample in self._layers)
         if saved_bytes < _LEAST_SAVED * demands.gradient_bytes and situation.seconds_to_beat < math.inf:
             raise Error("Few of its layers have more weights than activations, so a program would split only the rows.")
+        to_beat = situation.seconds_to_beat
+        if to_beat < math.inf and self._least_sending_seconds(situation, size, replicas) > to_beat:
+            raise Error("Each layer would send its activations or its gradient, which takes too long on these links.")
         if replicas > 1 and demands.splitting != "free":
             raise Error("A replica would see only its own rows.")
         own_samples = -(-demands.samples // replicas)
@@ -249,6 +252,13 @@ class SPMDEstimator(Estimator):
             [each + demands.largest_bytes for each in found.memory_bytes] * replicas,
             "the program's collectives",
         )
+
+    def _least_sending_seconds(self, situation: Situation, size: int, replicas: int) -> float:
+        """A layer whose work is split needs a collective on its gradient or on its activations, whichever is less."""
+        samples = situation.demands.samples / replicas
+        size_bytes = sum(min(weight, samples * sample) for weight, sample in self._layers)
+        pace = situation.network.among(range(size)).dealing_seconds(numpy.full((size, size), 1 / size**2))
+        return size_bytes * pace + situation.syncing(replicas, 1 / size).exposed_seconds(situation.seconds_to_beat)
 
     @staticmethod
     def _figures(situation: Situation, size: int, rows: int, work: float) -> FleetFigures:
