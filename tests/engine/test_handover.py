@@ -1,10 +1,12 @@
 """What a script may do with its model and its optimizer between the trainer's calls."""
 
 import copy
+import gc
 import subprocess
 import sys
 import textwrap
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 
 import oddfleet
 from oddfleet.config.settings import parse_layout
+from oddfleet.layouts.sharded.layout import ShardedLayout
 from tests import toy
 from tests.ranks import distributed, rank
 
@@ -208,3 +211,43 @@ def test_a_gradient_hook_runs_once_a_step_and_dry_runs_leave_no_trace():
         trainer.step(toy.batch(1))
     assert len(calls) == 1
     assert model[1].history == [4] * (4, 2)[rank()]
+
+
+@distributed(2)
+def test_a_tensor_that_its_weight_has_left_behind_is_never_read_out_of_date():
+    reference, _ = in_one_process(lambda *_: None, 1)
+    for layout in ["data", *SPLIT]:
+        model = toy.model()
+        state, copies, refused = model.state_dict(), toy.snapshot(model), []
+        with oddfleet.Trainer(model, adam(model), toy.loss, layout=layout) as trainer:
+            toy.assert_close(state, copies)
+            trainer.step(toy.batch(0))
+            for name, tensor in state.items():
+                try:
+                    toy.assert_close([tensor + 0], [reference.state_dict()[name]])
+                except oddfleet.Error as error:
+                    refused.append(name in str(error) and "take a clone" in str(error))
+        toy.assert_close(copies, toy.model().state_dict())
+        assert all(refused), layout
+        assert len(refused) == {"data": 0, "sharded": len(state)}.get(layout, len(refused))
+
+
+@distributed(2)
+def test_the_split_check_leaves_no_tensors_to_the_garbage_collector():
+    activations = []
+
+    def loss(model, batch):
+        outputs = model(batch[0])
+        activations.append(weakref.ref(outputs))
+        return (outputs - batch[1]).square().mean()
+
+    def prepare(layout, driver):
+        assert activations
+        assert not any(each() is not None for each in activations)
+        return real(layout, driver)
+
+    real = ShardedLayout.prepare
+    gc.disable()
+    with mock.patch.object(ShardedLayout, "prepare", prepare), toy.trainer(None, loss, layout="sharded") as trainer:
+        trainer.step(toy.batch())
+    gc.enable()

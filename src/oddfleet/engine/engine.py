@@ -27,6 +27,7 @@ from oddfleet.config.topology import Topology
 from oddfleet.data.batch import read_batch
 from oddfleet.data.fingerprint import fingerprint, require_same_batch
 from oddfleet.data.join import join_parts
+from oddfleet.data.limit import free_caches
 from oddfleet.data.loss import LossFunction, check_loss
 from oddfleet.data.modes import derive_seed
 from oddfleet.data.stats import StepStats, accumulated, mean_loss, mean_metrics, total_count
@@ -176,6 +177,8 @@ class Engine:
             if self.parallelism.profile is None:
                 self.parallelism.dry_run(call.batch)
         self.planner.begin(self.parallelism, call.batch.samples)
+        # What measuring has left must not count against a budget, nor be collected in a step that sets the shares.
+        free_caches(self.state.group.device)
         step.meter = Meter(self.state.group)  # A step's time leaves the measuring out.
 
     def _run_call(self, step: PendingStep, call: BackwardCall, *, is_last: bool) -> None:
@@ -333,6 +336,7 @@ class Engine:
         is_finite = verdict.clipped.is_finite
         assert step.rank_stats is not None
         diagnostics = state.scale.diagnostics()
+        state.sharded_state.outdate_aliases()
         self.pending = None
         self.is_torn = True
         with step.meter.phases.during("optimizer"), state.group.span("optimizer"):

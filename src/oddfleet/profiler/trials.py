@@ -77,7 +77,16 @@ class Inspector(Watch):
         self.is_compiled = False
         self._modules = {id(module) for module in model.modules()}
         self._latest: tuple[FrameType, Any] | None = None
-        self.dependencies.place = self._place
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Afterwards it holds no frame of the loss, which would keep its tensors until the next garbage collection."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(setattr, self, "_latest", None)
+            undo.callback(setattr, self.dependencies, "place", self.dependencies.place)
+            self.dependencies.place = self._place
+            with self.dependencies:
+                yield
 
     def stepping_aside(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -287,7 +296,7 @@ class Trials:
         }
         with contextlib.ExitStack() as stack:
             stack.enter_context(with_forwards(dict(forwards.items())))
-            stack.enter_context(dependencies or contextlib.nullcontext())
+            stack.enter_context(trial.inspector.following() if trial.inspector else contextlib.nullcontext())
             stack.enter_context(sandbox.running(generators or self._generators))
             stack.enter_context(whole_batch_from(held))
             stack.enter_context(shared_by(trial.shared.append))

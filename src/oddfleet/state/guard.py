@@ -8,11 +8,12 @@ microbatch, and the trainer between its calls.
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import gc
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import get_gradient_edge
 
 from oddfleet import torch_compat
@@ -94,6 +95,35 @@ def gradients_absent(parameters: Mapping[str, Tensor], keeper: Keeper, if_replac
                 parameter.grad = gradient
     if is_replaced and if_replaced:
         raise Error(if_replaced)
+
+
+def aliases_of(storages: Collection[UntypedStorage]) -> list[Tensor]:
+    """The plain tensors of this process that lie in these storages. It takes a walk through all objects."""
+    if not storages:
+        return []
+    gc.collect()
+    found = []
+    for tensor in (each for each in gc.get_objects() if type(each) is Tensor):
+        with contextlib.suppress(RuntimeError):  # Not every tensor has a storage.
+            if tensor.untyped_storage() in storages:
+                found.append(tensor)
+    return found
+
+
+class _Stale(Keeper):
+    def whole(self, name: str) -> Tensor:
+        raise Error(
+            f"This tensor shared the memory of {name}, as one from .data or state_dict() does. That weight has since "
+            "been split over the ranks and trained, so the tensor is out of date. For a snapshot, take a clone. For "
+            "the present values, use trainer.state_dict() or trainer.gathered(). Or pass layout='data'."
+        )
+
+
+def refuse_stale_aliases(names: Mapping[UntypedStorage, str]) -> None:
+    """Of the memory that these weights have left. In one process such a tensor would follow its weight."""
+    for tensor in aliases_of(names):
+        vars(tensor)["absent_from"] = _Stale(), names[tensor.untyped_storage()]
+        tensor.__class__ = _absent_class(Tensor)
 
 
 def require_present(module: nn.Module, *_: object) -> None:

@@ -6,7 +6,6 @@ when the parts have been added up.
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from oddfleet.comm.collectives import summed
 from oddfleet.comm.group import Group
 from oddfleet.config.errors import Error
 from oddfleet.data.trees import tensors_in
-from oddfleet.state.guard import Keeper, absent, gradients_absent
+from oddfleet.state.guard import Keeper, absent, aliases_of, gradients_absent
 from oddfleet.state.shard import Distribution, inside, move, whole_box
 from oddfleet.state.sharded_state import ShardedState
 from oddfleet.torch_compat import TorchDispatchMode
@@ -36,15 +35,7 @@ def has_aliases(sharded_state: ShardedState) -> bool:
     That tensor wouldn't follow the weight to another rank. What only an old graph of autograd holds doesn't count.
     """
     trained = [parameter for parameter in sharded_state.parameters.values() if parameter.requires_grad]
-    shared = {parameter.untyped_storage().data_ptr() for parameter in trained if torch_compat.has_alias(parameter)}
-    if not shared:
-        return False
-    gc.collect()
-    for tensor in (each for each in gc.get_objects() if type(each) is Tensor):
-        with contextlib.suppress(RuntimeError):  # Not every tensor has a storage.
-            if tensor.untyped_storage().data_ptr() in shared:
-                return True
-    return False
+    return bool(aliases_of({weight.untyped_storage() for weight in trained if torch_compat.has_alias(weight)}))
 
 
 def needs_the_whole_model(sharded_state: ShardedState, optimizers: Sequence[Optimizer]) -> bool:

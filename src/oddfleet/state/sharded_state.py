@@ -7,11 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from oddfleet.comm.group import Group
@@ -19,7 +20,7 @@ from oddfleet.comm.raw import dtype_name, dtype_named
 from oddfleet.config.errors import Error
 from oddfleet.state import quantized
 from oddfleet.state.buffers import move_model
-from oddfleet.state.guard import require_present
+from oddfleet.state.guard import refuse_stale_aliases, require_present
 from oddfleet.state.optimizer import (
     CUTS,
     OUTSIDE,
@@ -121,6 +122,8 @@ class ShardedState:
         self._is_pointed = self._is_split_elsewhere = False
         self._load_hook: Any = None
         self._moves_gradients = False
+        self._vacated = weakref.WeakKeyDictionary[UntypedStorage, str]()
+        """The memory that trained weights have left, for as long as anything holds it."""
         for name, places in self.everywhere().items():
             if name not in self.unfilled:
                 self.placement[name] = self._in_fleet[name] = places
@@ -183,6 +186,13 @@ class ShardedState:
     def drop_gradients(self) -> None:
         for shard in self.shards:
             shard.tensor.grad = None
+
+    def outdate_aliases(self) -> None:
+        """Before an update. From then on, it is an error to use a tensor that a weight has left behind."""
+        if self._vacated:
+            in_use = {shard.tensor.untyped_storage() for shard in self.shards if not shard.tensor.is_sparse}
+            refuse_stale_aliases({storage: name for storage, name in self._vacated.items() if storage not in in_use})
+            self._vacated.clear()
 
     def require_cut(self, cut: Granularity, layout: str) -> None:
         if self._replica.size > 1 and quantized.is_int8(self._model):
@@ -392,6 +402,9 @@ class ShardedState:
         parameter = self.parameters[name]
         for shard in self._shards[name]:
             self._binding.take_states(shard.tensor)
+            # On its way to the rank's device, a weight parts from its aliases in plain PyTorch too.
+            if parameter.requires_grad and shard.tensor.device == self._group.device and not shard.tensor.is_sparse:
+                self._vacated[shard.tensor.untyped_storage()] = name
             if self._average:
                 self._average.tensors.pop((name, shard.box), None)
         parameter.grad = None
