@@ -1,6 +1,8 @@
 """What is refused, and what scripts do around the trainer."""
 
+import contextlib
 import functools
+import io
 import json
 import re
 
@@ -117,3 +119,13 @@ def lossy(sync, folder):
 def test_under_a_lossy_sync_all_ranks_end_with_one_model(tmp_path, sync):
     for first, second in zip(*on_ranks(2, lossy, sync, tmp_path), strict=True):
         assert_same(first["weights"], second["weights"])
+
+
+@distributed(2)
+def test_the_main_rank_shows_the_plan_once(tmp_path):
+    from tests.hf import scripts
+
+    shown = io.StringIO()
+    with scripts.quietly(), contextlib.redirect_stderr(shown):
+        scripts.classification(on_a_fleet({"layout": "data"}), tmp_path).train()
+    assert shown.getvalue().count("Layout data") == (rank() == 0)

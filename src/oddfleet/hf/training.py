@@ -9,6 +9,7 @@ collects, until the last batch runs them all. They are shared out in one of two 
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -67,6 +68,7 @@ class Training(transformers.Trainer):  # type: ignore[misc]
 
     def _begin_steps(self, loader: Any) -> None:
         self._waiting: list[Any] = []
+        self._has_shown_the_plan = False
         self._grad_norm = torch.zeros((), dtype=torch.float64)
         self._collate = getattr(getattr(loader, "collate_fn", None), "args", [None])[0]
         own_steps = [kind for kind in type(self).__mro__ if "training_step" in vars(kind)]
@@ -113,6 +115,9 @@ class Training(transformers.Trainer):  # type: ignore[misc]
         assert self.fleet
         result = self.fleet.update()
         self._grad_norm.fill_(result.grad_norm)
+        if not self._has_shown_the_plan and self.fleet.is_main and world_size() > 1:
+            print(f"\n{self.fleet.plan}", file=sys.stderr)  # On a line after the progress bar's.
+        self._has_shown_the_plan = True
         return result
 
     def _goes_by_batches(self, batches: list[Any]) -> bool:
