@@ -1,6 +1,7 @@
 """Caution costs nothing where none is needed, and what is split less still uses what it can."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from torch import nn
 
 import oddfleet
+from oddfleet.profiler.split_check import SplitCheck
 from tests import hf_models as hf
 from tests import mixtures, toy
 from tests.ranks import distributed, rank
@@ -216,3 +218,23 @@ def test_calls_of_one_loss_accumulate_by_its_inferred_count_and_sums_add_up():
             trainer.backward((x[6:], labels[6:]), last=True)
             toy.assert_close([trainer.update().loss], toy.plain(reference, [(x, labels)], loss))
         toy.assert_close(model.state_dict(), reference.state_dict())
+
+
+@distributed(2)
+def test_calls_that_cannot_be_split_are_tried_once_and_not_at_every_later_check():
+    def loss(model, ids):
+        assert ids.max().item() < 300
+        return F.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(300, 4), nn.Linear(4, 300)).double()
+
+    def counted(name):
+        return mock.patch.object(SplitCheck, name, autospec=True, side_effect=getattr(SplitCheck, name))
+
+    batches = torch.randint(300, (5, 8, 3), generator=torch.Generator().manual_seed(0))
+    with counted("_by_calls") as tried, counted("_by_samples") as checked:
+        trainer = toy.trainer(build(), loss, shares=(1, 1))
+        toy.assert_close([trainer.step(ids).loss for ids in batches], toy.plain(build(), batches, loss))
+    assert (tried.call_count, checked.call_count) == (1, 2)

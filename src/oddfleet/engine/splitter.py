@@ -54,6 +54,7 @@ class _Known:
     paths: set[frozenset[Hashable]]
     revisions: int
     unshown: int
+    has_whole_calls: bool
     sizes: set[tuple[type, int]] = field(default_factory=set)
     size_checks: int = 0
     batches: int = 0
@@ -246,7 +247,8 @@ class Splitter:
         if not unshown:
             self._tell(splitting, batch, peers)
         paths = {*finding.paths, *([witness.path] if witness else [])}
-        return _Known(splitting, _form_of(batch.using(splitting.collation)), batch.samples, paths, revisions, unshown)
+        form = _form_of(batch.using(splitting.collation))
+        return _Known(splitting, form, batch.samples, paths, revisions, unshown, finding.has_whole_calls)
 
     def _require_shown(self, batch: Batch, reports: Sequence[_Report]) -> None:
         is_unchecked = batch.samples > 1 and max((report.samples for report in reports), default=2) < 2
@@ -281,6 +283,7 @@ class Splitter:
             try:
                 with self._checking(phase, loss, samples, witness=witness) as check:
                     check.trials.room_bytes *= not is_tight
+                    check.is_cautious &= not (witness and before and before.has_whole_calls)
                     finding = check(batch, level, reason)
                 if is_first and finding.splitting.level == Level.COUNTS:  # Which no layout's abilities have shaped.
                     self._findings[self._key] = finding

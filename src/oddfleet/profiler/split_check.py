@@ -66,6 +66,8 @@ class Finding(NamedTuple):
     """Those that were checked."""
     is_final: bool = True
     """False if these samples could show nothing, as where the loss is NaN."""
+    has_whole_calls: bool = False
+    """Whether splitting only the model's calls was tried as a precaution, and they can't be split."""
 
 
 @dataclass
@@ -86,6 +88,7 @@ class SplitCheck:
         """The finest safe splitting from `level` on, which has that reason."""
         self._paths: list[frozenset[Hashable]] = []
         self._is_final = True
+        self._has_whole_calls = False
         self.plain: Splitting | None = None
         """The parts weighted by one count, whether or not that is right."""
         splitting = None
@@ -100,7 +103,7 @@ class SplitCheck:
         if splitting is None and self.is_forced and self.plain:
             splitting = dataclasses.replace(self.plain, reason=reason)
         splitting = splitting or self._coarser(batch.using("whole"), level, reason)
-        return Finding(splitting, self.most_samples, self._paths, self._is_final)
+        return Finding(splitting, self.most_samples, self._paths, self._is_final, self._has_whole_calls)
 
     def fails(self, batch: Batch, samples: range) -> bool:
         try:
@@ -154,6 +157,7 @@ class SplitCheck:
         if in_the_loss and followed.outcome and self.is_cautious and not batch.holds_microbatches:
             with contextlib.suppress(Unsafe):
                 return self._by_calls(batch.using("whole"), f"{in_the_loss[0]} can't be followed", may_descend=False)
+            self._has_whole_calls = True
 
         is_reusable = followed_samples == few and not followed.draws
         problem = None
@@ -368,7 +372,7 @@ class SplitCheck:
             or (followed.draws and self.trials.phase != "training")
         ):
             raise Unsafe(reason)
-        if followed.takes_gradients or self._needs_true_scale(batch, followed):  # Each rank has only a part of those.
+        if followed.takes_gradients:  # Each rank has only a part of those.
             raise Unsafe(reason)
         chosen: list[_Recorded] = []
         refused: set[tuple[nn.Module, CallForm]] = set()
@@ -386,7 +390,7 @@ class SplitCheck:
         is_worth_it = sum(each.made_bytes for each in chosen) >= _LEAST_WORK * sum(
             x.made_bytes for x in recorder.outermost()
         )
-        if not chosen or not is_worth_it:
+        if not chosen or not is_worth_it or self._needs_true_scale(batch, followed):
             raise Unsafe(reason)
         calls = {
             each.module: frozenset(x.call.form for x in chosen if x.call and x.module is each.module) for each in chosen
