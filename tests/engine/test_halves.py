@@ -223,3 +223,25 @@ def test_halves_out_of_order_are_refused(tmp_path):
         assert_refused([attempt(trainer.update, optimizers[rank()])], "of optimizer 1")
         assert trainer.steps == 0
         toy.assert_close(net.state_dict(), toy.model().state_dict())
+
+
+@distributed(2)
+def test_a_repeated_batch_whose_loss_reads_a_changed_value_is_refused():
+    def step(weights):
+        seen = {"weight": 1, "is_full": False}
+
+        def loss(model, batch):
+            if seen["is_full"] and rank() == 1:
+                seen["is_full"] = False
+                raise torch.OutOfMemoryError("out of memory")
+            return seen["weight"] * toy.loss(model, batch)
+
+        with toy.trainer(None, loss, shares=(1, 1)) as trainer:
+            for number, weight in enumerate(weights):
+                seen |= {"weight": weight, "is_full": number == 1}
+                trainer.backward(toy.batch(number))
+            return trainer.update().loss
+
+    toy.assert_close(step([1, 1]), sum(toy.loss(toy.model(), toy.batch(number)).item() for number in range(2)) / 2)
+    with pytest.raises(oddfleet.Error, match="reads a value that the script has changed"):
+        step([1, 2])

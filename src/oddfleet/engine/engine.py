@@ -233,6 +233,8 @@ class Engine:
         else:  # The peers are at the end of the same batch, and keep their gradients too.
             rank_stats = [StepStats(**fields) for fields in peers.exchange("the end of a batch", vars(own))]
             self._require_same_batch(peers, rank_stats)
+        if call.modes and parallelism.repeats_losses(splitting):
+            call.require_same_loss(mean_loss(rank_stats), 10 * splitting.tolerance)
         buffers.merge(peers, {name for stats in rank_stats for name in stats.changed_buffers})
         parallelism.splitter.share_effects(terms, peers, rank_stats)
         has_carry = parallelism.profile.carries or any(stats.carries for stats in rank_stats)

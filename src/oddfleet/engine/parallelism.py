@@ -14,7 +14,7 @@ from oddfleet.comm.group import Group
 from oddfleet.config.errors import Cause, Error, NoTerms, Phase
 from oddfleet.config.fleet import round_alike
 from oddfleet.config.local_syncs import LocalOptions, SparseLoCo
-from oddfleet.config.options import Auto, Data
+from oddfleet.config.options import Auto, Data, Pipeline
 from oddfleet.config.plan import Plan
 from oddfleet.config.profile import Profile, agreed_profile
 from oddfleet.config.settings import Settings
@@ -25,7 +25,7 @@ from oddfleet.data.batch import Batch, has_rows, is_loaded
 from oddfleet.data.limit import MicrobatchLimit, free_caches
 from oddfleet.data.loss import LossFunction, weighted_by
 from oddfleet.data.modes import generator_states, restore_generators
-from oddfleet.data.splitting import Level
+from oddfleet.data.splitting import Level, Splitting
 from oddfleet.data.stats import StepStats
 from oddfleet.data.terms import Terms, totals_of
 from oddfleet.data.trees import leaves
@@ -120,6 +120,13 @@ class Parallelism:
     @property
     def samples_by_replica(self) -> bool:
         return self._kind.samples_by_replica
+
+    def repeats_losses(self, splitting: Splitting) -> bool:
+        """Whether a batch that runs again must give the same loss. Other microbatches draw and round otherwise."""
+        layout = self.topology.layout
+        rounds = self.is_lossy or (isinstance(layout, Pipeline) and layout.bits)
+        follows_the_cut = splitting.draws or splitting.takes_statistics or self.context.splits_always
+        return splitting.is_watched and not (rounds or follows_the_cut)
 
     def terms(self, phase: Phase, batch: Batch, loss: LossFunction, among: Group | None = None) -> Terms:
         """How this batch is split. On a loss's first batch, that is checked now."""

@@ -1,6 +1,7 @@
 """`TrainingState`: all that a trainer has, whatever its topology; and taking a model into training."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -52,6 +53,8 @@ class BackwardCall:
     """Whether its loss is a sum over the samples."""
     stands_alone: bool = False
     """Whether its loss is added to the others' as it is, though they are of the same function."""
+    first_loss: float | None = None
+    """What it gave the first time, if it must give that again."""
 
     @property
     def term(self) -> object:
@@ -64,6 +67,16 @@ class BackwardCall:
 
     def kept(self, model: nn.Module) -> "BackwardCall":
         return BackwardCall(self.batch.copied(), self.loss, Modes(model), stands_alone=self.stands_alone)
+
+    def require_same_loss(self, loss: float, tolerance: float) -> None:
+        """Each time that it has run. The user's code may have changed what the loss reads since the first."""
+        first = self.first_loss = loss if self.first_loss is None else self.first_loss
+        if math.isfinite(first) and not math.isclose(loss, first, rel_tol=tolerance, abs_tol=tolerance / 1000):
+            raise Error(
+                f"An earlier batch of this step had to run again, and its loss is now {loss:.6g}, where it was "
+                f"{first:.6g}. So the loss reads a value that the script has changed since that call of backward. "
+                "Put that value into the batch, or bind it with functools.partial."
+            )
 
     @contextlib.contextmanager
     def as_made(self, current: CurrentLoss) -> Iterator[None]:
