@@ -10,7 +10,6 @@ import torch
 from oddfleet.accelerator import empty_cache, is_out_of_memory
 from oddfleet.config.errors import Error, OutOfMemory, Phase, Replan
 from oddfleet.data.batch import Batch
-from oddfleet.system.limits import trim_heap
 
 
 @contextlib.contextmanager
@@ -28,7 +27,6 @@ def retry_if_full(learn: Callable[[BaseException], None], phase: Phase) -> Itera
 def free_caches(device: torch.device) -> None:
     gc.collect()
     empty_cache(device)
-    trim_heap()
 
 
 class MicrobatchLimit:

@@ -114,14 +114,16 @@ def settled(slowness):
     counts = [4, 8, 16, 32, 64]
     stages, _ = choose_stages(chain, Stages("auto", (0, 1), ()), False, True, counts)
     plan = StagePlan({}, chain, stages, counts, False, False)
-    took = [slowness * each for each in busy_seconds(chain, stages, stages.microbatches).values()]
-    for _ in range(4):
+    timed = busy_seconds(chain, stages, stages.microbatches).values()
+    for factor in slowness:
+        took = [factor * each for each in timed]
         plan.follow(took, stages.microbatches, 1)
-    assert list(busy_seconds(plan.chain, stages, stages.microbatches).values()) == pytest.approx(took)
+    assert list(busy_seconds(plan.chain, stages, stages.microbatches).values()) == pytest.approx(took, rel=0.1)
     return stages.microbatches, plan.stages.microbatches
 
 
 def test_a_delay_that_all_stages_share_leads_to_fewer_microbatches():
-    planned, kept = settled(1)
+    planned, kept = settled([1] * 4)
     assert kept == planned
-    assert settled(1.3)[1] < planned
+    assert settled([1.3] * 4)[1] < planned
+    assert settled([1.3, 1, 1.3, 1.3])[1] == planned

@@ -122,7 +122,8 @@ def check_stage_count(costs: LevelCosts, stages: int) -> None:
 _SETTLING_STEPS = 4  # The first is slow for reasons of its own.
 _WINDOW_STEPS = 6
 _DRIFT = 1.1
-_MOST_UNTIMED = 4  # What a microbatch may turn out to cost beside its samples, over what was timed.
+_CLEAR_DELAY = 1.15  # A smaller one may be an error of the first timing.
+_MOST_UNTIMED = 3  # What a microbatch may turn out to cost beside its samples, over what was timed.
 _GAIN_A_MOVE, _PAYBACK_STEPS = 0.04, 50
 
 
@@ -205,9 +206,13 @@ class StagePlan:
     def _learn_overhead(self, factors: list[float], ranks: Sequence[int], count: float) -> list[float]:
         """The levels were timed without the messages and the glue around them, which each microbatch pays for.
 
-        So a delay that all ranks share is put down to the microbatches first. Returns what is left of the factors.
+        So a delay that all ranks have had in every step is put down to the microbatches. One that comes and goes is
+        another program's. Returns what is left of the factors.
         """
-        shared = max(min((factors[rank] for rank in ranks), default=1), 1)
+        least = self._slowness.typical(min)
+        shared = min((least[rank] or 1 for rank in ranks), default=1)
+        if shared < _CLEAR_DELAY:
+            return factors
         before = self.chain.overhead
         after = [min(each + (shared - 1) * (1 / count + each), _MOST_UNTIMED * each) for each in before]
         self.chain = dataclasses.replace(self.chain, overhead=after)

@@ -109,6 +109,7 @@ class ShardedLayout(DataLayout):
                     budgeting.free_bytes(storage, "all", group.rank) / sample_bytes
                 )  # A second pass meets gradients.
             limit.estimate = max(1.0, fitting) * limit.growth(driver.batch)
+        trim_heap()  # Of what the split check and the dry run have left.
         return found
 
     def run(self, driver: Driver) -> StepStats:
