@@ -65,8 +65,7 @@ def absent(tensors: Mapping[str, Tensor], keeper: Keeper) -> Iterator[None]:
     classes = [type(tensor) for tensor in tensors.values()]
     try:
         for (name, tensor), cls in zip(tensors.items(), classes, strict=True):
-            vars(tensor)["absent_from"] = keeper, name
-            tensor.__class__ = _absent_class(cls)
+            _make_absent(tensor, cls, keeper, name)
         yield
     finally:
         for tensor, cls in zip(tensors.values(), classes, strict=True):
@@ -83,8 +82,7 @@ def gradients_absent(parameters: Mapping[str, Tensor], keeper: Keeper, if_replac
     shown = {name: nothing(p.dtype, p.device).expand(p.shape) for name, p in trained.items()}
     for name, parameter in trained.items():
         parameter.grad = shown[name]
-        vars(shown[name])["absent_from"] = keeper, name
-        shown[name].__class__ = _absent_class(Tensor)
+        _make_absent(shown[name], Tensor, keeper, name)
     try:
         yield
     finally:
@@ -122,8 +120,7 @@ class _Stale(Keeper):
 def refuse_stale_aliases(names: Mapping[UntypedStorage, str]) -> None:
     """Of the memory that these weights have left. In one process such a tensor would follow its weight."""
     for tensor in aliases_of(names):
-        vars(tensor)["absent_from"] = _Stale(), names[tensor.untyped_storage()]
-        tensor.__class__ = _absent_class(Tensor)
+        _make_absent(tensor, Tensor, _Stale(), names[tensor.untyped_storage()])
 
 
 def require_present(module: nn.Module, *_: object) -> None:
@@ -138,6 +135,11 @@ def changed_in_a_pass(name: str) -> Error:
         f"The model or the loss changes {name} in place. Under this layout it has only a passing copy of it, so the "
         "change would be lost. Compute the new value without storing it, or use the layout data."
     )
+
+
+def _make_absent(tensor: Tensor, cls: type, keeper: Keeper, name: str) -> None:
+    vars(tensor)["absent_from"] = keeper, name
+    tensor.__class__ = _absent_class(cls)
 
 
 @functools.cache
