@@ -229,7 +229,10 @@ def test_a_tensor_that_its_weight_has_left_behind_is_never_read_out_of_date():
                     refused.append(name in str(error) and "take a clone" in str(error))
         toy.assert_close(copies, toy.model().state_dict())
         assert all(refused), layout
-        assert len(refused) == {"data": 0, "sharded": len(state)}.get(layout, len(refused))
+        if layout in ("data", "sharded"):
+            assert len(refused) == (len(state) if layout == "sharded" else 0)
+        if layout == "pipeline":  # The other stage's.
+            assert 0 < len(refused) < len(state)
 
 
 @distributed(2)

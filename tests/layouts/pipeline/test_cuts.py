@@ -118,7 +118,8 @@ def settled(slowness):
     for factor in slowness:
         took = [factor * each for each in timed]
         plan.follow(took, stages.microbatches, 1)
-    assert list(busy_seconds(plan.chain, stages, stages.microbatches).values()) == pytest.approx(took, rel=0.1)
+    learnt = list(busy_seconds(plan.chain, stages, stages.microbatches).values())
+    assert learnt == pytest.approx(took, rel=1e-6 if len(set(slowness)) == 1 else 0.1)
     return stages.microbatches, plan.stages.microbatches
 
 
