@@ -87,42 +87,48 @@ def probe_uneven(group: Group, most_bytes: float = math.inf) -> tuple[Collective
     )
 
 
-def probe_link(group: Group, source: int, target: int) -> Link:
-    """The two have a group of their own, since a transfer in a larger one waits for its farthest rank."""
+def probe_link(group: Group, source: int, target: int, *, both_ways: bool = False) -> Link:
+    """The two have a group of their own, since a transfer in a larger one waits for its farthest rank.
+
+    Training sends `both_ways` at once, and so goes at the pace of the slower one.
+    """
     curves = None
     if group.rank in (source, target):
+        senders = [0, 1] if both_ways else [int(source > target)]
         with group.briefly_among(sorted((source, target))) as pair:
-            curves = [_direct_curve(pair, int(source > target))]
+            curves = [_direct_curve(pair, senders)]
             if any(member.device != "cpu" for member in pair.members):
-                curves.append(_staged_curve(pair, int(source > target)))
+                curves.append(_staged_curve(pair, senders))
     curves = group.exchange("the timing of a link", curves)[source]
+    # A transfer takes a round trip, since the sender waits to hear that the receiver is ready.
     return Link(source, target, *(figure for round_trip, rate in curves for figure in (round_trip / 2, rate)))
 
 
-def _direct_curve(pair: Group, sender: int) -> tuple[float, float]:
-    def round_trip(tensor: Tensor) -> None:
-        send(pair, tensor, sender, [1 - sender])
-        send(pair, tensor[:1], 1 - sender, [sender])
+def _direct_curve(pair: Group, senders: Sequence[int]) -> tuple[float, float]:
+    def transfer(tensor: Tensor) -> None:
+        data = as_bytes(tensor)
+        into = data.new_empty(len(data) * (1 - pair.rank in senders))
+        Transfer.in_pair(pair, BLOCKING, data if pair.rank in senders else data[:0], into).wait()
 
-    return _curve(pair, round_trip)
+    return _curve(pair, transfer)
 
 
-def _staged_curve(pair: Group, sender: int) -> tuple[float, float]:
+def _staged_curve(pair: Group, senders: Sequence[int]) -> tuple[float, float]:
     """From device to device over a pipeline's own channels."""
-    there = Channel("a probe", sender, 1 - sender)
-    back = Channel("a probe", 1 - sender, sender)
+    ways = [Channel("a probe", sender, 1 - sender) for sender in senders]
     channels = Channels(pair)
-    channels.begin([there, back])
+    channels.begin(ways)
 
-    def round_trip(tensor: Tensor) -> None:
-        for channel, part in ((there, tensor), (back, tensor[:1])):
-            if pair.rank == channel.source:
-                channels.send(channel, [(part.shape, part.dtype)], [part])
-            else:
-                channels.receive(channel, [(part.shape, part.dtype)]).wait()
+    def transfer(tensor: Tensor) -> None:
+        kinds = [(tensor.shape, tensor.dtype)]
+        arrivals = [channels.receive(way, kinds) for way in ways if way.target == pair.rank]
+        for way in (way for way in ways if way.source == pair.rank):
+            channels.send(way, kinds, [tensor])
+        for arrival in arrivals:
+            arrival.wait()
         channels.finish()
 
-    return _curve(pair, round_trip, _MOST_BYTES["gloo"], pair.device)
+    return _curve(pair, transfer, _MOST_BYTES["gloo"], pair.device)
 
 
 def _curve(
@@ -133,13 +139,16 @@ def _curve(
     latency_seconds = seconds_of(4 * group.size, repeats=3)
     size_bytes = _FIRST_BYTES
     most_bytes = min(most_bytes, _MOST_BYTES[group.backend])
-    # On a long link, TCP takes some round trips to get up to speed. Each transfer warms it up for the next.
     enough_seconds = _LONG_ENOUGH_SECONDS + 2 * latency_seconds
-    while (seconds := seconds_of(size_bytes, 1)) < enough_seconds and size_bytes < most_bytes:
+    while True:
+        seconds = seconds_of(size_bytes, 1)
+        # A transfer must be long twice. On a long link, TCP spends the first on getting up to speed.
+        if seconds >= enough_seconds or size_bytes >= most_bytes:
+            is_short = seconds < 2 * _LONG_ENOUGH_SECONDS
+            seconds = seconds_of(size_bytes, 3) if is_short else min(seconds, seconds_of(size_bytes, 1))
+        if seconds >= enough_seconds or size_bytes >= most_bytes:
+            return latency_seconds, size_bytes / max(seconds - latency_seconds, seconds / 2)
         size_bytes *= 4
-    again = seconds_of(size_bytes, repeats=3 if seconds < 2 * _LONG_ENOUGH_SECONDS else 1)
-    seconds = again if seconds < 2 * _LONG_ENOUGH_SECONDS else min(seconds, again)
-    return latency_seconds, size_bytes / max(seconds - latency_seconds, seconds / 2)
 
 
 def _seconds(group: Group, transfer: _Probe, device: torch.device, size_bytes: int, repeats: int) -> float:
@@ -199,19 +208,22 @@ def _uplinks(group: Group, fleet: Fleet) -> Iterator[Uplink]:
 
 
 def _links(group: Group, is_quick: bool) -> tuple[Link, ...]:
-    """In a large fleet, one pair of ranks stands for all that join the same two hosts. If quick, the same two sites."""
+    """In a large fleet, one pair of ranks stands for all that join the same two hosts.
+
+    If quick, it stands for all that join the same two sites, and is timed both ways at once.
+    """
     hosts = [(member.host, member.address) for member in group.members]
     site_of = {rank: site for site in group.sites for rank in site}
+    by_host = group.size > _ALL_PAIRS or (is_quick and len(group.sites) > 1)
     timed: dict[object, Link] = {}
     links = []
     for source, target in itertools.permutations(range(group.size), 2):
-        kind: object = (source, target) if group.size <= _ALL_PAIRS else (hosts[source], hosts[target])
+        ends: tuple[object, object] = (hosts[source], hosts[target]) if by_host else (source, target)
         if is_quick and site_of[source] != site_of[target]:
-            kind = site_of[source], site_of[target]
-        elif is_quick and len(group.sites) > 1:  # The links inside a site are the fast ones, and alike both ways.
-            kind = frozenset([hosts[source], hosts[target]])
+            ends = site_of[source], site_of[target]
+        kind = frozenset(ends) if is_quick else ends
         if kind not in timed:
-            timed[kind] = probe_link(group, source, target)
+            timed[kind] = probe_link(group, source, target, both_ways=is_quick)
         links.append(replace(timed[kind], source=source, target=target))
     return tuple(links)
 
@@ -281,7 +293,7 @@ class Profiler:
 
     def link(self, source: int, target: int) -> Link:
         if (source, target) not in self._links:
-            self._links[source, target] = probe_link(self._group, source, target)
+            self._links[source, target] = probe_link(self._group, source, target, both_ways=True)
         return self._links[source, target]
 
     def speeds(self, seconds: float = 0.25) -> tuple[float, ...]:

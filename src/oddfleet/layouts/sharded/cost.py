@@ -85,7 +85,8 @@ def storage_shares(
     if sum(caps(0)) < 1:
         return normalise(weights)
     low, high = 0.0, max(sample_bytes, _FOR_ACTIVATIONS * min(room.budget_bytes for room in rooms))
-    for _ in range(20):
+    low = high if sum(caps(high)) >= 1 else low
+    for _ in range(20 if low < high else 0):
         middle = (low + high) / 2
         low, high = (middle, high) if sum(caps(middle)) >= 1 else (low, middle)
     most = caps(low)
@@ -215,7 +216,7 @@ class ShardedEstimator(Estimator):
         seconds = passes * (
             _side_by_side(forward, gather, edge)
             + _side_by_side(backward, scatter + gather * (keep == "none"), edge)
-            + (len(self._units) + 2) * float(network.latency_seconds.max())
+            + (len(self._units) + 2) * 2 * float(network.latency_seconds.max())  # Each takes a round trip.
         )
         return Estimate(
             options,
