@@ -251,3 +251,23 @@ def test_a_run_folder_has_the_fleet_the_plan_and_a_line_a_step(tmp_path):
     fleet, plan = (json.loads((tmp_path / "0" / name).read_text()) for name in ("fleet.json", "plan.json"))
     assert [(link["source"], link["target"]) for link in fleet["links"]] == [(0, 1), (1, 0)]
     assert (plan["version"], plan["layout"], fleet["version"]) == (1, "data", 1)
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_pythons_collector_rests_during_the_passes_and_is_then_as_it_was(was_enabled):
+    seen = []
+
+    def loss(model, batch):
+        seen.append(gc.isenabled())
+        return toy.loss(model, batch)
+
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        with toy.trainer(loss=loss) as trainer:
+            trainer.step(toy.batch())
+            assert (seen[-1], gc.isenabled()) == (False, was_enabled)
+            with pytest.raises(RuntimeError):
+                trainer.step(tuple(part[..., :1] for part in toy.batch()))
+            assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()

@@ -1,6 +1,7 @@
 """What a trainer must get right once its model is on a GPU."""
 
 import copy
+import itertools
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -359,7 +360,7 @@ def _own_count(model, batch):
 
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="only the stand-in counts the waits")
 @distributed("cuda:0,cuda:1")
-def test_a_step_waits_for_the_gpu_only_after_its_passes_and_for_the_norm():
+def test_a_step_waits_for_the_gpu_once():
     from tests.hostcuda import runtime
 
     batch = toy.batch()[0], torch.tensor([0, 1, 1] * 4)
@@ -368,7 +369,31 @@ def test_a_step_waits_for_the_gpu_only_after_its_passes_and_for_the_norm():
             for _ in range(3):
                 before = runtime.host_syncs()
                 trainer.step(batch)
-            assert runtime.host_syncs() - before == 2, layout
+            assert runtime.host_syncs() - before == 1, layout
+
+
+def _two_counts(model, batch):
+    logits = model(batch[0])
+    return F.cross_entropy(logits, batch[1]) + F.cross_entropy(2 * logits, batch[2])
+
+
+@distributed("cuda:0,cuda:1")
+def test_results_that_are_read_with_the_norm_can_still_repeat_the_step():
+    full, few, none = map(torch.tensor, ([0, 1] * 6, [-100] * 4 + [1] * 8, [-100] * 6 + [1] * 6))
+    cases = [
+        (_own_count, lambda model, batch: _own_count(model, batch)[0], [(full,), (none,), (few,)]),
+        (_two_counts, _two_counts, [(full, full), (few, few), (full, few), (few, full)]),
+    ]
+    for (loss, plain_loss, labels), layout, shares in itertools.product(cases, ("data", "sharded"), ((1, 1), (1, 0))):
+        batches = [(toy.batch(step)[0], *each) for step, each in enumerate(labels)]
+        reference = toy.model()
+        expected = toy.plain(reference, batches, plain_loss)
+        with toy.trainer(None, loss, layout=layout, shares=shares) as trainer:
+            results = [trainer.step(batch) for batch in batches]
+            toy.assert_close(trainer.state_dict(), reference.state_dict() if rank() == 0 else {})
+        toy.assert_close([result.loss for result in results], expected)
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in reference.parameters()])
+        toy.assert_close(results[-1].grad_norm, norm.item())
 
 
 @distributed("cuda:0,cpu")

@@ -16,6 +16,7 @@ from oddfleet.config.fleet import Collective
 from oddfleet.config.plan import layout_text
 from oddfleet.config.settings import parse_layout
 from oddfleet.engine import measured_search, parallelism, planning
+from oddfleet.layouts.pipeline import stages
 from oddfleet.planner import balancer
 from oddfleet.profiler import dry_run, profiler
 from oddfleet.profiler.dry_run import Timing
@@ -51,17 +52,17 @@ def measured(mbit=10_000, sample_seconds=(0.1, 0.1), cache="off"):
         mock.patch.object(
             measured_search, "time_rank", return_value=Timing(0.1, 1e-4, 1e-4, sample_seconds[rank()] / 0.1)
         ),
-        mock.patch.object(profiler, "probe_fleet", return_value=fleet(mbit=mbit)) as probe,
+        mock.patch.object(profiler, "probe_fleet", return_value=fleet([1] * len(sample_seconds), mbit)) as probe,
     ):
         yield probe
 
 
 @contextlib.contextmanager
-def choosing(layout):
+def choosing(layout, ranks=2):
     def best_of(*args, real=measured_search.best_of):
         return parse_layout(layout), dataclasses.replace(real(*args)[1], layout=layout.partition(":")[0], options="")
 
-    with measured(), mock.patch.object(measured_search, "best_of", best_of):
+    with measured(sample_seconds=[0.1] * ranks), mock.patch.object(measured_search, "best_of", best_of):
         yield
 
 
@@ -280,3 +281,19 @@ def test_tokens_that_are_sorted_by_experts_and_put_back_are_still_split():
         toy.trainer(model(), routed, layout="pipeline", shares=(1, 1)) as each,
     ):
         toy.assert_close([each.step(batch(step)).loss for step in range(2)], expected)
+
+
+@distributed(3)
+def test_a_pipeline_may_turn_round_the_order_that_the_planner_chose_but_not_the_users():
+    def backwards(chain, ranks):
+        return [tuple(sorted(ranks, reverse=True))]
+
+    layout = "pipeline:order=0+1/2"
+    with (
+        choosing(layout, 3),
+        mock.patch.object(stages, "_orders", backwards),
+    ):
+        for wished, order in (("auto", "order=2/0+1"), (layout, "order=0+1/2")):
+            with trainer(layout=wished) as fleet_trainer:
+                assert_trains_like_one_process(fleet_trainer)
+                assert order in fleet_trainer.plan.options

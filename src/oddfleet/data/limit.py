@@ -29,6 +29,20 @@ def free_caches(device: torch.device) -> None:
     empty_cache(device)
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a step's passes. What they keep until backward would look long-lived to Python's collector, which would then
+    walk the whole heap every few steps: on each rank at another moment, while all others wait.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class MicrobatchLimit:
     """Limits count samples of the first batch's size, so that longer samples go fewer at a time."""
 

@@ -47,23 +47,29 @@ class Outcome(NamedTuple):
     """In place of `weight`, a count that is still on a GPU."""
 
 
-def read_together(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """With their scalars on the host. That waits for a GPU once, however many they are."""
+def on_the_host(outcomes: Sequence[Outcome], *, non_blocking: bool = False) -> list[Outcome]:
+    """With all their scalars brought from a GPU in one copy. If `non_blocking`, they are valid once that has run."""
     scalars = (x for each in outcomes for x in (each.mean, each.unread_weight, *each.metrics.values()))
     on_gpu = [x for x in scalars if isinstance(x, Tensor) and x.is_cuda]
     if not on_gpu:
         return list(outcomes)
-    values = torch.stack([x.detach().reshape(()).to(on_gpu[0].device, torch.float64) for x in on_gpu]).cpu()
-    on_host: dict[int, Any] = dict(zip(map(id, on_gpu), values.unbind(), strict=True))
+    values = torch.stack([x.detach().reshape(()).to(on_gpu[0].device, torch.float64) for x in on_gpu])
+    copies = values.to("cpu", non_blocking=non_blocking).unbind()
+    copy_of: dict[int, Any] = dict(zip(map(id, on_gpu), copies, strict=True))
     return [
-        Outcome(
-            on_host.get(id(each.mean), each.mean),
-            each.weight if each.unread_weight is None else _checked_count(on_host[id(each.unread_weight)]),
-            {name: on_host.get(id(value), value) for name, value in each.metrics.items()},
-            each.carry,
+        each._replace(
+            mean=copy_of.get(id(each.mean), each.mean),
+            metrics={name: copy_of.get(id(value), value) for name, value in each.metrics.items()},
+            unread_weight=copy_of.get(id(each.unread_weight), each.unread_weight),
         )
         for each in outcomes
     ]
+
+
+def with_weight_read(outcome: Outcome) -> Outcome:
+    if outcome.unread_weight is None:
+        return outcome
+    return outcome._replace(weight=_checked_count(outcome.unread_weight), unread_weight=None)
 
 
 def add_outcome(stats: StepStats, outcome: Outcome) -> None:

@@ -218,6 +218,7 @@ class Engine:
                 earlier_count,
                 is_first=not step.results,
                 reads_late=parallelism.reads_late,
+                reads_last=parallelism.reads_last and overlap and not step.results and self._clips_all_next(step),
                 meanwhile=functools.partial(fingerprint, state.group, call.batch),
             )
             with (
@@ -226,7 +227,9 @@ class Engine:
             ):
                 driver, own = self._run_layout(step, terms, call.loss, backprop)
 
-        if overlap:
+        if backprop.reads_last:
+            rank_stats = self._finish_sync_and_read(step, driver, own)
+        elif overlap:
             calls = [*(result.own for result in step.results), own]
             rank_stats = self._finish_sync(step, accumulated(calls, [1] * len(calls)))
             rank_stats = [stats.of_last_call() for stats in rank_stats]
@@ -235,6 +238,7 @@ class Engine:
             self._require_same_batch(peers, rank_stats)
         if call.modes and parallelism.repeats_losses(splitting):
             call.require_same_loss(mean_loss(rank_stats), 10 * splitting.tolerance)
+        step.meter.forward_seconds += own.forward_seconds
         buffers.merge(peers, {name for stats in rank_stats for name in stats.changed_buffers})
         parallelism.splitter.share_effects(terms, peers, rank_stats)
         has_carry = parallelism.profile.carries or any(stats.carries for stats in rank_stats)
@@ -257,7 +261,6 @@ class Engine:
         own.lead_seconds = between.read() if between else None
         own.totals = self._recorder.totals
         self._between_batches = group.stopwatch().start()
-        step.meter.forward_seconds += own.forward_seconds
         return driver, own
 
     def _begin_sync(self, step: PendingStep) -> None:
@@ -265,29 +268,47 @@ class Engine:
 
     def _finish_sync(self, step: PendingStep, own: StepStats) -> list[StepStats]:
         """Leave the sum over the replicas in each gradient. No rank gets past this before all have computed."""
-        sync = self.parallelism.sync
         with step.meter.phases.during("optimizer"):  # A norm that travels with the statistics saves a round trip.
             step.norms = self.state.update.norms(step.shards) if self._has_final_gradients(step) else None
         own.grad_norm = step.norms.report() if step.norms else None
         with step.meter.phases.during("sync"):
-            for shard in step.shards:
-                if len(shard.ranks) > 1 and shard.tensor.grad is not None:  # Not taken during backward.
-                    sync.add(shard, True)
-            rank_stats = sync.finish(own)
+            step.rank_stats = self._sum_gradients(step, own)
+        return step.rank_stats
+
+    def _finish_sync_and_read(self, step: PendingStep, driver: Driver, own: StepStats) -> list[StepStats]:
+        """On GPUs: the last gradients leave right behind backward, and the losses are read with their sum's norm."""
+        parallelism = self.parallelism
+        with step.meter.phases.during("passes"):  # The host is ahead, so this is where it waits for them.
+            self._sum_gradients(step, own)
+            step.norms = self.state.update.norms(step.shards)
+            driver.read(own)
+        parallelism.splitter.require_balance(driver.terms)
+        own.grad_norm = step.norms.report() if self._is_one_split_replica() else None
+        # The peers have read theirs too.
+        step.rank_stats = [StepStats(**fields) for fields in parallelism.sync.peers.exchange("the results", vars(own))]
+        return step.rank_stats
+
+    def _sum_gradients(self, step: PendingStep, own: StepStats) -> list[StepStats]:
+        sync = self.parallelism.sync
+        for shard in step.shards:
+            if len(shard.ranks) > 1 and shard.tensor.grad is not None:  # Not taken during backward.
+                sync.add(shard, True)
+        rank_stats = sync.finish(own)
         self._require_same_batch(sync.peers, rank_stats)
         step.own = own
-        step.rank_stats = rank_stats
         return rank_stats
 
     def _has_final_gradients(self, step: PendingStep) -> bool:
         """Whether only a hook could still change this rank's, while other ranks hold the rest of the model."""
-        state = self.state
-        return (
-            self.parallelism.replica.size == self.parallelism.workers.size > 1
-            and step.updates_next
-            and len(state.update.optimizers) == 1
-            and all(len(shard.ranks) == 1 for shard in step.shards)
-        )
+        has_no_copies = all(len(shard.ranks) == 1 for shard in step.shards)
+        return self._is_one_split_replica() and self._clips_all_next(step) and has_no_copies
+
+    def _is_one_split_replica(self) -> bool:
+        return self.parallelism.replica.size == self.parallelism.workers.size > 1
+
+    def _clips_all_next(self, step: PendingStep) -> bool:
+        """Whether the update follows before any code of the user's, and takes the norm of all gradients."""
+        return step.updates_next and len(self.state.update.optimizers) == 1
 
     def _roll_back(self, step: PendingStep) -> None:
         step.roll_back()

@@ -22,7 +22,7 @@ from oddfleet.config.shares import Split, all_to, deal_by_size
 from oddfleet.config.syncs import AutoSync, Exact, SyncOptions
 from oddfleet.config.topology import Topology
 from oddfleet.data.batch import Batch, has_rows, is_loaded
-from oddfleet.data.limit import MicrobatchLimit, free_caches
+from oddfleet.data.limit import MicrobatchLimit, collector_paused, free_caches
 from oddfleet.data.loss import LossFunction, weighted_by
 from oddfleet.data.modes import generator_states, restore_generators
 from oddfleet.data.splitting import Level, Splitting
@@ -92,6 +92,7 @@ class Parallelism:
             shares=topology.shares,
             budgets=tuple(state.budgets[rank] for rank in topology.workers),
             may_move=not self.is_lossy or (self.replica is self.workers and not options.has_groups),
+            may_reorder=isinstance(state.settings.layout, Auto),
             splits_always=state.settings.split == "always",
         )
         self.layout = (NoLayout if is_spare else self._kind)(options, self.context)
@@ -121,6 +122,12 @@ class Parallelism:
     def samples_by_replica(self) -> bool:
         return self._kind.samples_by_replica
 
+    @property
+    def reads_last(self) -> bool:
+        """Whether nothing in a step needs the host to wait for a GPU before the gradients' norm."""
+        stays_on_gpus = self.workers.size == 1 or self.workers.backend == "nccl"
+        return self.reads_late and stays_on_gpus and not (self.layout.captures or self.membership.is_spare)
+
     def repeats_losses(self, splitting: Splitting) -> bool:
         """Whether a batch that runs again must give the same loss. Other microbatches draw and round otherwise."""
         layout = self.topology.layout
@@ -148,7 +155,8 @@ class Parallelism:
             driver = self._driver(phase, terms, among, backprop)
             if phase == "prediction":
                 driver.objective = dataclasses.replace(driver.objective, loss=loss, contexts=[])
-            return driver, self.layout.run(driver)
+            with collector_paused() if backprop else contextlib.nullcontext():
+                return driver, self.layout.run(driver)
 
     @contextlib.contextmanager
     def trying(self, batch: Batch) -> Iterator[Terms]:

@@ -157,8 +157,8 @@ class Splitter:
                 reason = f"on some of the samples the loss raises {type(error).__name__}"
                 raise Replan(UnsafeSplit(max(terms.splitting.level + 1, Level.CALLS), reason)) from None
             raise
-        known = self._known.get(self._key)
-        if known is None or terms.batch.samples < min(known.checked_samples, 2):
+        known = self._reviewed(terms)
+        if known is None:
             return
         known.batches += 1
         if not known.sizes:  # A layout adds nodes of its own, so the first real passes show what is usual.
@@ -168,7 +168,11 @@ class Splitter:
             if is_due or self._is_new(known, each):
                 is_due = False
                 self._recheck(phase, terms, loss, known, each)
-        if terms.is_imbalanced and not self._context.splits_always:
+        self.require_balance(terms)
+
+    def require_balance(self, terms: Terms) -> None:
+        """Once the results of this rank's passes have been read."""
+        if terms.is_imbalanced and not self._context.splits_always and self._reviewed(terms):
             raise Replan(UnsafeSplit(Level.TOTALS, "the terms of the loss have different counts"))
 
     def recover(self, causes: set[Cause]) -> None:
@@ -204,6 +208,11 @@ class Splitter:
         return None
 
     # Checking.
+
+    def _reviewed(self, terms: Terms) -> _Known | None:
+        """Of the running loss, unless this batch is too small to show anything."""
+        known = self._known.get(self._key)
+        return known if known and terms.batch.samples >= min(known.checked_samples, 2) else None
 
     def _agree(
         self,

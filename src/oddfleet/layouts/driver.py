@@ -23,7 +23,7 @@ from oddfleet.config.units import format_bytes
 from oddfleet.data.batch import Batch, cut_tree, entries_by_sample
 from oddfleet.data.join import Part, detached
 from oddfleet.data.limit import MicrobatchLimit, retry_if_full
-from oddfleet.data.loss import Objective, Outcome, add_outcome, backward, read_together
+from oddfleet.data.loss import Objective, Outcome, add_outcome, backward, on_the_host, with_weight_read
 from oddfleet.data.splitting import Level, Splitting
 from oddfleet.data.stats import StepStats
 from oddfleet.data.terms import IMBALANCE, Terms
@@ -77,6 +77,8 @@ class Context:
     """The bytes that each rank may use on its device."""
     may_move: bool
     """Whether shards may move again after the first step. A lossy sync between replicas keeps state on them."""
+    may_reorder: bool
+    """Whether the planner chose the layout's options, so that the layout's own timings may overrule its order."""
     splits_always: bool
     """Whether the user has asked to split the samples even where that changes the result."""
 
@@ -144,6 +146,8 @@ class Backprop:
     """Whether the step has no earlier batches."""
     reads_late: bool = False
     """Whether counts may stay on a GPU until the passes are over, so that backward is queued without a wait."""
+    reads_last: bool = False
+    """Whether the engine calls `Driver.read` itself, once it has queued the sync too."""
     meanwhile: Callable[[], object] = object
     """Work for the host, once all passes are queued."""
 
@@ -186,6 +190,7 @@ class Driver:
         self._group = context.group
         self._limit = context.limit
         self._in_last_backward = False
+        self._unread: list[Outcome] | None = None
         self.keeps_passes = terms.splitting.level == Level.WHOLE
         """Whether smaller passes would change the result. A layout sets it where a layer takes statistics."""
 
@@ -294,26 +299,40 @@ class Driver:
             self.backprop.listener.add(shard, True)
 
     def stats(self) -> StepStats:
-        stats = StepStats(
-            samples=sum(samples for samples, _ in self.outcomes), carries=any(samples for samples, _ in self.outputs)
-        )
+        """After the passes. Under `Backprop.reads_last` they lack what a GPU has yet to compute, which `read` adds."""
+        reads_last = bool(self.backprop and self.backprop.reads_last)
+        counted = [outcome for samples, outcome in self.outcomes if samples]
+        self._unread = on_the_host(counted, non_blocking=True) if reads_last else counted
         self._busy_time.stop()
         if self.backprop:
             self.backprop.meanwhile()
-        counted = [outcome for samples, outcome in self.outcomes if samples]
+        stats = StepStats(
+            samples=sum(samples for samples, _ in self.outcomes),
+            changed_buffers=list(self.backprop.buffers.sums) if self.backprop else [],
+            carries=any(samples for samples, _ in self.outputs),
+            growth=self._limit.growth(self.batch) * self.relative_size,
+        )
+        if not reads_last:
+            self.read(stats)
+        return stats
+
+    def read(self, stats: StepStats) -> None:
+        """Add the losses and the times, unless it has done so already."""
+        if self._unread is None:
+            return
+        outcomes = on_the_host(self._unread)
+        self._unread = None
+        stats.busy_seconds = self._busy_time.read()  # Which also waits for a copy that is under way.
+        stats.forward_seconds = self.forward_time.read()
         imbalances = []
-        for queued, outcome in zip(counted, read_together(counted), strict=True):
+        for queued in outcomes:
+            outcome = with_weight_read(queued)
             if self.backprop and queued.unread_weight is not None and not outcome.weight:
                 raise Replan(NoTerms())
             imbalances.append(outcome.metrics.pop(IMBALANCE, 0))
             add_outcome(stats, outcome)
         self.terms.is_imbalanced = any(imbalances)
         self._limit.has_failed = False
-        stats.changed_buffers = list(self.backprop.buffers.sums) if self.backprop else []
-        stats.growth = self._limit.growth(self.batch) * self.relative_size
-        stats.busy_seconds = self._busy_time.read()
-        stats.forward_seconds = self.forward_time.read()
-        return stats
 
     def _arrived(self, shards: Sequence[Shard], _: Tensor) -> None:
         assert self.backprop

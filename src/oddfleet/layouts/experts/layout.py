@@ -66,6 +66,7 @@ class ExpertsLayout(DataLayout):
             self._gathers = False
         if driver.phase == "training":
             self._checks.after_passes([*driver.terms.splitting.buffer_rules, *stats.changed_buffers])
+            driver.read(stats)
             effort = self._service.effort
             effort.seconds = self._service.stopwatch.read()
             stats.loads = dict(vars(effort))

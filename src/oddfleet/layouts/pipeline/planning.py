@@ -334,7 +334,7 @@ def plan_stages(
         counts = _counts(options, context, levels, samples, -(-samples // limit), len(sum(shape.groups, ())))
         counts = group.exchange("the numbers of microbatches", [1] if batch.collation == "none" else counts)[0]
         wanted = Stages.on(shape.groups, options.schedule, own_cuts, options.warmup)
-        any_order = not (options.order or context.shares or shape.cuts)
+        any_order = (context.may_reorder or not options.order) and not (context.shares or shape.cuts)
         stages, _ = choose_stages(chain, wanted, any_order, not shape.cuts, counts)
         if is_timed(context) and not shape.cuts and len(shapes) == 1:  # Unlike replicas have one option for all.
             stages = folded(chain, stages, any_order, counts)
