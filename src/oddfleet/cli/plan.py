@@ -1,5 +1,6 @@
 """The commands that look at a fleet before training: `plan`, `probe` and `doctor`."""
 
+import atexit
 import dataclasses
 import gc
 import os
@@ -82,6 +83,7 @@ def plan(
         _check_out(out, fleet_file)
     quieten_hugging_face()
     gc.set_threshold(_RARE_COLLECTIONS)
+    atexit.register(gc.freeze)  # Or Python would walk them all again, several times, on its way out.
     from oddfleet.planner.search import PlanOptions
     from oddfleet.recipes.models.presets import preset_length
     from oddfleet.recipes.tasks.load import default_experts, find_preset

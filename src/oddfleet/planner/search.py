@@ -344,6 +344,8 @@ class _Search:
         self.lacks_room = False
         """Whether any refusal was for want of memory."""
         self.rooms = requested.rooms or [MemoryBudget(device.memory_bytes, _PROCESS_BYTES) for device in fleet.devices]
+        self._ceiling = math.inf
+        """No plan that takes so many seconds is of use."""
         self._fleet = fleet
         self._fill = fill
         self._measured = paces
@@ -355,9 +357,10 @@ class _Search:
         self._room_bytes = [fill * USABLE * (room.budget_bytes - room.overhead_bytes) for room in self.rooms]
 
     def under(self, sync: SyncOptions, bits: Literal[8, 4] | None, names: Sequence[str]) -> "_Search":
-        """Another search, of these layouts with that compression."""
+        """Another search, of these layouts with that compression, for plans that are faster than this one's."""
         requested = dataclasses.replace(self._requested, sync=sync, bits=bits)
         search = _Search(self._fleet, self.network, self._survey, requested, self._measured, self._fill)
+        search._ceiling = min(each.order() for each in self.found)
         has_spares = len(requested.layout.working_ranks(len(self._paces))) < len(self._paces)
         is_coupled = self._survey.demands.splitting == "coupled" or not requested.may_step_apart
         for name in () if sync.steps_apart and (has_spares or is_coupled) else names:
@@ -377,7 +380,7 @@ class _Search:
         rough: list[tuple[Candidate, Situation]] = []
         for workers, situation in self._situations():
             own = [*(each for each in self.found if each.options.name == name), *(each for each, _ in rough)]
-            to_beat = min((each.seconds for each in [*self.found, *own]), default=math.inf)
+            to_beat = min([self._ceiling, *(each.seconds for each in [*self.found, *own])])
             if situation.least_seconds > to_beat * (1 if own and len(workers) > 1 else _WORTH_A_LOOK):
                 continue
             is_rough = estimator.has_rough_estimates and isinstance(wished, Auto)
@@ -398,11 +401,11 @@ class _Search:
         """The most promising first, while one could still win. The best on all ranks is a runner-up in any case."""
         refined: list[Candidate] = []
         for candidate, situation in sorted(rough, key=lambda each: each[0].order()):
-            to_beat = min((each.seconds for each in self.found), default=math.inf)
+            to_beat = min([self._ceiling, *(each.seconds for each in self.found)])
             could_win = candidate.seconds < to_beat and len(refined) < _MOST_REFINED
             size = len(self._paces)
             is_first_of_all = len(candidate.workers) == size and all(len(each.workers) < size for each in refined)
-            if could_win or is_first_of_all or not refined:
+            if could_win or ((is_first_of_all or not refined) and candidate.seconds < self._ceiling):
                 situation = dataclasses.replace(situation, seconds_to_beat=to_beat, is_rough=False)
                 if found := self._estimated(estimator, candidate.options, candidate.workers, situation):
                     refined.append(found)

@@ -68,6 +68,11 @@ class _Kind(NamedTuple):
         return _Kind(self.is_eager, places, functools.cache(lambda option: self.costs_under(option).merged(starts)))
 
 
+class _Planned(NamedTuple):
+    plan: StagePlan
+    peak_bytes: list[float]
+
+
 def _kinds_of_the_graph(subject: Subject) -> list[_Kind]:
     """Stages without a graph are the graph's own, cut only where a unit begins, with B and W as one."""
     flow = Flow(subject.graph(subject.few))
@@ -99,7 +104,7 @@ class PipelineEstimator(Estimator):
         subject.require_cut("tensors")
         self._model = subject.model
         self._coarser = functools.cache(lambda number, levels: self._kinds[number].coarser(levels))
-        self._planned: dict[Hashable, StagePlan] = {}
+        self._planned: dict[Hashable, _Planned | None] = {}
         if subject.refusal and subject.trace:
             trace = subject.trace
             costs_under = functools.partial(trace.costs, subject.sizes.stored_bytes)
@@ -152,19 +157,19 @@ class PipelineEstimator(Estimator):
             max(round(part * demands.samples) if options.are_unlike else math.ceil(part * demands.samples - 1e-9), 1)
             for part in parts
         ]
-        plans = [self._plan(kind, options, situation, *each) for each in zip(shapes, rows, strict=True)]
+        planned = [self._plan(kind, options, situation, *each) for each in zip(shapes, rows, strict=True)]
+        plans = [each.plan for each in planned]
         passes_seconds = plans[0].seconds or 0
         if options.are_unlike:
             parts, passes_seconds = _evened_out(plans, demands.samples)
 
         shares, busy, besides, peaks = numpy.zeros((4, situation.size))
         holders: list[tuple[int, ...]] = [()] * len(plans[0].chain.stored_bytes)
-        for shape, part, stage_plan in zip(shapes, parts, plans, strict=True):
+        for shape, part, (stage_plan, own_peaks) in zip(shapes, parts, planned, strict=True):
             chain = stage_plan.chain
             stages = stage_plan.stages
             own_busy = busy_seconds(chain, stages, stages.microbatches)
             stored, sent = _loads(stage_plan)
-            own_peaks = peak_bytes(chain, stages, is_rough=situation.is_rough)
             groups = [stages.members(first) for first in stage_plan.rank_of_levels(stages)]
             for ranks in shape.replicas:
                 holders = [
@@ -195,7 +200,7 @@ class PipelineEstimator(Estimator):
             cut_bytes=sum(2 * sum(plan.chain.sent_bytes(plan.stages)) for plan in plans),
         )
 
-    def _plan(self, kind: _Kind, options: Pipeline, situation: Situation, shape: Shape, samples: int) -> StagePlan:
+    def _plan(self, kind: _Kind, options: Pipeline, situation: Situation, shape: Shape, samples: int) -> _Planned:
         """Large fleets have many replicas that are alike, in one plan or in several, so each kind is planned once."""
         demands = situation.demands
         places = list(zip(*shape.replicas, strict=True))
@@ -229,12 +234,14 @@ class PipelineEstimator(Estimator):
             stages, _ = choose_stages(chain, wanted, not options.order, True, counts, to_beat)
             if folds:
                 stages = folded(chain, stages, not options.order, counts)
-            self._planned[key] = StagePlan(
-                kind.of_parameter, chain, stages, counts, True, True, kind.is_eager, situation.is_rough
-            )
-        if self._planned[key].seconds is None:
+            plan = StagePlan(kind.of_parameter, chain, stages, counts, True, True, kind.is_eager, situation.is_rough)
+            self._planned[key] = None
+            if plan.seconds is not None:
+                self._planned[key] = _Planned(plan, peak_bytes(chain, stages, is_rough=situation.is_rough))
+        planned = self._planned[key]
+        if planned is None:
             raise NoRoom("The activations of a microbatch don't fit beside a stage's weights.")
-        return self._planned[key]
+        return planned
 
 
 def _evened_out(plans: list[StagePlan], samples: int) -> tuple[list[float], float]:

@@ -69,17 +69,20 @@ def route_passes(
         link_free[source, action.chunk] = start + costs.occupied[cut]
         ready[action] = start + max(costs.delay[cut], costs.occupied[cut])
 
+    takers = {
+        (a.chunk, a.microbatch): n for n, each in enumerate(devices) for own in each.waiting.values() for a in own
+    }
+    nexts = [_next(device, ready, costs) for device in devices]
     # Earliest first, so that no pass is chosen while one that could come before it is unknown.
-    while choices := [(*choice, n) for n, each in enumerate(devices) if (choice := _next(each, ready, costs))]:
+    while choices := [(*choice, number) for number, choice in enumerate(nexts) if choice]:
         start, key, number = min(choices)
         device = devices[number]
         action = device.waiting[key].pop()
         kind, chunk, microbatch = action
         device.now = start + seconds[kind][chunk] * device.member.slowness
         device.passes.append(Pass(action, start, device.now))
-        device.amount += {"F": costs.held[chunk], "B": costs.kept[chunk] - costs.held[chunk], "W": -costs.kept[chunk]}[
-            kind
-        ]
+        held, kept = costs.held[chunk], costs.kept[chunk]
+        device.amount += {"F": held, "B": kept - held, "W": -kept}[kind]
         device.peak = max(device.peak, device.amount)
         if kind == "F" and chunk + 1 < len(costs.forward):
             send(Action("F", chunk + 1, microbatch), chunk, device.now)
@@ -87,6 +90,8 @@ def route_passes(
             ready[Action("B" if kind == "F" else "W", chunk, microbatch)] = device.now
         if kind == sends_gradient and chunk:
             send(Action("B", chunk - 1, microbatch), chunk, device.now)
+        for affected in {number, takers.get((chunk + (1 if kind == "F" else -1), microbatch), number)}:
+            nexts[affected] = _next(devices[affected], ready, costs)
     if stuck := next((device for device in devices if any(device.waiting.values())), None):
         raise Error(f"A microbatch doesn't fit in the memory of a rank of stage {stuck.stage}. Use smaller ones.")
     return Simulation(

@@ -292,21 +292,23 @@ def step_seconds(
     )
     costs = dataclasses.replace(costs, forward=forward, backward=backward, weight=weight)
     members = _members(chain, stages)
-    sums = summing_seconds(chain, stages)
+    sums = zip(summing_seconds(chain, stages), stages.order, strict=True)
+    # The next step begins only once the first stage has heard of each other's end.
+    tails = [_EXPOSED_SUM * seconds + chain.latency_seconds[first][stages.order[0]] for seconds, first in sums]
     besides = _lending_seconds(chain, stages) + _starting_seconds(chain, stages, costs)
     if stages.kind == "auto":
         together = tuple(sum(member.memory for member in stage) for stage in members)
         bound = bounded_seconds(count, dataclasses.replace(costs, memory=together)) + besides
         if stages.groups:
             fits = all(max(pair) <= room for *pair, room in zip(costs.held, costs.kept, costs.memory, strict=True))
-            bound += rough_seconds(members, count, costs) + sums[0] * _EXPOSED_SUM if fits else math.inf
+            bound += rough_seconds(members, count, costs) + tails[0] if fits else math.inf
         if len(stages.workers) * count > _MOST_SIMULATED or bound > rough_above:
             return bound
     try:
         timeline = _timetable(stages, count, costs, members).timeline
     except Error:
         return math.inf
-    tails = [_EXPOSED_SUM * seconds for seconds, stage in zip(sums, members, strict=True) for _ in stage]
+    tails = [seconds for seconds, stage in zip(tails, members, strict=True) for _ in stage]
     ends = (passes[-1].end + tail for passes, tail in zip(timeline.passes, tails, strict=True) if passes)
     return max(ends) + besides if timeline.fits else math.inf
 

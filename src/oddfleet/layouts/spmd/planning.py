@@ -206,8 +206,7 @@ class SPMDEstimator(Estimator):
         saved_bytes = sum(max(weight - demands.samples * sample, 0) for weight, sample in self._layers)
         if saved_bytes < _LEAST_SAVED * demands.gradient_bytes and situation.seconds_to_beat < math.inf:
             raise Error("Few of its layers have more weights than activations, so a program would split only the rows.")
-        to_beat = situation.seconds_to_beat
-        if to_beat < math.inf and self._least_sending_seconds(situation, size, replicas) > to_beat:
+        if (1 + self.doubt) * self._least_seconds(situation, size, replicas) > situation.seconds_to_beat:
             raise Error("Each layer would send its activations or its gradient, which takes too long on these links.")
         if replicas > 1 and demands.splitting != "free":
             raise Error("A replica would see only its own rows.")
@@ -253,29 +252,36 @@ class SPMDEstimator(Estimator):
             "the program's collectives",
         )
 
-    def _least_sending_seconds(self, situation: Situation, size: int, replicas: int) -> float:
-        """A layer whose work is split needs a collective on its gradient or on its activations, whichever is less."""
+    def _least_seconds(self, situation: Situation, size: int, replicas: int) -> float:
+        """A layer whose work is split must sum its gradient, beside the passes, or its activations, between them."""
         samples = situation.demands.samples / replicas
-        size_bytes = sum(min(weight, samples * sample) for weight, sample in self._layers)
-        pace = situation.network.among(range(size)).dealing_seconds(numpy.full((size, size), 1 / size**2))
-        return size_bytes * pace + situation.syncing(replicas, 1 / size).exposed_seconds(situation.seconds_to_beat)
+        rate = _collectives(situation, size)["all_reduce"].bytes_per_second
+        gradient_bytes = sum(weight for weight, sample in self._layers if weight <= samples * sample)
+        activation_bytes = sum(samples * sample for weight, sample in self._layers if weight > samples * sample)
+        seconds = max(situation.least_seconds, gradient_bytes / rate) + activation_bytes / rate
+        return seconds + situation.syncing(replicas, 1 / size).exposed_seconds(seconds)
 
     @staticmethod
     def _figures(situation: Situation, size: int, rows: int, work: float) -> FleetFigures:
         """`work` is that of a pass of `rows`, in the search's units."""
         demands = situation.demands
-        network = situation.network.among(range(size))
         paces = [max(situation.paces[place::size]) for place in range(size)]
         speeds = tuple(work / (rows * p.sample_seconds * demands.captured_factor + p.pass_seconds) for p in paces)
-        # Of the whole tensor, of which a rank keeps its own part.
-        seconds_per_byte = network.dealing_seconds(numpy.full((size, size), 1 / size))
-        seconds_per_byte += 2 * (size - 1) / size * max(pace.byte_seconds for pace in paces)
-        dealing = Collective("all_to_all", 2 * network.lap_seconds, 1 / seconds_per_byte)
-        collectives = {name: dataclasses.replace(dealing, name=name) for name in ("all_to_all", *UNEVEN_COLLECTIVES)}
-        collectives["all_reduce"] = Collective("all_reduce", 4 * network.lap_seconds, 0.5 / seconds_per_byte)
-        collectives |= {name: known for name, known in network.collectives.items() if name in collectives}
         rooms = tuple(situation.replica_rooms(size))
-        return FleetFigures(speeds, rooms, collectives, hidden_seconds=work * (1 - demands.forward_part) / sum(speeds))
+        hidden_seconds = work * (1 - demands.forward_part) / sum(speeds)
+        return FleetFigures(speeds, rooms, _collectives(situation, size), hidden_seconds=hidden_seconds)
+
+
+def _collectives(situation: Situation, size: int) -> dict[str, Collective]:
+    """Among the ranks of a replica."""
+    network = situation.network.among(range(size))
+    # Of the whole tensor, of which a rank keeps its own part.
+    seconds_per_byte = network.dealing_seconds(numpy.full((size, size), 1 / size))
+    seconds_per_byte += 2 * (size - 1) / size * max(pace.byte_seconds for pace in situation.paces)
+    dealing = Collective("all_to_all", 2 * network.lap_seconds, 1 / seconds_per_byte)
+    collectives = {name: dataclasses.replace(dealing, name=name) for name in ("all_to_all", *UNEVEN_COLLECTIVES)}
+    collectives["all_reduce"] = Collective("all_reduce", 4 * network.lap_seconds, 0.5 / seconds_per_byte)
+    return collectives | {name: known for name, known in network.collectives.items() if name in collectives}
 
 
 def _layer_bytes(subject: Subject) -> list[tuple[int, float]]:
