@@ -49,9 +49,15 @@ def join_world(name: str, rank: int, size: int, backend: str, timeout_seconds: f
 
 
 def barrier() -> None:
-    """On the CPU, whatever the devices."""
+    longest(0)
+
+
+def longest(seconds: float) -> float:
+    """Of all ranks' times. On the CPU, whatever the devices."""
+    times = torch.tensor([seconds], dtype=torch.float64)
     if dist.is_initialized():
-        dist.all_reduce(torch.zeros(1))
+        dist.all_reduce(times, dist.ReduceOp.MAX)
+    return times.item()
 
 
 def _choose_interface() -> None:
@@ -289,8 +295,7 @@ class Worker:
         barrier()
         start = time.perf_counter()
         steps = [self._step(batch) for batch in batches]
-        barrier()
-        seconds = time.perf_counter() - start
+        seconds = longest(time.perf_counter() - start)  # A barrier before the clock would add a long link's delay.
         after = tcp_bytes_sent() if self._over_tcp else None
         phases: Counter[str] = Counter()
         for _, cost in steps:
