@@ -5,6 +5,7 @@ so the oldest one that is under way can always go on, and nothing deadlocks. All
 direction, share one link.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -70,7 +71,9 @@ def route_passes(
         ready[action] = start + max(costs.delay[cut], costs.occupied[cut])
 
     takers = {
-        (a.chunk, a.microbatch): n for n, each in enumerate(devices) for own in each.waiting.values() for a in own
+        (action.chunk, action.microbatch): number
+        for number, device in enumerate(devices)
+        for action in itertools.chain(*device.waiting.values())
     }
     nexts = [_next(device, ready, costs) for device in devices]
     # Earliest first, so that no pass is chosen while one that could come before it is unknown.

@@ -6,6 +6,7 @@ it sums itself: half of what Gloo's reduce-scatter sends.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -138,13 +139,16 @@ class Reduce(_BothWays):
 
     def sums(self) -> list[tuple[Shard, Tensor]]:
         """Of this rank's shards, after `wait`."""
+        shards = [sharded.shard for sharded in self._sharded_parameters if sharded.shard]
         sums = []
         start = 0
-        for shard in filter(None, (sharded.shard for sharded in self._sharded_parameters)):
-            tensor = shard.tensor
-            parts = self._into.view(self._senders, -1)[:, start : start + tensor.nbytes].view(tensor.dtype)
-            sums.append((shard, parts.sum(0).view(tensor.shape).to(tensor.device)))
-            start += tensor.nbytes
+        for (dtype, device), run in itertools.groupby(shards, lambda shard: (shard.tensor.dtype, shard.tensor.device)):
+            alike = list(run)  # In one kernel, since the host takes longer to start one than a small shard's sum does.
+            stop = start + sum(shard.tensor.nbytes for shard in alike)
+            total = self._into.view(self._senders, -1)[:, start:stop].view(dtype).sum(0).to(device)
+            parts = total.split([shard.tensor.numel() for shard in alike])
+            sums += [(shard, part.view(shard.tensor.shape)) for shard, part in zip(alike, parts, strict=True)]
+            start = stop
         return sums
 
 
