@@ -5,6 +5,7 @@ Classes are imported here. All else is looked up when it is used, so that a miss
 
 import contextlib
 import functools
+import math
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -20,6 +21,7 @@ from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.nn.modules.dropout import _DropoutNd as Dropout
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
 __all__ = [
     "BatchNorm",
@@ -216,8 +218,22 @@ def to_copy() -> Any:
     return torch.ops.aten._to_copy
 
 
-def grouped_mm() -> Any:
-    return torch.ops.aten._grouped_mm
+def flop_counter() -> FlopCounterMode:
+    """torch's, with the products that it doesn't know: fused experts, 4-bit layers and the CPU's attention."""
+
+    def product(left: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:
+        return 2 * math.prod(left) * out_shape[-1]
+
+    def attention(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> int:
+        return 4 * math.prod(query) * key[-2]
+
+    formulas = {
+        torch.ops.aten._grouped_mm: product,
+        getattr(torch.ops.transformers, "grouped_mm_fallback", None): product,
+        getattr(torch.ops.bitsandbytes, "gemm_4bit", None): product,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
+    }
+    return FlopCounterMode(display=False, custom_mapping={op: formula for op, formula in formulas.items() if op})
 
 
 GROUPED_MM_NAMES = ((torch, "_grouped_mm"), (nn.functional, "grouped_mm"))

@@ -6,7 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests import toy
+from oddfleet.data.batch import read_batch
+from oddfleet.data.loss import Objective
+from oddfleet.layouts.pipeline.trace import Trace
+from tests import mixtures, toy
 from tests.exactness.suite import Fleet, exactness_test
 from tests.layouts.pipeline import models
 from tests.layouts.pipeline.architectures import JOBS, Stack
@@ -102,3 +105,17 @@ def _with_noise():
 
     with toy.trainer(build(), layout=EAGER, shares=(1, 1), split="always") as trainer:
         return _losses(trainer, range(2)), toy.plain(build(), map(toy.batch, range(2)))
+
+
+def test_fused_experts_and_attention_count_as_the_work_that_plain_ones_do():
+    def loss(net, ids):
+        return net(ids, labels=ids, use_cache=False).loss
+
+    def work(**implementations):
+        net = mixtures.mixtral(output_router_logits=False, **implementations).float()
+        batch = read_batch(torch.arange(16).view(2, 8))
+        trace = Trace(Objective(net, loss, torch.device("cpu"), None), batch, range(2))
+        return trace.costs({}, "keep").work[:, 0].sum()
+
+    plain = work(experts_implementation="eager", attn_implementation="eager")
+    assert work(experts_implementation="grouped_mm", attn_implementation="sdpa") == pytest.approx(plain)

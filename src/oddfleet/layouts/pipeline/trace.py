@@ -16,7 +16,6 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from oddfleet import torch_compat
 from oddfleet.accelerator import is_out_of_memory
@@ -100,7 +99,7 @@ class Trace(Dataflow):
         self._keys = defaultdict[int, list[Hashable]](list)
         self._flops: dict[int, float] = {}  # So far, when each level ended.
         self._held = defaultdict[int, int](int)
-        self._counter = FlopCounterMode(display=False, custom_mapping=_flop_formulas())
+        self._counter = torch_compat.flop_counter()
         with self.undone("keep"):
             self.outcome = self._follow()
         self._number_the_unused()
@@ -310,9 +309,3 @@ def _are_close(one: Outcome, other: Outcome, tolerance: float) -> bool:
         [float(x) for x in (each.mean.detach(), each.weight, *each.metrics.values())] for each in (one, other)
     )
     return len(got) == len(wanted) and numpy.allclose(got, wanted, tolerance, 1e-9, equal_nan=True)
-
-
-def _flop_formulas() -> dict[Any, Callable[..., int]]:
-    """Of the products that torch doesn't know."""
-    product = getattr(torch.ops.bitsandbytes, "gemm_4bit", None)
-    return {product: lambda x, *_, out_shape, **__: 2 * x.numel() * out_shape[-1]} if product else {}

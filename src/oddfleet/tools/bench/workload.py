@@ -1,7 +1,6 @@
 """What the contenders train: a model with random weights on random rows, since neither changes what a step costs."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from oddfleet import torch_compat
 from oddfleet.config.errors import Error
@@ -317,21 +315,16 @@ def count_flops(workload: Workload, *, may_run: bool = True) -> Flops:
 
 
 def _count(model: nn.Module, function: LossFunction, batch: Any) -> Flops:
-    counter = FlopCounterMode(display=False, custom_mapping={torch_compat.grouped_mm(): _grouped_product})
+    counter = torch_compat.flop_counter()
     starts: list[int] = []
     ends: list[int] = []
     for block in repeated_blocks(model).values():
         block.register_forward_pre_hook(lambda *_: starts.append(counter.get_total_flops()))
         block.register_forward_hook(lambda *_: ends.append(counter.get_total_flops()))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The counter doesn't know the CPU's fused attention.
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # A fused kernel's backward does other work on each device.
         stack.enter_context(counter)
         mean = as_loss(function(model, batch)).mean
         if mean.requires_grad:
             mean.backward()
     return Flops(counter.get_total_flops(), sum(ends) - sum(starts))
-
-
-def _grouped_product(left: torch.Size, right: torch.Size, *_: Any, **__: Any) -> int:
-    """Fused experts: each row of `left` meets one matrix of `right`."""
-    return 2 * math.prod(left) * right[-1]
