@@ -99,6 +99,11 @@ def test_tensors_that_the_script_took_before_the_first_step_follow_the_training(
             assert_trains_like_one_process(fleet_trainer, reference := model())
             toy.assert_close(kept, reference.state_dict() if rank() == 1 else {})
             assert "keeps tensors from .data" in str(fleet_trainer.plan)
+        net = model()
+        arrays = [weight.detach().numpy() for weight in net.parameters()]
+        with trainer(net) as fleet_trainer:
+            assert_trains_like_one_process(fleet_trainer, reference := model())
+            toy.assert_close(list(map(torch.from_numpy, arrays)), list(reference.parameters()))
         output = loss(net := model(), batch())  # Its graph holds views of the weights, which the script can't reach.
         with trainer(net) as fleet_trainer:
             assert fleet_trainer.step(batch()).loss == pytest.approx(output.item())
